@@ -4,13 +4,33 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-// Only CRLF.CRLF ends the data (RFC 5321 §4.1.1.4). If we and the next hop disagreed about where a
-// message ends, a sender could hide a second one inside it.
-static LINE_WITH_DOT: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\r\n."));
+static LINE_WITH_DOT: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\n."));
 
 #[derive(Debug, Default)]
 pub struct DataDecoder {
-    is_mid_line: bool,
+    position: Position,
+    /// The client has left a dot single after a bare LF, so two dots there are both the text's.
+    /// Python doubles such dots, and curl does not.
+    leaves_dots_single: bool,
+}
+
+/// What came just before the next byte.
+#[derive(Clone, Copy, Debug, Default)]
+enum Position {
+    #[default]
+    AfterCrLf,
+    AfterBareLf,
+    MidLine,
+}
+
+impl Position {
+    fn after(text: &[u8]) -> Self {
+        match text {
+            [.., b'\r', b'\n'] => Self::AfterCrLf,
+            [.., b'\n'] => Self::AfterBareLf,
+            _ => Self::MidLine,
+        }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -25,24 +45,29 @@ impl DataDecoder {
         let mut rest = input;
         loop {
             let used = input.len() - rest.len();
-            if !self.is_mid_line {
-                match rest {
-                    [b'.', b'\r', b'\n', ..] => return Decoded { used: used + 3, has_ended: true },
-                    [] | [b'.'] | [b'.', b'\r'] => return Decoded { used, has_ended: false },
-                    // A lone dot before a bare line end was not stuffed; it is the line's text.
-                    [b'.', b'\r' | b'\n', ..] => {}
-                    [b'.', after @ ..] => rest = after,
-                    _ => {}
-                }
+            match (self.position, rest) {
+                (Position::MidLine, _) => {}
+                // Only CRLF.CRLF ends the data (RFC 5321 §4.1.1.4). If we and the next hop disagreed
+                // about where a message ends, a sender could hide a second one inside it.
+                (Position::AfterCrLf, [b'.', b'\r', b'\n', ..]) => return Decoded { used: used + 3, has_ended: true },
+                (_, [] | [b'.'] | [b'.', b'\r']) => return Decoded { used, has_ended: false },
+                // A lone dot before a bare line end was not stuffed; it is the line's text.
+                (Position::AfterCrLf, [b'.', b'\r' | b'\n', ..]) => {}
+                (Position::AfterCrLf, [b'.', after @ ..]) => rest = after,
+                (Position::AfterBareLf, [b'.', b'.', ..]) if !self.leaves_dots_single => rest = &rest[1..],
+                (Position::AfterBareLf, [b'.', ..]) => self.leaves_dots_single = true,
+                _ => {}
             }
             let Some(at) = LINE_WITH_DOT.find(rest) else {
                 let text = rest.strip_suffix(b"\r").unwrap_or(rest);
                 emit(text);
-                self.is_mid_line = !rest.ends_with(b"\r\n");
+                self.position = Position::after(rest);
                 return Decoded { used: input.len() - (rest.len() - text.len()), has_ended: false };
             };
-            emit(&rest[..at + 2]);
-            (rest, self.is_mid_line) = (&rest[at + 2..], false);
+            let (lines, after) = rest.split_at(at + 1);
+            emit(lines);
+            self.position = Position::after(lines);
+            rest = after;
         }
     }
 }

@@ -13,6 +13,8 @@ use crate::repository;
 
 /// RFC 5321 §6.3.
 const MAX_HOPS: usize = 100;
+/// Blind copies must stay blind, and the other two are for the last server to write.
+const MUST_NOT_TRAVEL: [&str; 4] = ["Bcc", "Resent-Bcc", "Return-Path", "Content-Length"];
 
 pub struct Intake {
     id: QueueId,
@@ -119,7 +121,8 @@ impl Intake {
     fn seal(&mut self, mut lines: Vec<u8>, session: &Session, rules: &Rules, now: Timestamp) -> Bytes {
         if self.chunks == 0 {
             header::mend_start(&mut lines);
-            lines = [self.own_fields(&lines, session, rules, now).as_bytes(), &lines].concat();
+            let own_fields = self.own_fields(&lines, session, rules, now);
+            lines = [own_fields.as_bytes(), &header::edit(&lines, &MUST_NOT_TRAVEL, b"")].concat();
         }
         self.chunks += 1;
         self.size += lines.len() as u64;

@@ -18,6 +18,7 @@ mod mx;
 mod oauth;
 mod providers;
 mod reload;
+mod repairs;
 mod routing;
 mod secure_inbound;
 mod secure_outbound;
