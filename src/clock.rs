@@ -107,6 +107,15 @@ impl Clock {
         clock
     }
 
+    /// Keeps simulated time from moving while another thread works, until the result is dropped.
+    pub fn hold_still(&self) -> Option<std::sync::mpsc::Sender<()>> {
+        self.simulated_from?;
+        // tokio does not advance a paused clock while a blocking task runs.
+        let (guard, dropped) = std::sync::mpsc::channel();
+        tokio::task::spawn_blocking(move || dropped.recv());
+        Some(guard)
+    }
+
     pub fn now(&self) -> Timestamp {
         Timestamp::from_millis(self.uncorrected() + self.offset.load(Ordering::Relaxed))
     }

@@ -1,8 +1,8 @@
 //! Whatever a client writes, what we take from it is safe to write to the next hop.
 #![no_main]
 
-use respool_fuzz::command::{Command, parse, xtext};
-use respool_fuzz::mail::Address;
+use respool::fuzzing::Address;
+use respool::fuzzing::command::{Command, parse, xtext};
 
 libfuzzer_sys::fuzz_target!(|line: &str| {
     let Ok(Command::Mail(path) | Command::Rcpt(path)) = parse(line) else { return };

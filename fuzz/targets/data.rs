@@ -1,8 +1,8 @@
 //! Only CRLF.CRLF ends the data, however it is split, and what is stored has only lawful lines.
 #![no_main]
 
-use respool_fuzz::data::DataDecoder;
-use respool_fuzz::mail::{Address, LineMender, header};
+use respool::fuzzing::data::DataDecoder;
+use respool::fuzzing::{Address, LineMender, header};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((size, text)) = input.split_first() else { return };

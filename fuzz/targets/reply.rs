@@ -1,8 +1,10 @@
 //! Whatever a next hop says, it is kept short and printable, and only a 5xx can reject mail.
 #![no_main]
 
-use respool_fuzz::reply::parse;
-use respool_fuzz::retry::fault::{Circumstances, Event, Fate, Step, judge};
+use respool::fuzzing::Disposition;
+use respool::fuzzing::failure::{Failure, Step};
+use respool::fuzzing::fault_table::{Circumstances, judge};
+use respool::fuzzing::reply::parse;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Ok(Some((reply, length))) = parse(input) else { return };
@@ -10,9 +12,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let text = reply.to_string();
     assert!(text.len() < 998 && !text.contains(char::is_control));
 
-    let (code, event) = (reply.code, Event::Refused(reply));
+
     for step in [Step::Greeting, Step::Login, Step::Mail, Step::Rcpt, Step::Data, Step::Dot] {
-        let (fate, _) = judge(step, &event, Circumstances::default());
-        assert!(fate != Fate::Delivered && (fate != Fate::Rejected || (code >= 500 && step >= Step::Mail)));
+        let disposition = judge(&Failure::refused(step, reply.clone()), Circumstances::default()).verdict.disposition;
+        assert!(disposition != Disposition::Delivered);
+        assert!(disposition != Disposition::Rejected || (reply.code >= 500 && step >= Step::Mail));
     }
 });

@@ -1,7 +1,7 @@
 //! Any text is either a schedule that can be worked with, or an error that points into the text.
 #![no_main]
 
-use respool_fuzz::retry::{MaxRetries, Rate, Schedule, delay_time};
+use respool::fuzzing::{MaxRetries, Rate, Schedule, delay_time};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     assert!(text.parse::<Rate>().ok().is_none_or(|rate| rate.limit > 0 && !rate.window.is_zero()));

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use wildmatch::WildMatch;
-
 use super::{Admin, Error, Result};
-use crate::mail::Address;
-use crate::repository::{DestinationChange, Repository};
+use crate::mail::dns_name;
+use crate::repository::{DestinationChange, DestinationPattern, ProcessorFacts, Repository};
 use crate::retry::{Destination, Name};
 
 impl Admin {
@@ -19,42 +17,24 @@ impl Admin {
         processor: Option<&str>,
         is_dry_run: bool,
     ) -> Result<Vec<String>> {
-        let listed = self.repository.destinations().await?;
-        let mut known: BTreeMap<Destination, String> =
-            listed.into_iter().map(|(at, row)| (at, row.text("destination").to_owned())).collect();
-        // A destination can be paused before it has any mail.
-        let domains: Vec<Name> = names
-            .iter()
-            .filter(|name| name.contains('.'))
-            .filter_map(|name| Address::parse("postmaster", name))
-            .map(|address| address.dns_domain().into())
-            .collect();
-        let processors = self.repository.processors().await?;
-        if let Some(name) =
-            processor.filter(|name| !processors.iter().any(|facts| facts.name.eq_ignore_ascii_case(name)))
-        {
-            return Err(Error::NotFound(format!("no processor is called {name:?}; see `respool check`")));
-        }
-        for facts in processors {
-            let at = |domain: &Name| Destination { processor: facts.name.clone(), domain: domain.clone() };
-            match &facts.gateway {
-                Some(gateway) => known.extend([(at(&Name::default()), gateway.clone())]),
-                None if change == DestinationChange::Pause => {
-                    known.extend(domains.iter().map(|domain| (at(domain), domain.to_string())))
-                }
-                None => {}
+        let mut processors = self.repository.processors().await?;
+        if let Some(name) = processor {
+            processors.retain(|facts| facts.name.eq_ignore_ascii_case(name));
+            if processors.is_empty() {
+                return Err(Error::NotFound(format!("no processor is called {name:?}; see `respool check`")));
             }
         }
-        known.retain(|at, _| processor.is_none_or(|name| at.processor.eq_ignore_ascii_case(name)));
+        // A domain can be paused before it has any mail.
+        let new_domains = if change == DestinationChange::Pause { names } else { &[] };
+        let known = self.known_destinations(&processors, new_domains).await?;
 
         let mut chosen = BTreeMap::new();
         for name in names {
-            let pattern = WildMatch::new_case_insensitive(name.trim());
-            let is_meant = |(at, label): &(&Destination, &String)| {
-                let hosts = label
-                    .split(", ")
-                    .flat_map(|gateway| [gateway, gateway.rsplit_once(':').map_or(gateway, |(host, _)| host)]);
-                hosts.chain([label.as_str(), &at.processor]).any(|text| pattern.matches(text))
+            let pattern = DestinationPattern::new(name);
+            let is_meant = |(at, _): &(&Destination, &String)| {
+                let its_processor = processors.iter().find(|facts| facts.name == at.processor);
+                its_processor
+                    .is_some_and(|facts| pattern.matches_processor(facts) || pattern.matches_domain(&at.domain))
             };
             let mut meant = known.iter().filter(is_meant).peekable();
             if meant.peek().is_none() && name != "*" {
@@ -72,5 +52,26 @@ impl Admin {
             tokio::time::sleep(3 * Repository::WATCH).await;
         }
         Ok(chosen.iter().map(|(at, label)| format!("{} ({label})", at.processor)).collect())
+    }
+
+    /// Those with mail or a fault, each gateway, and each of `names` that is a domain; all with their labels.
+    async fn known_destinations(
+        &self,
+        processors: &[ProcessorFacts],
+        names: &[String],
+    ) -> Result<BTreeMap<Destination, String>> {
+        let listed = self.repository.destinations().await?;
+        let mut known: BTreeMap<Destination, String> =
+            listed.into_iter().map(|(at, row)| (at, row.text("destination").to_owned())).collect();
+        let domains: Vec<String> =
+            names.iter().filter(|name| name.contains('.')).filter_map(|name| dns_name(name)).collect();
+        for facts in processors {
+            let at = |domain: &str| Destination { processor: facts.name.clone(), domain: Name::from(domain) };
+            match &facts.gateway {
+                Some(gateway) => known.extend([(at(""), gateway.clone())]),
+                None => known.extend(domains.iter().map(|domain| (at(domain), domain.clone()))),
+            }
+        }
+        Ok(known)
     }
 }

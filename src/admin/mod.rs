@@ -3,17 +3,22 @@
 
 mod bulk;
 mod destinations;
+mod keygen;
+mod oauth_login;
 mod status;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub use bulk::{Touched, Verb};
+pub use bulk::{Order, Touched};
+pub use keygen::{KeyKind, generate_key};
+pub use oauth_login::oauth_login;
 pub use status::Status;
 
 use crate::config::Config;
+use crate::journal::Journal;
 use crate::mail::QueueId;
-use crate::repository::{self, Repository, Row, Selection, View};
+use crate::repository::{self, Content, Repository, Selection, View, ViewRow};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -30,6 +35,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Admin {
     pub repository: Arc<Repository>,
     pub config: Arc<Config>,
+    /// The relay's, if this is one. If not, a relay logs the changes when it next looks.
+    pub journal: Option<Arc<Journal>>,
 }
 
 /// All that is known of one message.
@@ -37,9 +44,9 @@ pub struct Admin {
 pub struct Story {
     pub id: String,
     /// Rows of `queue`, with the `reason` of those that are stuck.
-    pub queue: Vec<Row>,
-    pub dead_letters: Vec<Row>,
-    pub attempts: Vec<Row>,
+    pub queue: Vec<ViewRow>,
+    pub dead_letters: Vec<ViewRow>,
+    pub attempts: Vec<ViewRow>,
     /// Recipients that were tried and never delivered, and are neither queued nor kept.
     pub removed: BTreeSet<String>,
 }
@@ -52,7 +59,7 @@ pub fn queue_id(text: &str) -> QueueId {
 impl Admin {
     pub async fn story(&self, id: &QueueId) -> Result<Story> {
         let selection = Selection { ids: vec![id.clone()], ..Selection::default() };
-        let rows = async |view: View| -> Result<Vec<Row>> {
+        let rows = async |view: View| -> Result<Vec<ViewRow>> {
             Ok(self.repository.page(view, &selection, None, u32::MAX).await?.into_iter().map(|(_, row)| row).collect())
         };
         let (stuck, mut queue) = (rows(View::Stuck).await?, rows(View::Queue).await?);
@@ -72,18 +79,11 @@ impl Admin {
         Ok(story)
     }
 
-    /// How many chunks the message's bytes are in.
-    pub async fn chunks(&self, id: &QueueId) -> Result<u32> {
-        let message = self.repository.message(id).await?;
-        message
-            .map(|message| message.chunks)
-            .ok_or_else(|| Error::NotFound(format!("no stored message has the id {id}; delivered mail is not kept")))
-    }
-
-    pub async fn chunk(&self, id: &QueueId, seq: u32) -> Result<bytes::Bytes> {
-        self.repository
-            .chunk(id, seq)
-            .await?
-            .ok_or_else(|| Error::NotFound(format!("the message {id} left the repository while it was being read")))
+    /// A stored message's header, and the rest of it.
+    pub async fn open_message(&self, id: &QueueId) -> Result<(bytes::Bytes, Content)> {
+        let Some(body) = self.repository.body(id).await? else {
+            return Err(Error::NotFound(format!("no stored message has the id {id}; delivered mail is not kept")));
+        };
+        Ok(self.repository.open_body(&body).await?)
     }
 }

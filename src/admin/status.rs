@@ -6,7 +6,9 @@ use serde::Serialize;
 
 use super::{Admin, Result};
 use crate::clock::Timestamp;
-use crate::repository::{Activity, Row, Selection, StuckGroup, View};
+use crate::queue::WaitCause;
+use crate::repository::{Activity, Selection, StuckGroup, View};
+use crate::retry::Symptom;
 use crate::text::{counted, roughly};
 
 const MAX_PROBLEMS: u32 = 20;
@@ -35,13 +37,9 @@ pub struct Problem {
     pub gives_up_at: Option<Timestamp>,
     pub text: String,
     pub advice: String,
-}
-
-impl Problem {
     /// Whether it stops more than some particular messages.
-    pub fn is_blocking(&self) -> bool {
-        !["held", "rate", "deferred"].contains(&self.cause.as_str())
-    }
+    #[serde(skip)]
+    pub is_blocking: bool,
 }
 
 impl Status {
@@ -54,6 +52,7 @@ impl Status {
             advice:
                 "End any open transaction, as in a sqlite3 shell, and check the disk. The relay's log has the error."
                     .into(),
+            is_blocking: true,
             ..Problem::default()
         };
         self.problems.insert(0, problem);
@@ -63,10 +62,16 @@ impl Status {
 impl Admin {
     pub async fn status(&self) -> Result<Status> {
         let (repository, now) = (&self.repository, self.repository.clock().now());
-        let (relays, (free_space, _)) = (repository.relays().await?, repository.disk().await?);
+        let (relays, free_space) = (repository.relays().await?, repository.disk().await?.free_space);
         let mut problems = Vec::new();
         let mut general = |cause: &str, text: String, advice: &str| {
-            problems.push(Problem { cause: cause.into(), text, advice: advice.into(), ..Problem::default() })
+            problems.push(Problem {
+                cause: cause.into(),
+                text,
+                advice: advice.into(),
+                is_blocking: true,
+                ..Problem::default()
+            })
         };
         if relays == 0 {
             general(
@@ -82,23 +87,14 @@ impl Admin {
             );
             general("disk", text, "Free some space; the relay then takes mail again by itself.");
         }
-        let destinations = repository.destinations().await?;
-        for group in repository.stuck_groups(MAX_PROBLEMS).await? {
-            let is_its =
-                |row: &&Row| row.text("processor") == group.processor && row.text("destination") == group.destination;
-            problems.push(explain(&group, destinations.iter().map(|(_, row)| row).find(is_its), now));
-        }
-        problems.sort_by_key(|problem| !problem.is_blocking());
+        problems.extend(repository.stuck_groups(MAX_PROBLEMS).await?.iter().map(|group| explain(group, now)));
+        problems.sort_by_key(|problem| !problem.is_blocking);
 
         let mut last_hour = Activity::default();
         for (_, minute) in repository.activity(now - Duration::from_hours(1)).await? {
-            last_hour = Activity {
-                delivered: last_hour.delivered + minute.delivered,
-                deferred: last_hour.deferred + minute.deferred,
-                failed: last_hour.failed + minute.failed,
-            };
+            last_hour += minute;
         }
-        let flowing = !problems.iter().any(Problem::is_blocking);
+        let flowing = !problems.iter().any(|problem| problem.is_blocking);
         let summary = match (flowing, problems.is_empty()) {
             (true, true) => "Mail is flowing.",
             (true, false) => "Mail is flowing, but some of it waits.",
@@ -118,11 +114,12 @@ impl Admin {
     }
 }
 
-fn explain(group: &StuckGroup, state: Option<&Row>, now: Timestamp) -> Problem {
-    let StuckGroup { processor, destination, example, .. } = group;
-    let (fault, since) = state.map_or(("", None), |row| (row.text("fault"), row.time("failing_since")));
+fn explain(group: &StuckGroup, now: Timestamp) -> Problem {
+    let StuckGroup { label: destination, example, .. } = group;
+    let processor = &*group.destination.processor;
+    let since = group.failing_since.filter(|_| group.cause == WaitCause::Failing);
     // Under MX delivery a destination is a domain, which a probe has to be told.
-    let is_gateway = destination.contains(':');
+    let is_gateway = group.destination.is_gateway();
     let probe = if is_gateway {
         format!("`respool probe {processor}`")
     } else {
@@ -134,32 +131,28 @@ fn explain(group: &StuckGroup, state: Option<&Row>, now: Timestamp) -> Problem {
     };
     let selector = if is_gateway { processor } else { destination };
 
-    let (cause, what, advice) = match example.split([' ', ':']).collect::<Vec<_>>()[..] {
-        ["held", ..] => (
-            "held",
-            example.clone(),
-            "Send it on with `respool queue release`, or end it with `respool queue fail`.".into(),
-        ),
-        ["destination", "paused", ..] => {
-            ("paused", "paused by the operator".into(), format!("Run `respool destination resume {selector}`."))
+    let mut cause = group.cause.as_str();
+    let (what, advice) = match (group.cause, group.symptom) {
+        (WaitCause::Held, _) => {
+            (example.clone(), "Send it on with `respool queue release`, or end it with `respool queue fail`.".into())
         }
-        ["destination", ..] => {
-            let error = state.map_or("", |row| row.text("last_error"));
-            let (what, check) = diagnose(fault, error);
+        (WaitCause::Paused, _) => {
+            ("paused by the operator".into(), format!("Run `respool destination resume {selector}`."))
+        }
+        (WaitCause::Failing, Some(symptom)) => {
+            cause = symptom.fault().as_str();
+            let (what, check) = diagnose(symptom);
             let lasted = roughly(now.since(since.unwrap_or(now)));
+            let error = group.last_error.as_deref().unwrap_or_default();
             (
-                fault,
                 format!("{what} for {lasted} ({error})"),
                 format!("{check}, then run {probe}. The next try is {next_try}."),
             )
         }
-        ["waiting", ..] => (
-            "rate",
-            example.clone(),
-            format!("The next one goes {next_try}. Raise `rate` if the provider allows more."),
-        ),
-        _ => (
-            "deferred",
+        (WaitCause::Rate, _) => {
+            (example.clone(), format!("The next one goes {next_try}. Raise `rate` if the provider allows more."))
+        }
+        (WaitCause::Deferred | WaitCause::Failing, _) => (
             example.clone(),
             format!("The next try is {next_try}; `respool queue retry --destination {selector}` tries at once."),
         ),
@@ -173,10 +166,11 @@ fn explain(group: &StuckGroup, state: Option<&Row>, now: Timestamp) -> Problem {
     };
     Problem {
         cause: cause.into(),
-        processor: Some(processor.clone()),
+        processor: Some(processor.into()),
         destination: Some(destination.clone()),
         messages: group.messages,
-        since: since.filter(|_| cause == fault),
+        since,
+        is_blocking: matches!(group.cause, WaitCause::Paused | WaitCause::Failing),
         gives_up_at: group.gives_up_at,
         text: format!("{processor} ({destination}): {what}; {waiting}{giving_up}."),
         advice,
@@ -184,18 +178,16 @@ fn explain(group: &StuckGroup, state: Option<&Row>, now: Timestamp) -> Problem {
 }
 
 /// The trouble in plain words, and what to look at.
-fn diagnose(fault: &str, error: &str) -> (&'static str, &'static str) {
-    match fault {
-        "network" if error.starts_with("DNS") => ("not found in DNS", "Check the name and the nameserver"),
-        "network" => ("unreachable", "Check that the host is up and that no firewall blocks the port"),
-        "busy" => ("turning us away", "This usually passes; if not, lower `connections` or `rate`"),
-        "quota" => ("quota used up", "Wait for the provider's quota to renew, or raise it"),
-        _ if error.contains("OAuth2") => ("token refused", "Check the oauth2 settings"),
-        _ if error.contains("certificate") => {
-            ("certificate not trusted", "Check the host name, `ca_file` or `fingerprint`")
-        }
-        _ if error.contains("TLS") => ("no TLS", "Check `tls` and the port"),
-        _ if error.starts_with("530") => ("login required", "Set `username` and `password`"),
-        _ => ("login refused", "Check the password"),
+fn diagnose(symptom: Symptom) -> (&'static str, &'static str) {
+    match symptom {
+        Symptom::NotInDns => ("not found in DNS", "Check the name and the nameserver"),
+        Symptom::Unreachable => ("unreachable", "Check that the host is up and that no firewall blocks the port"),
+        Symptom::TurnedAway => ("turning us away", "This usually passes; if not, lower `connections` or `rate`"),
+        Symptom::QuotaUsed => ("quota used up", "Wait for the provider's quota to renew, or raise it"),
+        Symptom::TokenRefused => ("token refused", "Check the oauth2 settings"),
+        Symptom::UntrustedCertificate => ("certificate not trusted", "Check the host name, `ca_file` or `fingerprint`"),
+        Symptom::NoTls => ("no TLS", "Check `tls` and the port"),
+        Symptom::LoginRequired => ("login required", "Set `username` and `password`"),
+        Symptom::LoginRefused => ("login refused", "Check the password"),
     }
 }

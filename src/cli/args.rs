@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::admin::KeyKind;
 use crate::config::{Gateway, parse_socket};
-use crate::outbound::KeyKind;
 use crate::retry::MaxRetries;
 use crate::retry::delay_time::parse_duration;
 

@@ -7,9 +7,10 @@ use anyhow::bail;
 use super::args::{Change, Dead, Delete, List, Queue, Select};
 use super::output::{Column, Output, Progress, remark, shown};
 use super::{open, story, usage};
-use crate::admin::{Admin, Touched, Verb, queue_id};
+use crate::admin::{Admin, Order, Touched, queue_id};
 use crate::config::Loader;
-use crate::repository::{Key, Row, Selection, View};
+use crate::queue::Command;
+use crate::repository::{Key, Selection, Store, View, ViewRow};
 use crate::text::{counted, is_unprintable};
 
 const PAGE: u32 = 2000;
@@ -38,25 +39,33 @@ const DEAD: [(&str, Column); 8] = [
 ];
 
 pub async fn queue(loader: &Loader, command: Queue) -> anyhow::Result<()> {
+    let change = async |command: Command, args: Change, is_confirmed: bool| {
+        let order = Order { store: Store::Queue, command, processor: None, is_dry_run: args.dry_run };
+        change(loader, &order, &args.select, is_confirmed).await
+    };
     match command {
         Queue::List(args) => list(&open(loader).await?, View::Queue, &args).await,
         Queue::Show(args) => story::show(&open(loader).await?, &args).await,
         Queue::Cat { id } => cat(&open(loader).await?, &id).await,
-        Queue::Retry(args) => change(loader, Verb::Retry, &args, true).await,
-        Queue::Hold(args) => change(loader, Verb::Hold, &args, true).await,
-        Queue::Release(args) => change(loader, Verb::Release, &args, true).await,
-        Queue::Fail(args) => change(loader, Verb::Fail, &args, true).await,
-        Queue::Delete(Delete { change: args, yes }) => change(loader, Verb::Delete, &args, yes).await,
+        Queue::Retry(args) => change(Command::Retry, args, true).await,
+        Queue::Hold(args) => change(Command::Hold, args, true).await,
+        Queue::Release(args) => change(Command::Release, args, true).await,
+        Queue::Fail(args) => change(Command::Fail, args, true).await,
+        Queue::Delete(Delete { change: args, yes }) => change(Command::Delete, args, yes).await,
     }
 }
 
 pub async fn dead(loader: &Loader, command: Dead) -> anyhow::Result<()> {
+    let change = async |command: Command, processor: Option<String>, args: Change, is_confirmed: bool| {
+        let order = Order { store: Store::DeadLetters, command, processor, is_dry_run: args.dry_run };
+        change(loader, &order, &args.select, is_confirmed).await
+    };
     match command {
         Dead::List(args) => list(&open(loader).await?, View::Dead, &args).await,
         Dead::Show(args) => story::show(&open(loader).await?, &args).await,
         Dead::Cat { id } => cat(&open(loader).await?, &id).await,
-        Dead::Replay { change: args, processor } => change(loader, Verb::Replay(processor), &args, true).await,
-        Dead::Delete(Delete { change: args, yes }) => change(loader, Verb::DeleteDead, &args, yes).await,
+        Dead::Replay { change: args, processor } => change(Command::Replay, processor, args, true).await,
+        Dead::Delete(Delete { change: args, yes }) => change(Command::Delete, None, args, yes).await,
     }
 }
 
@@ -88,7 +97,7 @@ async fn list(admin: &Admin, view: View, args: &List) -> anyhow::Result<()> {
     };
     let mut next = Some(fetch(None));
     while let Some(fetching) = next {
-        let page: Vec<(Key, Row)> = fetching.await??;
+        let page: Vec<(Key, ViewRow)> = fetching.await??;
         next = page.last().filter(|_| page.len() == PAGE as usize).map(|(key, _)| fetch(Some(key.clone())));
         if args.format.json {
             page.iter().try_for_each(|(_, row)| output.json(row))?;
@@ -110,48 +119,51 @@ async fn list(admin: &Admin, view: View, args: &List) -> anyhow::Result<()> {
 }
 
 async fn cat(admin: &Admin, id: &str) -> anyhow::Result<()> {
-    let (id, mut stdout) = (queue_id(id), io::stdout());
-    for seq in 0..admin.chunks(&id).await? {
-        let chunk = admin.chunk(&id, seq).await?;
-        if stdout.is_terminal() {
-            let text = String::from_utf8_lossy(&chunk).replace("\r\n", "\n");
-            stdout.write_all(
-                text.replace(|c: char| is_unprintable(c) && c != '\n' && c != '\t', "\u{fffd}").as_bytes(),
-            )?;
-        } else {
-            stdout.write_all(&chunk)?;
-        }
+    let (header, mut content) = admin.open_message(&queue_id(id)).await?;
+    print_lines(&header)?;
+    while let Some(lines) = content.next().await? {
+        print_lines(&lines)?;
     }
-    Ok(stdout.flush()?)
+    Ok(io::stdout().flush()?)
 }
 
-async fn change(loader: &Loader, verb: Verb, args: &Change, is_confirmed: bool) -> anyhow::Result<()> {
-    let selection = selection(&args.select)?;
-    if selection == Selection::default() && !args.select.all {
+/// Exactly as they are, unless that could act on a terminal.
+fn print_lines(lines: &[u8]) -> io::Result<()> {
+    let mut stdout = io::stdout();
+    if !stdout.is_terminal() {
+        return stdout.write_all(lines);
+    }
+    let text = String::from_utf8_lossy(lines).replace("\r\n", "\n");
+    stdout.write_all(text.replace(|c: char| is_unprintable(c) && c != '\n' && c != '\t', "\u{fffd}").as_bytes())
+}
+
+async fn change(loader: &Loader, order: &Order, select: &Select, is_confirmed: bool) -> anyhow::Result<()> {
+    let selection = selection(select)?;
+    if selection == Selection::default() && !select.all {
         return Err(usage("say which mail: give ids, a filter such as --recipient, or --all"));
     }
     let admin = open(loader).await?;
-    if !is_confirmed && !args.dry_run && selection.ids.is_empty() {
-        confirm(admin.repository.count(verb.view(), &selection).await?)?;
+    if !is_confirmed && !order.is_dry_run && selection.ids.is_empty() {
+        confirm(admin.repository.count(order.view(), &selection).await?)?;
     }
-    let (done, skipped) = match verb {
-        Verb::Retry => ("retried", "held or being sent"),
-        Verb::Hold => ("held", "already held"),
-        Verb::Release => ("released", "not held"),
-        Verb::Fail => ("failed", "being sent"),
-        Verb::Replay(_) => ("replayed", "gone meanwhile"),
-        Verb::Delete | Verb::DeleteDead => ("deleted", "gone meanwhile"),
+    let done = order.command.as_str();
+    let skipped = match order.command {
+        Command::Retry => "held or being sent",
+        Command::Hold => "already held",
+        Command::Release => "not held",
+        Command::Fail => "being sent",
+        Command::Replay | Command::Delete => "gone meanwhile",
     };
     let mut progress = Progress::new();
     let so_far = |touched: Touched| progress.show(&format!("{} so far...", counted(touched.changed, "recipient")));
-    let touched = admin.change(&verb, &selection, args.dry_run, so_far).await?;
+    let touched = admin.change(order, &selection, so_far).await?;
     drop(progress);
 
     let mut output = Output::new();
     output.line(&format!(
         "{} {}{done}.",
         counted(touched.changed, "recipient"),
-        if args.dry_run { "would be " } else { "" }
+        if order.is_dry_run { "would be " } else { "" }
     ))?;
     output.flush()?;
     if touched.skipped > 0 {

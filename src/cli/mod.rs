@@ -20,7 +20,7 @@ use crate::admin::{self, Admin};
 use crate::clock::Clock;
 use crate::config::{ConfigError, Loader, Overrides, Secrets};
 use crate::daemon;
-use crate::repository::{Repository, Role};
+use crate::repository::{Repository, Role, UPGRADE_LOG_TARGET};
 use crate::text::printable;
 use args::{Cli, Command};
 
@@ -53,6 +53,9 @@ fn runtime(command: &Command) -> io::Result<tokio::runtime::Runtime> {
 
 async fn dispatch(cli: Cli) -> anyhow::Result<()> {
     let mut loader = Loader::new(cli.config, Overrides { repository: cli.repository, ..Overrides::default() });
+    if !matches!(cli.command, Command::Serve(_)) {
+        show_upgrade_progress();
+    }
     match cli.command {
         Command::Serve(args::Serve { listen, gateway, delay_time, http }) => {
             loader.overrides = Overrides { listen, gateway, delay_time, http, ..loader.overrides };
@@ -77,11 +80,19 @@ async fn dispatch(cli: Cli) -> anyhow::Result<()> {
     }
 }
 
+/// Commands have no log, but whichever first opens an older repository upgrades it.
+fn show_upgrade_progress() {
+    use tracing_subscriber::prelude::*;
+    let filter = tracing_subscriber::filter::Targets::new().with_target(UPGRADE_LOG_TARGET, tracing::Level::INFO);
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).with_ansi(false);
+    tracing_subscriber::registry().with(filter).with(lines).init();
+}
+
 async fn open(loader: &Loader) -> anyhow::Result<Admin> {
     let config = Arc::new(loader.load(Secrets::Skip)?);
     let repository = Arc::new(Repository::open(&config.repository, Role::Operator, Clock::default()).await?);
     repository.refuse_if_moved().await?;
-    Ok(Admin { repository, config })
+    Ok(Admin { repository, config, journal: None })
 }
 
 fn usage(problem: impl Into<String>) -> anyhow::Error {

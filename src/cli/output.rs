@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use crate::clock::Timestamp;
-use crate::repository::{Cell, Row};
+use crate::repository::{Cell, ViewRow};
 use crate::text::{briefly, printable};
 
 const GAP: &str = "  ";
@@ -136,7 +136,7 @@ fn cut(text: String, width: usize) -> String {
 }
 
 /// A cell as a table shows it: times are relative.
-pub fn shown(row: &Row, column: &str, now: Timestamp) -> String {
+pub fn shown(row: &ViewRow, column: &str, now: Timestamp) -> String {
     match row.get(column) {
         Cell::Text(text) if text.is_empty() && column == "sender" => "<>".into(),
         Cell::Text(text) => text.clone(),

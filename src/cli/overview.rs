@@ -44,7 +44,7 @@ pub async fn status(admin: &Admin, format: Format) -> anyhow::Result<()> {
     }
     for problem in &status.problems {
         output.line("")?;
-        output.coloured(if problem.is_blocking() { Colour::Red } else { Colour::Yellow }, &problem.text)?;
+        output.coloured(if problem.is_blocking { Colour::Red } else { Colour::Yellow }, &problem.text)?;
         output.line(&format!("  {}", problem.advice))?;
     }
     Ok(output.flush()?)

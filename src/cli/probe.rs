@@ -11,9 +11,8 @@ use super::{args, open, usage};
 use crate::clock::Clock;
 use crate::config::{Credentials, Gateway, Loader, Secrets};
 use crate::mail::{Address, Envelope};
-use crate::outbound::{self, Setup};
+use crate::outbound::{self, ProbeStep, Setup};
 use crate::repository::{Repository, Role};
-use crate::retry::fault::Step;
 
 pub async fn run(loader: &Loader, args: &args::Probe) -> anyhow::Result<()> {
     let mut loader = loader.clone();
@@ -37,12 +36,12 @@ pub async fn run(loader: &Loader, args: &args::Probe) -> anyhow::Result<()> {
 
     let mut failures = Vec::new();
     let state = Mutex::new((Output::new(), Instant::now()));
-    let note = |step: Step, text: &str, is_ok: bool| {
+    let note = |ProbeStep { name, text, is_ok }: ProbeStep<'_>| {
         let (output, since) = &mut *state.lock();
         let line = format!(
             "  {:<7}{:<11}{:>6} ms  {text}",
             if is_ok { "ok" } else { "FAILED" },
-            name_of(step),
+            name,
             since.elapsed().as_millis()
         );
         // The probe's verdict is in the exit status, whether or not anyone is reading.
@@ -68,7 +67,7 @@ pub async fn run(loader: &Loader, args: &args::Probe) -> anyhow::Result<()> {
         if let Err(step) =
             outbound::probe(&setup, smtp.name(), repository.as_ref(), (from.as_ref(), to.as_ref()), &note).await
         {
-            failures.push(format!("{} failed at the step \"{}\"", smtp.name(), name_of(step)));
+            failures.push(format!("{} failed at the step \"{step}\"", smtp.name()));
         }
     }
     if !failures.is_empty() {
@@ -85,18 +84,4 @@ async fn served_gateways(loader: &Loader) -> Option<Vec<Gateway>> {
     let processors = open(loader).await.ok()?.repository.processors().await.ok()?;
     let list = processors.into_iter().find(|facts| &*facts.name == "outbound")?.gateway?;
     list.split(", ").map(|gateway| gateway.parse().ok()).collect()
-}
-
-fn name_of(step: Step) -> &'static str {
-    match step {
-        Step::Dns => "DNS",
-        Step::Connect => "connection",
-        Step::Greeting => "greeting",
-        Step::Hello => "EHLO",
-        Step::Tls => "TLS",
-        Step::Login => "login",
-        Step::Mail => "sender",
-        Step::Rcpt => "recipient",
-        Step::Data | Step::Dot => "message",
-    }
 }

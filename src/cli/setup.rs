@@ -10,10 +10,11 @@ use anyhow::{Context, ensure};
 
 use super::output::{Output, Progress, remark};
 use super::{args, usage};
+use crate::admin;
 use crate::clock::Clock;
 use crate::config::{Loader, Location, Secrets};
-use crate::mail::Address;
-use crate::outbound::{self, Setup};
+use crate::mail::dns_name;
+use crate::outbound::Setup;
 use crate::repository::{Repository, Role};
 use crate::text::counted;
 
@@ -35,14 +36,10 @@ pub fn hash_password() -> anyhow::Result<()> {
 }
 
 pub fn dkim_keygen(args: &args::Keygen) -> anyhow::Result<()> {
-    let name = |text: &str| {
-        Address::parse("postmaster", text)
-            .map(|address| address.dns_domain().into_owned())
-            .ok_or_else(|| usage(format!("{text:?} is not a DNS name")))
-    };
+    let name = |text: &str| dns_name(text).ok_or_else(|| usage(format!("{text:?} is not a DNS name")));
     let (domain, selector) = (name(&args.domain)?, name(&args.selector)?);
     let path = std::path::absolute(args.key.clone().unwrap_or_else(|| format!("{selector}.{domain}.pem").into()))?;
-    let (pem, record) = outbound::generate_key(args.algorithm)?;
+    let (pem, record) = admin::generate_key(args.algorithm)?;
     // Overwriting a key that is in use would break every signature until DNS caught up.
     let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
     file.and_then(|mut file| file.write_all(pem.as_bytes()))
@@ -68,7 +65,7 @@ pub async fn oauth_login(loader: &Loader, processor: &str, port: Option<u16>) ->
         let mut output = Output::new();
         let _ = text.lines().try_for_each(|line| output.line(line)).and(output.flush());
     };
-    outbound::oauth_login(&setup, name, &repository, port.unwrap_or(0), &tell).await?;
+    admin::oauth_login(&setup, name, &repository, port.unwrap_or(0), &tell).await?;
     tell(&format!("Logged in. The token is kept in {}; try it with `respool probe {name}`.", repository.name()));
     Ok(())
 }

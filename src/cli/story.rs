@@ -4,7 +4,7 @@ use super::args::Show;
 use super::output::{Colour, Output, shown};
 use crate::admin::{Admin, Story, queue_id};
 use crate::clock::Timestamp;
-use crate::repository::{Cell, Row};
+use crate::repository::{Cell, ViewRow};
 
 pub async fn show(admin: &Admin, args: &Show) -> anyhow::Result<()> {
     let (story, mut output) = (admin.story(&queue_id(&args.id)).await?, Output::new());
@@ -18,7 +18,7 @@ pub async fn show(admin: &Admin, args: &Show) -> anyhow::Result<()> {
 
 /// Nothing is cut to fit here: this is where the operator reads the remote's whole words.
 fn tell(output: &mut Output, story: &Story, now: Timestamp) -> std::io::Result<()> {
-    let fields = |output: &mut Output, row: &Row, fields: &[(&str, &str)]| {
+    let fields = |output: &mut Output, row: &ViewRow, fields: &[(&str, &str)]| {
         fields.iter().filter(|(_, column)| *row.get(column) != Cell::Null).try_for_each(|(label, column)| {
             let exact = row.time(column).map(|at| format!(" ({at} UTC)")).unwrap_or_default();
             output.line(&format!("  {label:<13}{}{exact}", shown(row, column, now)))

@@ -8,21 +8,11 @@ use toml::de::DeTable;
 use tracing::Level;
 
 use super::reader::{Result, Source, Table, Value};
-use super::{Config, ConfigError, Dkim, Gateway, Http, Location, Log, Secret, Secrets};
+use super::{Config, ConfigError, Dkim, Http, Location, Log, Overrides, Secret, Secrets};
 use super::{listener, processor, retry, route, secret, validate};
-use crate::mail::Address;
+use crate::mail::dns_name;
 
 const SYSTEM_FILE: &str = "/etc/respool/respool.toml";
-
-/// Command-line flags. They win over the file, also after a reload.
-#[derive(Clone, Default)]
-pub struct Overrides {
-    pub repository: Option<String>,
-    pub listen: Option<SocketAddr>,
-    pub gateway: Vec<Gateway>,
-    pub delay_time: Option<String>,
-    pub http: Option<SocketAddr>,
-}
 
 #[derive(Clone)]
 pub struct Loader {
@@ -91,7 +81,7 @@ fn parse(source: &Source<'_>, overrides: &Overrides) -> Result<Config> {
     let processors = processor::read_all(&root.table("processor")?, &retry, overrides, &mut warnings)?;
     let threads = retry.one_of(&["threads", "retryThreads"])?;
     let mut config = Config {
-        hostname: root.read("hostname", host_name)?.unwrap_or_else(machine_name),
+        hostname: root.read("hostname", Value::host_name)?.unwrap_or_else(machine_name),
         listeners: listener::read_all(&root, overrides.listen)?,
         limits: listener::read_limits(root.table("limits")?)?,
         repository: location(&retry, source, overrides)?,
@@ -123,24 +113,15 @@ fn location(retry: &Table<'_>, source: &Source<'_>, overrides: &Overrides) -> Re
     }
 }
 
-fn ascii_name(text: &str) -> Option<String> {
-    Address::parse("postmaster", text).map(|address| address.dns_domain().into_owned())
-}
-
-pub fn host_name(value: &Value<'_>) -> Result<String> {
-    ascii_name(value.text()?)
-        .ok_or_else(|| value.error("write a name as DNS has it: letters, digits, hyphens and dots"))
-}
-
 fn machine_name() -> String {
-    ascii_name(&gethostname::gethostname().to_string_lossy()).unwrap_or_else(|| "localhost".into())
+    dns_name(&gethostname::gethostname().to_string_lossy()).unwrap_or_else(|| "localhost".into())
 }
 
 fn dkim(table: Table<'_>) -> Result<Dkim> {
     let table = table.only("domain selector key")?;
     Ok(Dkim {
-        domain: table.need("domain", host_name)?,
-        selector: table.need("selector", host_name)?,
+        domain: table.need("domain", Value::host_name)?,
+        selector: table.need("selector", Value::host_name)?,
         key: table.need("key", Value::path)?,
     })
 }
@@ -151,7 +132,7 @@ fn nameserver(value: &Value<'_>) -> Result<SocketAddr> {
 
 fn http(table: Table<'_>, overrides: &Overrides) -> Result<Option<Http>> {
     let table = table.only("address token token_file token_env hosts")?;
-    let hosts = table.list("hosts", host_name)?.unwrap_or_default();
+    let hosts = table.list("hosts", Value::host_name)?.unwrap_or_default();
     let (written, token) = (table.read("address", Value::socket)?, secret::read(&table, "token")?);
     match overrides.http.or(written) {
         Some(address) if token.is_none() && !address.ip().is_loopback() => {

@@ -1,9 +1,11 @@
 //! The config file, as validated types.
 
 mod error;
+mod gateway;
 mod listener;
 mod load;
 mod oauth;
+mod overrides;
 mod processor;
 mod provider;
 mod reader;
@@ -19,14 +21,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use error::ConfigError;
+pub use gateway::Gateway;
 pub use listener::{Limits, Listener, ListenerTls};
-pub use load::{Loader, Overrides};
+pub use load::Loader;
 pub use oauth::OAuth;
-pub use processor::{Credentials, Ending, EndingKind, Gateway, Login, Smtp, Tls, Trust};
-pub use reader::parse_socket;
+pub use overrides::Overrides;
+pub use processor::{Credentials, Ending, EndingKind, Login, Smtp, Tls, Trust};
+pub use reader::{Secrets, parse_socket};
 pub use retry::schedule_from_argument;
 pub use route::Route;
-pub use secret::{Secret, Secrets};
+pub use secret::Secret;
 
 use crate::retry::Name;
 

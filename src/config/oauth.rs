@@ -25,7 +25,7 @@ pub fn read(table: Table<'_>, preset: &OAuthEndpoints) -> Result<OAuth> {
         "token_url device_url authorize_url tenant client_id scope client_secret client_secret_file \
          client_secret_env refresh_token refresh_token_file refresh_token_env",
     )?;
-    let tenant = table.read("tenant", super::load::host_name)?;
+    let tenant = table.read("tenant", Value::host_name)?;
     let is_own_server = table.get("token_url").is_some();
     let url = |key: &str, preset: Option<&str>| -> Result<Option<Url>> {
         // Logging in at the provider is no use when tokens come from elsewhere.

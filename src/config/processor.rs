@@ -1,20 +1,16 @@
 //! `[processor.NAME]`.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::net::IpAddr;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::provider::{self, PROVIDERS, Provider};
 use super::reader::{Result, Table, Value};
 use super::retry::{POLICY_KEYS, Written, schedule_from_argument};
-use super::{OAuth, Overrides, Secret, oauth, secret};
+use super::{Gateway, OAuth, Overrides, Secret, oauth, secret};
 use crate::mail::Address;
-use crate::retry::fault::ProviderReply;
-use crate::retry::{Name, Policy, Rate};
+use crate::retry::{Name, Policy, ProviderReply, Rate};
 use crate::text::{hex, sha256};
 
 const SMTP_KEYS: &str = "type gateway provider region tls ca_file fingerprint username password password_file \
@@ -81,12 +77,6 @@ pub enum Credentials {
     OAuth(Box<OAuth>),
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Gateway {
-    pub host: String,
-    pub port: u16,
-}
-
 /// A processor that ends mail instead of sending it.
 #[derive(Clone, Copy, Debug)]
 pub struct Ending {
@@ -148,33 +138,6 @@ impl Smtp {
             secrets,
         );
         hex(&sha256(format!("{settings:?}").as_bytes()).as_ref()[..3])
-    }
-}
-
-impl FromStr for Gateway {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
-        const FORM: &str = "write a host and a port, such as \"smtp.example.org:587\"";
-        let text = text.trim();
-        let (host, port) = match text.rsplit_once(':') {
-            Some((host, port)) if text.parse::<IpAddr>().is_err() && !text.ends_with(']') => (host, port),
-            _ => (text, "25"),
-        };
-        // Brackets go around an IPv6 address, and in Postfix's relayhost around any host.
-        let host = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
-        let host = match host.parse::<IpAddr>() {
-            Ok(ip) => ip.to_string(),
-            Err(_) => Address::parse("postmaster", host).ok_or(FORM)?.dns_domain().into_owned(),
-        };
-        Ok(Self { host, port: port.parse().ok().filter(|port| *port != 0).ok_or(FORM)? })
-    }
-}
-
-impl fmt::Display for Gateway {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
     }
 }
 
@@ -312,7 +275,7 @@ fn read_smtp(
 fn preset_gateway(table: &Table<'_>, preset: &Provider) -> Result<Vec<Gateway>> {
     let host = match preset.gateway {
         Some(host) if host.contains("{region}") => {
-            let region = table.read("region", super::load::host_name)?;
+            let region = table.read("region", Value::host_name)?;
             Some(host.replace(
                 "{region}",
                 &region.ok_or_else(|| table.error("needs a region, such as \"eu-west-1\", or a gateway"))?,

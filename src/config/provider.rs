@@ -1,7 +1,6 @@
 //! Defaults for well-known providers, from their published limits. Any key overrides them.
 
-use crate::retry::Fault;
-use crate::retry::fault::ProviderReply;
+use crate::retry::{ProviderReply, Symptom};
 
 #[derive(Debug)]
 pub struct Provider {
@@ -53,8 +52,8 @@ pub const NONE: Provider = Provider {
     },
 };
 
-const fn reply(code: u16, mentions: &'static str, fault: Fault) -> ProviderReply {
-    ProviderReply { code, mentions, fault }
+const fn reply(code: u16, mentions: &'static str, symptom: Symptom) -> ProviderReply {
+    ProviderReply { code, mentions, symptom }
 }
 
 const MICROSOFT: Provider = Provider {
@@ -62,12 +61,12 @@ const MICROSOFT: Provider = Provider {
     connections: 3,
     rates: &["30/minute", "10000 recipients/day"],
     replies: &[
-        reply(432, "4.3.2", Fault::Busy),
+        reply(432, "4.3.2", Symptom::TurnedAway),
         // Other texts under 5.2.0 are about the message.
-        reply(554, "quotaexceeded", Fault::Quota),
+        reply(554, "quotaexceeded", Symptom::QuotaUsed),
         // On submission this is the sender's own mailbox, where a copy is kept.
-        reply(554, "5.2.2 ", Fault::Quota),
-        reply(550, "5.7.30 ", Fault::Setup),
+        reply(554, "5.2.2 ", Symptom::QuotaUsed),
+        reply(550, "5.7.30 ", Symptom::LoginRefused),
     ],
     oauth: OAuthEndpoints {
         token_url: Some("https://login.microsoftonline.com/{tenant}/oauth2/v2.0/token"),
@@ -85,13 +84,13 @@ const GMAIL: Provider = Provider {
     recipients_per_message: 100,
     messages_per_connection: 100,
     replies: &[
-        reply(550, "5.4.5 ", Fault::Quota),
-        reply(550, "relay limit", Fault::Quota),
+        reply(550, "5.4.5 ", Symptom::QuotaUsed),
+        reply(550, "relay limit", Symptom::QuotaUsed),
         // With its space, so that it is not part of a quoted address.
-        reply(550, "daily ", Fault::Quota),
-        reply(550, "invalid credentials for relay", Fault::Setup),
-        reply(421, "4.7.", Fault::Busy),
-        reply(454, "too many login attempts", Fault::Busy),
+        reply(550, "daily ", Symptom::QuotaUsed),
+        reply(550, "invalid credentials for relay", Symptom::LoginRefused),
+        reply(421, "4.7.", Symptom::TurnedAway),
+        reply(454, "too many login attempts", Symptom::TurnedAway),
     ],
     oauth: OAuthEndpoints {
         token_url: Some("https://oauth2.googleapis.com/token"),
@@ -110,9 +109,9 @@ const SES: Provider = Provider {
     gateway: Some("email-smtp.{region}.amazonaws.com:587"),
     recipients_per_message: 50,
     replies: &[
-        reply(454, "quota", Fault::Quota),
-        reply(454, "throttling", Fault::Busy),
-        reply(454, "rate exceeded", Fault::Busy),
+        reply(454, "quota", Symptom::QuotaUsed),
+        reply(454, "throttling", Symptom::TurnedAway),
+        reply(454, "rate exceeded", Symptom::TurnedAway),
     ],
     ..NONE
 };
@@ -121,6 +120,6 @@ const SENDGRID: Provider = Provider {
     gateway: Some("smtp.sendgrid.net:587"),
     username: Some("apikey"),
     messages_per_connection: 100,
-    replies: &[reply(451, "credits", Fault::Quota), reply(550, "unauthenticated", Fault::Setup)],
+    replies: &[reply(451, "credits", Symptom::QuotaUsed), reply(550, "unauthenticated", Symptom::LoginRefused)],
     ..NONE
 };

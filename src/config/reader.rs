@@ -12,11 +12,19 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::ConfigError;
-use super::secret::Secrets;
+use crate::mail::dns_name;
 use crate::retry::delay_time::{self, SyntaxError};
 use crate::text::nearest;
 
 pub type Result<T> = std::result::Result<T, ConfigError>;
+
+/// Commands that only look at the queue skip secrets, so that they work for an operator whose
+/// shell lacks the service's environment.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Secrets {
+    Read,
+    Skip,
+}
 
 pub struct Source<'a> {
     pub name: &'a str,
@@ -202,6 +210,11 @@ impl<'a> Value<'a> {
 
     pub fn duration_or_never(&self) -> Result<Option<Duration>> {
         if self.text()?.eq_ignore_ascii_case("never") { Ok(None) } else { self.positive_duration().map(Some) }
+    }
+
+    pub fn host_name(&self) -> Result<String> {
+        dns_name(self.text()?)
+            .ok_or_else(|| self.error("write a name as DNS has it: letters, digits, hyphens and dots"))
     }
 
     pub fn socket(&self) -> Result<SocketAddr> {

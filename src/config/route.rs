@@ -10,10 +10,9 @@ use wildmatch::WildMatch;
 use super::reader::{Result, Table, Value};
 use super::retry::processor_name;
 use super::{Config, ConfigError, Smtp};
-use crate::clock::Timestamp;
+
 use crate::mail::{Address, Envelope};
-use crate::retry::{Destination, Name, Policy, Progress};
-use crate::text::{hex, sha256};
+use crate::retry::{Destination, Name, Policy};
 
 /// Each condition that is not empty must have a match.
 #[derive(Debug)]
@@ -92,7 +91,7 @@ impl fmt::Display for Route {
 impl Smtp {
     /// False for mail that was queued before this processor got, or lost, its gateway.
     pub fn serves(&self, destination: &Destination) -> bool {
-        self.gateways.is_empty() != destination.domain.is_empty()
+        self.gateways.is_empty() != destination.is_gateway()
     }
 
     pub fn destination_of(&self, recipient: &Address) -> Destination {
@@ -127,47 +126,5 @@ impl Config {
     pub fn route(&self, envelope: &Envelope, recipient: &Address) -> &Arc<Smtp> {
         let route = self.routes.iter().find(|route| route.matches(envelope, recipient));
         route.map_or(&self.outbound, |route| self.smtp_or_outbound(&route.processor))
-    }
-
-    /// Where new mail starts.
-    pub fn place(&self, envelope: &Envelope, recipient: &Address, now: Timestamp) -> Progress {
-        let smtp = self.route(envelope, recipient);
-        Progress::new(&smtp.policy, smtp.destination_of(recipient), now)
-    }
-
-    /// Where queued mail belongs under this config, which may not be the one that placed it.
-    pub fn replace(&self, envelope: &Envelope, recipient: &Address, old: &Progress, now: Timestamp) -> Progress {
-        let mut new = old.clone();
-        let routed = self.route(envelope, recipient);
-        let own = self.smtp.get(&old.policy).filter(|_| *routed.name() == old.routed_to);
-        let policy = &own.unwrap_or(routed).policy;
-        let is_retry = old.attempts > 0 || old.destination.processor == policy.retry_processor;
-        let next = if is_retry { &policy.retry_processor } else { &policy.name };
-        new.destination = self.smtp_or_outbound(next).destination_of(recipient);
-        new.routed_to = routed.name().clone();
-        // Another hop is worth trying at once, and a schedule that became shorter applies.
-        let delay = policy.schedule.delay(old.attempts).unwrap_or_default();
-        let latest = match old.failed_at {
-            Some(failed_at) if new.destination == old.destination => failed_at + policy.jitter.apply(delay, 1.0),
-            _ => now,
-        };
-        if latest < old.due_at {
-            new.make_due(latest);
-        }
-        new.follow(policy);
-        new
-    }
-
-    /// Changes when `replace` may give other answers.
-    pub fn placement_signature(&self) -> String {
-        let mut text: String = self.routes.iter().map(|route| format!("{route}\n")).collect();
-        for smtp in self.smtp.values() {
-            let Policy { name, schedule, expire_after, warn_after, retry_processor, .. } = &smtp.policy;
-            text += &format!(
-                "{:?}\n",
-                (name, smtp.gateways.is_empty(), schedule, expire_after, warn_after, retry_processor)
-            );
-        }
-        hex(&sha256(text.as_bytes()).as_ref()[..8])
     }
 }

@@ -2,15 +2,7 @@
 
 use std::fmt;
 
-use super::reader::{Result, Table, Value};
-
-/// Commands that only look at the queue skip secrets, so that they work for an operator whose
-/// shell lacks the service's environment.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Secrets {
-    Read,
-    Skip,
-}
+use super::reader::{Result, Secrets, Table, Value};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Secret(String);

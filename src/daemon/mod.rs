@@ -1,8 +1,8 @@
 //! Wiring, signals and reload.
 
+mod background;
 mod logging;
 mod reload;
-mod upkeep;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,10 +23,11 @@ use crate::clock::Clock;
 use crate::config::{Config, Loader};
 use crate::http;
 use crate::inbound::{Inbound, Sockets};
-use crate::metrics::Metrics;
+use crate::journal::Journal;
 use crate::outbound::Outbound;
-use crate::repository::{Activity, Repository, Role};
+use crate::repository::{Repository, Role};
 use crate::scheduler::Scheduler;
+use crate::spool::Spool;
 use logging::Logging;
 
 /// On the way down: how long a client may take to finish its message, and a next hop to answer
@@ -39,11 +40,11 @@ struct Daemon {
     config: watch::Sender<Arc<Config>>,
     logging: Logging,
     repository: Arc<Repository>,
-    metrics: Arc<Metrics>,
+    journal: Arc<Journal>,
     outbound: Arc<Outbound>,
-    scheduler: Scheduler,
+    scheduler: Arc<Scheduler>,
+    spool: Arc<Spool>,
     inbound: Inbound,
-    saved_activity: tokio::sync::Mutex<Activity>,
 }
 
 pub async fn serve(loader: Loader) -> anyhow::Result<()> {
@@ -55,7 +56,7 @@ pub async fn serve(loader: Loader) -> anyhow::Result<()> {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
-    let Prepared { config, doors, setup } = Prepared::load(&loader)?;
+    let Prepared { config, listeners, setup } = Prepared::load(&loader)?;
     let logging = Logging::start(config.log)?;
     let repository = Arc::new(Repository::open(&config.repository, Role::Relay, Clock::default()).await?);
     let sockets = Sockets::bind(&config)?;
@@ -68,21 +69,13 @@ pub async fn serve(loader: Loader) -> anyhow::Result<()> {
         None => None,
     };
 
-    let (metrics, stop_sending) = (Arc::new(Metrics::default()), CancellationToken::new());
+    let (journal, stop_sending) = (Arc::new(Journal::default()), CancellationToken::new());
     let outbound = Arc::new(Outbound::new(setup, repository.clone(), stop_sending.clone()));
-    let scheduler = Scheduler::start(config.clone(), repository.clone(), outbound.clone(), metrics.clone()).await?;
-    let inbound = Inbound::new(doors, Arc::new(scheduler.clone()), repository.clone(), metrics.clone());
-    let daemon = Arc::new(Daemon {
-        loader,
-        config: watch::Sender::new(config),
-        logging,
-        repository,
-        metrics,
-        outbound,
-        scheduler,
-        inbound,
-        saved_activity: Default::default(),
-    });
+    let scheduler = Scheduler::start(config.clone(), repository.clone(), outbound.clone(), journal.clone()).await?;
+    let config = watch::Sender::new(config);
+    let spool = Arc::new(Spool::new(config.subscribe(), repository.clone(), scheduler.clone(), journal.clone()));
+    let inbound = Inbound::new(listeners, spool.clone());
+    let daemon = Arc::new(Daemon { loader, config, logging, repository, journal, outbound, scheduler, spool, inbound });
     let mut background = daemon.open(sockets, web).await?;
     notify(&[NotifyState::Ready]);
 
@@ -125,15 +118,15 @@ impl Daemon {
                 "delivering"
             );
         }
-        let mut background = upkeep::start(self).await;
+        let mut background = background::start(self).await;
         if let Some(listener) = web {
             tracing::info!(url = format!("http://{}/", listener.local_addr()?), "serving HTTP");
             let relay = http::Relay {
                 config: self.config.subscribe(),
                 repository: self.repository.clone(),
-                metrics: self.metrics.clone(),
+                journal: self.journal.clone(),
                 scheduler: self.scheduler.clone(),
-                inbound: self.inbound.clone(),
+                spool: self.spool.clone(),
             };
             background.spawn(http::serve(listener, relay));
         }
@@ -147,7 +140,7 @@ impl Daemon {
     async fn close(&self) {
         self.outbound.close_idle(true);
         let leave = async {
-            self.save_activity().await;
+            self.journal.save_activity(&self.repository).await;
             self.repository.leave().await?;
             self.repository.close().await
         };

@@ -6,13 +6,13 @@ use sd_notify::NotifyState;
 
 use super::{Daemon, notify};
 use crate::config::{Config, ConfigError, Loader, Secrets};
-use crate::inbound::Door;
+use crate::inbound::LoadedListener;
 use crate::outbound::Setup;
 
 /// Everything that can be wrong with a config has been found by the time this exists.
 pub struct Prepared {
     pub config: Arc<Config>,
-    pub doors: Vec<Door>,
+    pub listeners: Vec<LoadedListener>,
     pub setup: Setup,
 }
 
@@ -24,7 +24,7 @@ impl Prepared {
 
     fn of(config: Config) -> Result<Self, ConfigError> {
         let config = Arc::new(config);
-        Ok(Self { doors: Door::load_all(&config)?, setup: Setup::load(&config)?, config })
+        Ok(Self { listeners: LoadedListener::load_all(&config)?, setup: Setup::load(&config)?, config })
     }
 }
 
@@ -41,14 +41,14 @@ impl Daemon {
     async fn try_reload(&self) -> anyhow::Result<()> {
         let (loader, old) = (self.loader.clone(), self.config());
         let load = move || Prepared::of(keep_fixed_keys(loader.load(Secrets::Read)?, &old));
-        let Prepared { config, doors, setup } = tokio::task::spawn_blocking(load).await??;
+        let Prepared { config, listeners, setup } = tokio::task::spawn_blocking(load).await??;
         // The new hosts must be in place before the failure timers are ended.
         let previous = self.outbound.reconfigure(Arc::new(setup));
         if let Err(error) = self.scheduler.reconfigure(config.clone()).await {
             self.outbound.reconfigure(previous);
             return Err(error.into());
         }
-        self.inbound.reconfigure(doors);
+        self.inbound.reconfigure(listeners);
         self.logging.set_level(config.log.level);
         config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.config.send_replace(config);

@@ -15,8 +15,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Site;
-use crate::admin::{self, Verb, queue_id};
-use crate::repository::{self, DestinationChange, Key, Row, Selection, View};
+use crate::admin::{self, Order, queue_id};
+use crate::queue::Command;
+use crate::repository::{self, Content, DestinationChange, Key, Selection, Store, View, ViewRow};
 use crate::retry::delay_time::parse_duration;
 
 const USUAL_PAGE: u32 = 100;
@@ -144,14 +145,14 @@ async fn show(State(site): State<Arc<Site>>, Path(id): Path<String>) -> Answer {
 }
 
 async fn raw(State(site): State<Arc<Site>>, Path(id): Path<String>) -> Result<Response, Refusal> {
-    let id = queue_id(&id);
-    let chunks = stream::iter(0..site.admin().chunks(&id).await?).then(move |seq| {
-        let (admin, id) = (site.admin(), id.clone());
-        async move { admin.chunk(&id, seq).await }
+    let (header, content) = site.admin().open_message(&queue_id(&id)).await?;
+    let rest = stream::try_unfold(content, async |mut content: Content| {
+        Ok::<_, repository::Error>(content.next().await?.map(|lines| (lines, content)))
     });
+    let pieces = stream::iter([Ok(header)]).chain(rest);
     // As a download, so that a browser never renders a stranger's bytes on our origin.
     let headers = [(header::CONTENT_TYPE, "message/rfc822"), (header::CONTENT_DISPOSITION, "attachment")];
-    Ok((headers, Body::from_stream(chunks)).into_response())
+    Ok((headers, Body::from_stream(pieces)).into_response())
 }
 
 async fn change(
@@ -160,25 +161,30 @@ async fn change(
     Path(verb): Path<String>,
     body: Result<Json<Request>, JsonRejection>,
 ) -> Answer {
-    let Json(mut request) = body?;
-    let verb = match (view, verb.as_str()) {
-        (View::Dead, "replay") => Verb::Replay(request.processor.take()),
-        (View::Dead, "delete") => Verb::DeleteDead,
-        (View::Queue, "retry") => Verb::Retry,
-        (View::Queue, "hold") => Verb::Hold,
-        (View::Queue, "release") => Verb::Release,
-        (View::Queue, "delete") => Verb::Delete,
-        (View::Queue, "fail") => Verb::Fail,
+    let Json(request) = body?;
+    let (store, command) = match (view, verb.as_str()) {
+        (View::Dead, "replay") => (Store::DeadLetters, Command::Replay),
+        (View::Dead, "delete") => (Store::DeadLetters, Command::Delete),
+        (View::Queue, "retry") => (Store::Queue, Command::Retry),
+        (View::Queue, "hold") => (Store::Queue, Command::Hold),
+        (View::Queue, "release") => (Store::Queue, Command::Release),
+        (View::Queue, "delete") => (Store::Queue, Command::Delete),
+        (View::Queue, "fail") => (Store::Queue, Command::Fail),
         _ => return Err(Refusal(StatusCode::NOT_FOUND, "no such change".into())),
     };
     let selection = request.selection()?;
-    if request.limit.is_some() || request.after.is_some() || request.processor.is_some() {
+    if request.limit.is_some() || request.after.is_some() || (request.processor.is_some() && command != Command::Replay)
+    {
         return Err(bad("a change takes no limit or after, and only replay takes a processor"));
     }
     if selection == Selection::default() && !request.all {
         return Err(bad("say which mail: give ids, a filter, or \"all\": true"));
     }
-    let touched = site.admin().change(&verb, &selection, request.dry_run, |_| ()).await?;
+    let order = Order { store, command, processor: request.processor, is_dry_run: request.dry_run };
+    // A client that hangs up must not leave a batch stored but unlogged.
+    let admin = site.admin();
+    let changing = tokio::spawn(async move { admin.change(&order, &selection, |_| ()).await });
+    let touched = changing.await.map_err(|error| Refusal(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))??;
     site.status.forget().await;
     Ok(Json(json!(touched)))
 }
@@ -194,7 +200,8 @@ async fn destinations(State(site): State<Arc<Site>>, query: Result<Query<Paging>
     let Query(request) = query?;
     let start: usize = request.after.as_deref().map_or(Ok(0), str::parse).map_err(|_| bad_cursor())?;
     let all = site.relay.repository.destinations().await?;
-    let items: Vec<&Row> = all.iter().skip(start).take(page_size(request.limit) as usize).map(|(_, row)| row).collect();
+    let items: Vec<&ViewRow> =
+        all.iter().skip(start).take(page_size(request.limit) as usize).map(|(_, row)| row).collect();
     let next = Some(start.saturating_add(items.len())).filter(|end| *end < all.len()).map(|end| end.to_string());
     Ok(Json(json!({ "items": items, "next": next })))
 }

@@ -19,7 +19,7 @@ use crate::retry::Fault;
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn scrape(State(site): State<Arc<Site>>, headers: HeaderMap) -> impl IntoResponse {
-    let (metrics, mut registry) = (&site.relay.metrics, Registry::with_prefix("respool"));
+    let (metrics, mut registry) = (&site.relay.journal.metrics, Registry::with_prefix("respool"));
     registry.register("accepted", "Messages accepted from clients", metrics.accepted.clone());
     registry.register("recipients", "Recipients delivered, deferred or given up", metrics.by_outcome.clone());
     registry.register(
@@ -37,7 +37,7 @@ pub async fn scrape(State(site): State<Arc<Site>>, headers: HeaderMap) -> impl I
     registry.register(
         "disk_low",
         "Whether new mail is refused for lack of space",
-        gauge((!site.relay.inbound.has_space()).into()),
+        gauge((!site.relay.spool.has_space()).into()),
     );
 
     // Writing to a string cannot fail.
@@ -54,6 +54,8 @@ pub async fn scrape(State(site): State<Arc<Site>>, headers: HeaderMap) -> impl I
 
 async fn add_queue(site: &Site, registry: &mut Registry) -> repository::Result<()> {
     let (repository, all) = (&site.relay.repository, Selection::default());
+    // So that a command that has just returned is counted.
+    site.relay.journal.catch_up(repository).await?;
     let count = async {
         Ok::<_, repository::Error>((
             repository.count(View::Queue, &all).await?,
@@ -63,11 +65,10 @@ async fn add_queue(site: &Site, registry: &mut Registry) -> repository::Result<(
     let (queued, dead) = site.depths.get(count).await?;
     let age = repository.oldest().await?.map_or(0, |oldest| repository.clock().now().since(oldest).as_secs());
     let troubles = repository.troubles().await?;
-    let with =
-        |fault: Option<&str>| troubles.iter().find(|(name, _)| name.as_deref() == fault).map_or(0, |(_, count)| *count);
+    let with = |fault: Option<Fault>| troubles.iter().find(|(kind, _)| *kind == fault).map_or(0, |(_, count)| *count);
     let failing = Family::<[(&str, &str); 1], Gauge>::default();
-    for fault in Fault::ALL.map(Fault::as_str) {
-        failing.get_or_create(&[("fault", fault)]).set(gauge(with(Some(fault))).get());
+    for fault in Fault::ALL {
+        failing.get_or_create(&[("fault", fault.as_str())]).set(gauge(with(Some(fault))).get());
     }
     registry.register("queue_depth", "Recipients still owed mail", gauge(queued));
     registry.register("dead_letters", "Recipients given up on and kept", gauge(dead));

@@ -19,10 +19,10 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::admin::{Admin, Status};
 use crate::config::Config;
-use crate::inbound::Inbound;
-use crate::metrics::Metrics;
+use crate::journal::Journal;
 use crate::repository::Repository;
 use crate::scheduler::Scheduler;
+use crate::spool::Spool;
 use cached::Cached;
 
 const MAX_CONNECTIONS: usize = 128;
@@ -35,9 +35,9 @@ const CONNECTION_LIFETIME: Duration = Duration::from_mins(30);
 pub struct Relay {
     pub config: watch::Receiver<Arc<Config>>,
     pub repository: Arc<Repository>,
-    pub metrics: Arc<Metrics>,
-    pub scheduler: Scheduler,
-    pub inbound: Inbound,
+    pub journal: Arc<Journal>,
+    pub scheduler: Arc<Scheduler>,
+    pub spool: Arc<Spool>,
 }
 
 struct Site {
@@ -48,7 +48,11 @@ struct Site {
 
 impl Site {
     fn admin(&self) -> Admin {
-        Admin { repository: self.relay.repository.clone(), config: self.relay.config.borrow().clone() }
+        Admin {
+            repository: self.relay.repository.clone(),
+            config: self.relay.config.borrow().clone(),
+            journal: Some(self.relay.journal.clone()),
+        }
     }
 
     async fn is_writable(&self) -> bool {
@@ -84,7 +88,7 @@ pub async fn serve(listener: TcpListener, relay: Relay) {
 /// Whether this relay can take mail. A next hop that is down is no reason to take it out of
 /// service, since spooling is what it is for. It needs no token, so it gives no detail.
 async fn health(State(site): State<Arc<Site>>) -> (StatusCode, &'static str) {
-    if !site.relay.inbound.has_space() {
+    if !site.relay.spool.has_space() {
         (StatusCode::SERVICE_UNAVAILABLE, "the disk is nearly full\n")
     } else if !site.is_writable().await {
         (StatusCode::SERVICE_UNAVAILABLE, "the repository cannot be written\n")

@@ -1,17 +1,19 @@
 //! Carries out the session's actions on one client's connection.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use bytes::Buf;
 use tokio::time::{Instant, timeout};
 
+use super::client::Client;
 use super::data::DataDecoder;
-use super::door::Door;
-use super::intake::Intake;
-use super::listener::Shared;
-use super::session::{Action, Client, Rules, Session, TOO_LARGE};
+use super::loaded_listener::LoadedListener;
+use super::services::Services;
+use super::session::{Action, Session, Settings};
 use super::socket::{End, Socket};
 use crate::config::ListenerTls;
+use crate::spool::{Refusal, Submission};
 use crate::tls::Stream;
 
 const HANDSHAKE: Duration = Duration::from_secs(30);
@@ -19,21 +21,51 @@ const HANDSHAKE: Duration = Duration::from_secs(30);
 const MIN_BYTES_PER_SECOND: u64 = 500;
 /// How much of a refused message is read past, so that the client can hear why.
 const MAX_SKIPPED: u64 = 16 << 20;
-const STOPPING: End = End::Say("421 4.3.2 The relay is shutting down; try again later");
+const STOPPING: End = End::Say(Cow::Borrowed("421 4.3.2 The relay is shutting down; try again later"));
 
 struct Connection<'a> {
-    shared: &'a Shared,
+    services: &'a Services,
     socket: Socket,
     session: Session,
-    incoming: Option<Incoming>,
+    /// Between the chunks of a message that comes by BDAT.
+    chunked: Option<Box<Incoming<'a>>>,
 }
 
 /// A message that has begun, and how its client is behaving.
-struct Incoming {
-    intake: Intake,
+struct Incoming<'a> {
+    /// `None` for bytes that are read only to be dropped.
+    submission: Option<Submission<'a>>,
     started: Instant,
     bytes: u64,
     skipped: u64,
+}
+
+impl Incoming<'_> {
+    fn write(&mut self, text: &[u8]) {
+        if let Some(submission) = &mut self.submission {
+            submission.write(text);
+        }
+    }
+
+    fn refusal(&self) -> Option<&Refusal> {
+        self.submission.as_ref().map_or(Some(&Refusal::TooLarge), Submission::refusal)
+    }
+
+    /// Ends the connection if the message is refused, and `size` is too much to read past.
+    fn check_skipping(&self, size: u64) -> Result<(), End> {
+        match self.refusal() {
+            Some(refusal) if size > MAX_SKIPPED => Err(End::Say(refusal.to_string().into())),
+            _ => Ok(()),
+        }
+    }
+
+    async fn flush(&mut self) {
+        let Some(submission) = &mut self.submission else { return };
+        let before = Instant::now();
+        submission.flush().await;
+        // Time spent on our disk is not the client's slowness.
+        self.started += before.elapsed();
+    }
 }
 
 enum Parting {
@@ -43,36 +75,41 @@ enum Parting {
     StartTls,
 }
 
-pub async fn serve(shared: &Shared, index: usize, mut stream: Box<dyn Stream>, client: Client) {
-    let door = shared.door(index);
-    let mut session = Session::new(client, door.rules.listener.tls == ListenerTls::Implicit);
-    let mut greeting = Some(format!("220 {} ESMTP respool", door.rules.hostname));
+pub async fn serve(services: &Services, index: usize, mut stream: Box<dyn Stream>, client: Client) {
+    let loaded = services.listener(index);
+    let mut session = Session::new(client, loaded.settings.listener.tls == ListenerTls::Implicit);
+    let mut greeting = Some(format!("220 {} ESMTP respool", loaded.settings.hostname));
     loop {
         if session.is_encrypted {
-            let Some(secured) = Box::pin(handshake(&shared.door(index), stream, client)).await else { return };
+            let Some(secured) = Box::pin(handshake(&services.listener(index), stream, client)).await else { return };
             stream = secured;
         }
-        let mut connection = Connection { shared, socket: Socket::new(stream), session, incoming: None };
-        greeting.take().inspect(|greeting| connection.socket.say(greeting));
+        let mut connection = Connection { services, socket: Socket::new(stream), session, chunked: None };
+        if let Some(greeting) = greeting.take() {
+            connection.socket.say(&greeting);
+        }
         let parting = connection.converse(index).await;
-        connection.abandon().await;
+        connection.chunked = None;
         match parting {
-            Ok(Parting::StartTls) => (stream, session) = (connection.socket.into_stream(), connection.session),
+            Ok(Parting::StartTls) => {
+                stream = connection.socket.into_stream();
+                session = connection.session;
+            }
             Ok(Parting::Quit) => return connection.socket.close(false).await,
             Ok(Parting::Dismissed) => return connection.socket.close(true).await,
             Err(End::Gone) => return,
-            Err(end @ End::Say(reply)) => {
-                tracing::debug!(client = %client.ip, reply, "closing a connection");
-                connection.socket.say(reply);
-                return connection.socket.close(end != STOPPING).await;
+            Err(End::Say(reply)) => {
+                tracing::debug!(client = %client.ip, %reply, "closing a connection");
+                connection.socket.say(&reply);
+                return connection.socket.close(End::Say(reply) != STOPPING).await;
             }
         }
     }
 }
 
-async fn handshake(door: &Door, stream: Box<dyn Stream>, client: Client) -> Option<Box<dyn Stream>> {
-    let limit = HANDSHAKE.min(door.rules.limits.idle_timeout);
-    match timeout(limit, door.acceptor()?.accept(stream)).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+async fn handshake(loaded: &LoadedListener, stream: Box<dyn Stream>, client: Client) -> Option<Box<dyn Stream>> {
+    let limit = HANDSHAKE.min(loaded.settings.limits.idle_timeout);
+    match timeout(limit, loaded.acceptor()?.accept(stream)).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
         Ok(stream) => Some(Box::new(stream)),
         Err(error) => {
             tracing::info!(client = %client.ip, %error, "a client's TLS handshake failed");
@@ -81,27 +118,27 @@ async fn handshake(door: &Door, stream: Box<dyn Stream>, client: Client) -> Opti
     }
 }
 
-impl Connection<'_> {
+impl<'a> Connection<'a> {
     async fn converse(&mut self, index: usize) -> Result<Parting, End> {
-        let stopping = self.shared.stopping.cancelled();
+        let stopping = self.services.stopping.cancelled();
         tokio::pin!(stopping);
         loop {
-            let deadline = Instant::now() + self.shared.door(index).rules.limits.idle_timeout;
+            let deadline = Instant::now() + self.services.listener(index).settings.limits.idle_timeout;
             let line = tokio::select! {
                 biased;
-                () = &mut stopping, if self.incoming.is_none() => return Err(STOPPING),
+                () = &mut stopping, if self.chunked.is_none() => return Err(STOPPING),
                 line = self.socket.line(deadline) => line?,
             };
             // Looked up for each command, so that a reload reaches open connections too.
-            let door = self.shared.door(index);
-            let rules = &door.rules;
+            let loaded = self.services.listener(index);
+            let settings = &loaded.settings;
             let mut action = match line {
-                Some(line) => self.session.line(&line, rules, self.shared.has_space()),
-                None => self.session.overlong_line(rules),
+                Some(line) => self.session.line(&line, settings, self.services.spool.has_space()),
+                None => self.session.overlong_line(settings),
             };
             if let Action::Login(user, password) = action {
                 let user =
-                    Box::pin(self.shared.logins.check(door.users(), self.session.client.ip, &user, password)).await;
+                    Box::pin(self.services.logins.check(loaded.users(), self.session.client.ip, &user, password)).await;
                 action = self.session.logged_in(user);
             }
             match action {
@@ -114,17 +151,16 @@ impl Connection<'_> {
                     self.socket.say("220 2.0.0 Ready to start TLS");
                     return self.socket.flush(Instant::now() + HANDSHAKE).await.map(|()| Parting::StartTls);
                 }
-                Action::Data => self.data(rules).await?,
-                Action::Chunk { size, is_last } => self.chunk(size, is_last, rules).await?,
+                Action::Data => self.data(settings).await?,
+                Action::Chunk { size, is_last } => self.chunk(size, is_last, settings).await?,
                 Action::Skip(size, reply) => {
-                    self.begin(rules).intake.refusal = Some(TOO_LARGE);
-                    self.read_exactly(size, rules).await?;
+                    self.read_exactly(&mut incoming(None), size, settings).await?;
                     self.reply(&reply);
                 }
                 Action::Login(..) => {}
             }
             if !self.session.transaction.as_ref().is_some_and(|transaction| transaction.is_chunked) {
-                self.abandon().await;
+                self.chunked = None;
             }
         }
     }
@@ -137,87 +173,88 @@ impl Connection<'_> {
         self.socket.say(reply);
     }
 
-    fn begin(&mut self, rules: &Rules) -> &mut Incoming {
-        let now = self.shared.repository.clock().now();
-        self.incoming.get_or_insert_with(|| Incoming {
-            intake: Intake::new(rules, now),
-            started: Instant::now(),
-            bytes: 0,
-            skipped: 0,
-        })
+    fn begin(&mut self) -> Box<Incoming<'a>> {
+        let spool = &self.services.spool;
+        incoming(self.session.begin_message().map(|(origin, envelope, to)| spool.begin(origin, envelope, to)))
     }
 
-    async fn abandon(&mut self) {
-        if let Some(incoming) = self.incoming.take() {
-            incoming.intake.abandon(self.shared).await;
-        }
-    }
-
-    async fn data(&mut self, rules: &Rules) -> Result<(), End> {
+    async fn data(&mut self, settings: &Settings) -> Result<(), End> {
         self.socket.say("354 End data with <CR><LF>.<CR><LF>");
-        self.begin(rules);
-        let mut decoder = DataDecoder::default();
-        while let Some(Incoming { intake, .. }) = &mut self.incoming {
-            let decoded = decoder.decode(&self.socket.input, |text| intake.push(text));
+        let (mut incoming, mut decoder) = (self.begin(), DataDecoder::default());
+        loop {
+            let decoded = decoder.decode(&self.socket.input, |text| incoming.write(text));
             self.socket.input.advance(decoded.used);
-            if decoded.has_ended { self.finish(rules).await } else { self.read_more(rules).await? }
+            if decoded.has_ended {
+                self.finish(incoming).await;
+                return Ok(());
+            }
+            self.read_more(&mut incoming, settings).await?;
         }
-        Ok(())
     }
 
-    async fn chunk(&mut self, size: u64, is_last: bool, rules: &Rules) -> Result<(), End> {
-        self.begin(rules).intake.expect(size);
-        self.read_exactly(size, rules).await?;
-        if is_last || self.begin(rules).intake.refusal.is_some() {
-            self.finish(rules).await;
-        } else if let Some(incoming) = &mut self.incoming {
-            incoming.intake.spill(self.shared, &self.session, rules).await;
+    async fn chunk(&mut self, size: u64, is_last: bool, settings: &Settings) -> Result<(), End> {
+        let mut incoming = self.chunked.take().unwrap_or_else(|| self.begin());
+        if let Some(submission) = &mut incoming.submission {
+            submission.expect(size);
+        }
+        self.read_exactly(&mut incoming, size, settings).await?;
+        if is_last || incoming.refusal().is_some() {
+            self.finish(incoming).await;
+        } else {
+            incoming.flush().await;
+            self.chunked = Some(incoming);
             self.socket.say(&format!("250 2.0.0 {size} bytes received"));
         }
         Ok(())
     }
 
-    async fn read_exactly(&mut self, mut size: u64, rules: &Rules) -> Result<(), End> {
-        if let Some(refusal) = self.begin(rules).intake.refusal.filter(|_| size > MAX_SKIPPED) {
-            return Err(End::Say(refusal));
-        }
+    async fn read_exactly(
+        &mut self,
+        incoming: &mut Incoming<'_>,
+        mut size: u64,
+        settings: &Settings,
+    ) -> Result<(), End> {
+        incoming.check_skipping(size)?;
         loop {
             let count = self.socket.input.len().min(usize::try_from(size).unwrap_or(usize::MAX));
-            let text = self.socket.input.split_to(count);
-            self.begin(rules).intake.push(&text);
+            incoming.write(&self.socket.input.split_to(count));
             size -= count as u64;
             if size == 0 {
                 return Ok(());
             }
-            self.read_more(rules).await?;
+            self.read_more(incoming, settings).await?;
         }
     }
 
-    async fn read_more(&mut self, rules: &Rules) -> Result<(), End> {
-        let Some(incoming) = &mut self.incoming else { return Ok(()) };
-        let before = Instant::now();
-        incoming.intake.spill(self.shared, &self.session, rules).await;
-        // Time spent on our disk is not the client's slowness.
-        let now = Instant::now();
-        incoming.started += now - before;
+    async fn read_more(&mut self, incoming: &mut Incoming<'_>, settings: &Settings) -> Result<(), End> {
+        incoming.flush().await;
         let earned = incoming.started + Duration::from_secs(incoming.bytes / MIN_BYTES_PER_SECOND);
+        let deadline = earned.min(Instant::now()) + settings.limits.idle_timeout;
         let room = if incoming.bytes < 16 * 1024 { 16 * 1024 } else { 64 * 1024 };
-        let count = self.socket.fill(room, earned.min(now) + rules.limits.idle_timeout).await? as u64;
+        let count = self.socket.fill(room, deadline).await? as u64;
         incoming.bytes += count;
-        match incoming.intake.refusal {
-            Some(refusal) if incoming.skipped > MAX_SKIPPED => return Err(End::Say(refusal)),
-            Some(_) => incoming.skipped += count,
-            None => {}
+        incoming.check_skipping(incoming.skipped)?;
+        if incoming.refusal().is_some() {
+            incoming.skipped += count;
         }
         Ok(())
     }
 
-    async fn finish(&mut self, rules: &Rules) {
-        let Some(incoming) = self.incoming.take() else { return };
+    async fn finish(&mut self, incoming: Box<Incoming<'_>>) {
         self.socket.shrink();
-        match incoming.intake.finish(self.shared, &mut self.session, rules).await {
+        let stored = match incoming.submission {
+            Some(submission) => Box::pin(submission.commit()).await,
+            None => Err(Refusal::CannotStore),
+        };
+        self.session.finish(stored.is_ok());
+        match stored {
             Ok(id) => self.socket.say(&format!("250 2.0.0 Ok: queued as {id}")),
-            Err(refusal) => self.reply(refusal),
+            Err(refusal) => self.reply(&refusal.to_string()),
         }
     }
+}
+
+/// Boxed, so that an idle connection is small.
+fn incoming(submission: Option<Submission<'_>>) -> Box<Incoming<'_>> {
+    Box::new(Incoming { submission, started: Instant::now(), bytes: 0, skipped: 0 })
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::listener::owner_of;
+use super::client::owner_of;
 use super::users::Users;
 use crate::config::Secret;
 use crate::text::printable;

@@ -9,7 +9,7 @@ use proxy_header::{Error, ParseConfig, ProxyHeader};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
-use super::session::Client;
+use super::client::Client;
 use crate::tls::Stream;
 
 const PATIENCE: Duration = Duration::from_secs(5);

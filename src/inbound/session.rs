@@ -6,11 +6,12 @@ mod sasl;
 mod tests;
 
 use std::borrow::Cow;
-use std::net::IpAddr;
 
+use super::client::Client;
 use super::command::{self, Command, Path, Unparsed};
 use crate::config::{Limits, Listener, ListenerTls, Secret};
 use crate::mail::{Address, Envelope, Recipient};
+use crate::spool::{Origin, Refusal, SmtpClient};
 use sasl::Sasl;
 
 /// Limits on a client between one accepted message and the next.
@@ -18,13 +19,11 @@ const MAX_ERRORS: u32 = 20;
 const MAX_IDLE_COMMANDS: usize = 2000;
 const MAX_FAILED_LOGINS: u32 = 3;
 
-pub const TOO_LARGE: &str = "552 5.3.4 The message is larger than this relay accepts";
-
 /// A reply, without its last line end.
 pub type Text = Cow<'static, str>;
 
 /// What is in force at one listener.
-pub struct Rules {
+pub struct Settings {
     pub hostname: String,
     pub limits: Limits,
     pub listener: Listener,
@@ -46,13 +45,6 @@ pub enum Action {
     },
     /// Read this many bytes and drop them, then reply.
     Skip(u64, Text),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Client {
-    pub ip: IpAddr,
-    /// A proxy did not say whose connection this is, so `ip` is its own and proves nothing.
-    pub is_hidden: bool,
 }
 
 #[derive(Debug)]
@@ -97,7 +89,7 @@ impl Session {
     }
 
     /// Answers one line. `has_space` is whether the disk has room for new mail.
-    pub fn line(&mut self, line: &[u8], rules: &Rules, has_space: bool) -> Action {
+    pub fn line(&mut self, line: &[u8], settings: &Settings, has_space: bool) -> Action {
         let text = String::from_utf8_lossy(line);
         let action = match (self.sasl.take(), command::parse(&text)) {
             (Some(sasl), _) => self.continue_login(sasl, text.trim()),
@@ -105,18 +97,18 @@ impl Session {
             (_, Ok(Command::Mail(_) | Command::Rcpt(_))) if matches!(text, Cow::Owned(_)) => {
                 reply("501 5.6.7 The address is not valid UTF-8")
             }
-            (_, Ok(command)) => self.obey(command, rules, has_space),
+            (_, Ok(command)) => self.obey(command, settings, has_space),
             (_, Err(Unparsed::Unknown)) => reply("500 5.5.1 Unknown command"),
             (_, Err(Unparsed::NotImplemented)) => reply("502 5.5.1 Command not implemented"),
             (_, Err(Unparsed::Usage(usage))) => reply(format!("501 5.5.4 Syntax: {usage}")),
             (_, Err(Unparsed::Http)) => Action::Close("554 5.7.0 This is a mail relay, not a web server".into()),
         };
-        self.count(action, rules)
+        self.count(action, settings)
     }
 
-    pub fn overlong_line(&mut self, rules: &Rules) -> Action {
+    pub fn overlong_line(&mut self, settings: &Settings) -> Action {
         self.sasl = None;
-        self.count(reply("500 5.5.2 Line too long"), rules)
+        self.count(reply("500 5.5.2 Line too long"), settings)
     }
 
     pub fn logged_in(&mut self, user: Result<String, &'static str>) -> Action {
@@ -131,17 +123,26 @@ impl Session {
         }
     }
 
+    /// Gives the spool what it needs to take the message. No recipient can be added after this.
+    pub fn begin_message(&mut self) -> Option<(Origin, Envelope, Vec<Recipient>)> {
+        let (name, is_extended) = self.hello.clone().unwrap_or_default();
+        let client = SmtpClient { ip: self.client.ip, name, is_extended, is_encrypted: self.is_encrypted };
+        let Transaction { envelope, recipients, .. } = self.transaction.as_mut()?;
+        Some((Origin::Smtp(client), envelope.clone(), std::mem::take(recipients)))
+    }
+
     /// Ends the transaction, with the message accepted or not.
     pub fn finish(&mut self, is_accepted: bool) {
         self.transaction = None;
         if is_accepted {
-            (self.errors, self.idle_commands) = (0, 0);
+            self.errors = 0;
+            self.idle_commands = 0;
         } else {
             self.errors += 1;
         }
     }
 
-    fn count(&mut self, action: Action, rules: &Rules) -> Action {
+    fn count(&mut self, action: Action, settings: &Settings) -> Action {
         match &action {
             Action::Reply(text) | Action::Skip(_, text) if text.starts_with('5') => self.errors += 1,
             Action::Chunk { size: 1.., .. } | Action::Close(_) => return action,
@@ -149,22 +150,22 @@ impl Session {
         }
         if self.errors > MAX_ERRORS {
             Action::Close("421 4.7.0 Too many errors".into())
-        } else if self.idle_commands > MAX_IDLE_COMMANDS + rules.limits.recipients {
+        } else if self.idle_commands > MAX_IDLE_COMMANDS + settings.limits.recipients {
             Action::Close("421 4.7.0 Too many commands without mail".into())
         } else {
             action
         }
     }
 
-    fn obey(&mut self, command: Command<'_>, rules: &Rules, has_space: bool) -> Action {
-        let needs_tls = rules.listener.tls == ListenerTls::Required && !self.is_encrypted;
+    fn obey(&mut self, command: Command<'_>, settings: &Settings, has_space: bool) -> Action {
+        let needs_tls = settings.listener.tls == ListenerTls::Required && !self.is_encrypted;
         match command {
-            Command::Hello { name, is_extended } => self.hello(name, is_extended, rules),
+            Command::Hello { name, is_extended } => self.hello(name, is_extended, settings),
             Command::Mail(_) | Command::Rcpt(_) | Command::Data | Command::Auth { .. } if needs_tls => {
                 reply("530 5.7.0 Must issue a STARTTLS command first")
             }
-            Command::Mail(path) => self.mail(&path, rules, has_space).unwrap_or_else(Action::Reply),
-            Command::Rcpt(path) => self.rcpt(&path, rules).unwrap_or_else(Action::Reply),
+            Command::Mail(path) => self.mail(&path, settings, has_space).unwrap_or_else(Action::Reply),
+            Command::Rcpt(path) => self.rcpt(&path, settings).unwrap_or_else(Action::Reply),
             Command::Data => match self.receiving() {
                 Ok(transaction) if transaction.is_chunked => reply("503 5.5.1 DATA cannot follow BDAT"),
                 Ok(_) => Action::Data,
@@ -178,12 +179,14 @@ impl Session {
                 }
                 Err(refusal) => Action::Skip(size, refusal.into()),
             },
-            Command::Auth { mechanism, initial } => self.begin_login(mechanism, initial, rules),
+            Command::Auth { mechanism, initial } => self.begin_login(mechanism, initial, settings),
             Command::StartTls if self.is_encrypted => reply("503 5.5.1 TLS is already on"),
-            Command::StartTls if rules.listener.tls == ListenerTls::None => reply("502 5.5.1 TLS is not available"),
+            Command::StartTls if settings.listener.tls == ListenerTls::None => reply("502 5.5.1 TLS is not available"),
             Command::StartTls => {
                 // Nothing learnt in the clear may be trusted afterwards (RFC 3207 §4.2).
-                (self.is_encrypted, self.hello, self.transaction) = (true, None, None);
+                self.hello = None;
+                self.transaction = None;
+                self.is_encrypted = true;
                 Action::StartTls
             }
             Command::Rset => {
@@ -199,9 +202,10 @@ impl Session {
         }
     }
 
-    fn hello(&mut self, name: &str, is_extended: bool, rules: &Rules) -> Action {
-        (self.hello, self.transaction) = (Some((name.chars().take(255).collect(), is_extended)), None);
-        let Rules { hostname, limits, listener } = rules;
+    fn hello(&mut self, name: &str, is_extended: bool, settings: &Settings) -> Action {
+        self.hello = Some((name.chars().take(255).collect(), is_extended));
+        self.transaction = None;
+        let Settings { hostname, limits, listener } = settings;
         if !is_extended {
             return reply(format!("250 {hostname}"));
         }
@@ -216,7 +220,7 @@ impl Session {
         ))
     }
 
-    fn mail(&mut self, path: &Path<'_>, rules: &Rules, has_space: bool) -> Result<Action, Text> {
+    fn mail(&mut self, path: &Path<'_>, settings: &Settings, has_space: bool) -> Result<Action, Text> {
         if self.hello.is_none() {
             return Err("503 5.5.1 Send EHLO or HELO first".into());
         }
@@ -225,29 +229,30 @@ impl Session {
         }
         let sender = match path.address {
             "" => None,
-            text => Some(Address::parse(text, &rules.hostname).ok_or("501 5.1.7 Bad sender address")?),
+            text => Some(Address::parse(text, &settings.hostname).ok_or("501 5.1.7 Bad sender address")?),
         };
         let mut envelope =
             Envelope { sender, client: Some(self.client.ip), user: self.user.clone(), ..Envelope::default() };
-        parameters::of_mail(path, rules.limits.message_size, &mut envelope)?;
+        parameters::of_mail(path, settings.limits.message_size, &mut envelope)?;
         if !has_space {
-            return Err("452 4.3.1 The relay is short of disk space; try again later".into());
+            return Err(Refusal::DiskFull.to_string().into());
         }
         self.transaction = Some(Transaction { envelope, recipients: Vec::new(), is_chunked: false });
         Ok(reply("250 2.1.0 Ok"))
     }
 
-    fn rcpt(&mut self, path: &Path<'_>, rules: &Rules) -> Result<Action, Text> {
+    fn rcpt(&mut self, path: &Path<'_>, settings: &Settings) -> Result<Action, Text> {
         let transaction = self
             .transaction
             .as_mut()
             .filter(|transaction| !transaction.is_chunked)
             .ok_or("503 5.5.1 Send MAIL first")?;
-        let mut recipient =
-            Recipient::plain(Address::parse(path.address, &rules.hostname).ok_or("501 5.1.3 Bad recipient address")?);
+        let mut recipient = Recipient::plain(
+            Address::parse(path.address, &settings.hostname).ok_or("501 5.1.3 Bad recipient address")?,
+        );
         parameters::of_rcpt(path, &mut recipient)?;
-        if self.user.is_none() && (self.client.is_hidden || !rules.listener.allows(self.client.ip)) {
-            return Err(match rules.listener.users_file {
+        if self.user.is_none() && (self.client.is_hidden || !settings.listener.allows(self.client.ip)) {
+            return Err(match settings.listener.users_file {
                 Some(_) => "530 5.7.0 Authentication required".into(),
                 None => format!("554 5.7.1 Relay access denied: {} is not in this relay's allow list", self.client.ip)
                     .into(),
@@ -255,7 +260,7 @@ impl Session {
         }
         // Naming a recipient twice gets them one copy.
         if transaction.recipients.iter().all(|known| known.address != recipient.address) {
-            if transaction.recipients.len() >= rules.limits.recipients {
+            if transaction.recipients.len() >= settings.limits.recipients {
                 return Err("452 4.5.3 Too many recipients".into());
             }
             transaction.recipients.push(recipient);
@@ -266,7 +271,7 @@ impl Session {
     fn receiving(&mut self) -> Result<&mut Transaction, &'static str> {
         match &mut self.transaction {
             None => Err("503 5.5.1 Send MAIL first"),
-            Some(transaction) if transaction.recipients.is_empty() => {
+            Some(transaction) if transaction.recipients.is_empty() && !transaction.is_chunked => {
                 Err("503 5.5.1 No valid recipients; send RCPT first")
             }
             Some(transaction) => Ok(transaction),

@@ -1,5 +1,6 @@
 //! A client's socket, buffered both ways.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
@@ -20,10 +21,10 @@ const SMALL_READ: usize = 1024;
 pub enum End {
     Gone,
     /// With this reply.
-    Say(&'static str),
+    Say(Cow<'static, str>),
 }
 
-const TOO_SLOW: End = End::Say("421 4.4.2 Timed out waiting for the client");
+const TOO_SLOW: End = End::Say(Cow::Borrowed("421 4.4.2 Timed out waiting for the client"));
 
 pub struct Socket {
     stream: Box<dyn Stream>,
@@ -80,7 +81,9 @@ impl Socket {
             let end = memchr::memchr(b'\n', &self.input).map(|at| at + 1);
             let length = end.unwrap_or(self.input.len());
             match self.skipped {
-                Some(skipped) if skipped > MAX_SKIPPED_LINE => return Err(End::Say("421 4.7.0 The line has no end")),
+                Some(skipped) if skipped > MAX_SKIPPED_LINE => {
+                    return Err(End::Say("421 4.7.0 The line has no end".into()));
+                }
                 Some(skipped) => {
                     self.input.advance(length);
                     self.skipped = end.is_none().then_some(skipped + length);

@@ -80,6 +80,11 @@ impl fmt::Display for Address {
     }
 }
 
+/// A host's or a domain's name as DNS has it, if `text` is one.
+pub fn dns_name(text: &str) -> Option<String> {
+    Address::parse("postmaster", text).map(|address| address.dns_domain().into_owned())
+}
+
 fn split(text: &str) -> Option<(&str, &str)> {
     text.rsplit_once('@').filter(|(_, domain)| !domain.contains('"'))
 }

@@ -14,9 +14,15 @@ pub struct Message {
     pub subject: Option<String>,
     pub message_id: Option<String>,
     pub size: u64,
-    pub chunks: u32,
     pub recipients: u32,
     pub received_at: Timestamp,
+}
+
+#[cfg(test)]
+impl Message {
+    pub fn example(id: QueueId, envelope: Envelope, recipients: u32, received_at: Timestamp) -> Self {
+        Self { id, envelope, subject: None, message_id: None, size: 4, recipients, received_at }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -42,6 +42,11 @@ pub fn fields(mut rest: &[u8]) -> impl Iterator<Item = Field<'_>> {
     })
 }
 
+/// How many bytes at the start of a message are fields.
+pub fn length(message: &[u8]) -> usize {
+    fields(message).map(|field| field.raw.len()).sum()
+}
+
 pub fn is_name_byte(byte: u8) -> bool {
     byte.is_ascii_graphic() && byte != b':'
 }

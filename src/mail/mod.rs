@@ -7,11 +7,8 @@ mod id;
 mod lines;
 mod reply;
 
-pub use address::Address;
+pub use address::{Address, dns_name};
 pub use envelope::{Envelope, Message, Notify, Recipient, Return};
 pub use id::QueueId;
 pub use lines::LineMender;
 pub use reply::{Reply, status_in};
-
-/// Bodies are stored and moved in pieces of about this size. The first holds the whole header.
-pub const CHUNK_SIZE: usize = 256 * 1024;

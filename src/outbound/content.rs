@@ -1,72 +1,57 @@
 //! The bytes that one attempt sends: the stored message, with its header edited and signed.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 
-use super::failure::Failure;
 use super::setup::Setup;
+use super::trouble::{Setback, Trouble};
 use crate::config::Smtp;
-use crate::mail::{Message, header};
-use crate::repository::{Delivery, Repository};
-use crate::retry::fault::{Event, Step};
-use crate::retry::{Preprocess, Progress};
+use crate::mail::header;
+use crate::queue::Progress;
+use crate::repository::{Content, Delivery, Repository};
+use crate::retry::Preprocess;
 
-#[derive(Clone)]
-pub struct Content {
-    /// The first chunk. Only it is edited, and only it is held in memory.
-    head: Bytes,
+pub struct Outgoing {
+    pub header: Bytes,
+    /// Clone it to read it.
+    pub content: Content,
     pub size: u64,
-    message: Arc<Message>,
-    repository: Arc<Repository>,
 }
 
-impl Content {
+impl Outgoing {
     pub async fn prepare(
         setup: &Setup,
         smtp: &Smtp,
         delivery: &Delivery,
-        repository: &Arc<Repository>,
-    ) -> Result<Self, Failure> {
-        let message = delivery.message.clone();
-        let head = match &delivery.head {
-            Some(head) => head.clone(),
-            None => stored_chunk(repository, &message, 0).await?,
-        };
-        let mut content = Self { head, size: message.size, message, repository: repository.clone() };
+        repository: &Repository,
+    ) -> Result<Self, Setback> {
+        let (header, content) = repository.open_body(&delivery.body).await.map_err(Setback::reading)?;
+        let mut outgoing = Self { header, content, size: delivery.message.size };
 
-        let furthest = delivery.owed.iter().map(|owed| &owed.progress).max_by_key(|progress| progress.attempts);
+        let furthest = delivery.recipients.iter().map(|row| &row.progress).max_by_key(|progress| progress.attempts);
         if let Some(progress) = furthest.filter(|progress| progress.attempts > 0) {
-            content.preprocess(&setup.config.policy(&progress.policy).preprocess, progress);
+            outgoing.preprocess(&setup.config.policy(&progress.policy).preprocess, progress);
         }
         if let Some(sender) = &smtp.rewrite_sender {
-            content.replace_head(header::rewrite_from(&content.head, sender));
+            outgoing.replace_header(header::rewrite_from(&outgoing.header, sender));
         }
-        if let Some(domain) = setup.signers.domain_for(&content.head) {
-            let (signers, unsigned, runtime) =
-                (setup.signers.clone(), content.clone(), tokio::runtime::Handle::current());
-            let sign = move || {
-                signers.sign(&domain, || (0..unsigned.chunks()).map(|seq| runtime.block_on(unsigned.chunk(seq))))
-            };
-            let signatures = tokio::task::spawn_blocking(sign)
-                .await
-                .map_err(|error| Failure::new(Step::Data, Event::Poisoned, error))??;
-            content.replace_head([signatures.as_bytes(), &content.head].concat());
+        if let Some(domain) = setup.signers.domain_for(&outgoing.header) {
+            let signatures = outgoing.sign(setup, domain).await?;
+            outgoing.replace_header([signatures.as_bytes(), &outgoing.header].concat());
         }
-        Ok(content)
+        Ok(outgoing)
     }
 
-    pub fn chunks(&self) -> u32 {
-        self.message.chunks.max(1)
-    }
-
-    /// Every chunk is made of whole lines.
-    pub async fn chunk(&self, seq: u32) -> Result<Bytes, Failure> {
-        if seq == 0 { Ok(self.head.clone()) } else { stored_chunk(&self.repository, &self.message, seq).await }
-    }
-
-    pub fn has_utf8_header(&self) -> bool {
-        header::fields(&self.head).any(|field| !field.raw.is_ascii())
+    async fn sign(&self, setup: &Setup, domain: String) -> Result<String, Setback> {
+        let (signers, runtime) = (setup.signers.clone(), tokio::runtime::Handle::current());
+        let (header, content) = (self.header.clone(), self.content.clone());
+        let pieces = move || {
+            let (mut content, runtime) = (content.clone(), runtime.clone());
+            let rest =
+                std::iter::from_fn(move || runtime.block_on(content.next()).map_err(Setback::reading).transpose());
+            std::iter::once(Ok(header.clone())).chain(rest)
+        };
+        let signed = tokio::task::spawn_blocking(move || signers.sign(&domain, pieces)).await;
+        signed.map_err(|error| Setback::new(Trouble::Poisoned, error))?
     }
 
     fn preprocess(&mut self, edits: &Preprocess, progress: &Progress) {
@@ -78,19 +63,11 @@ impl Content {
             header::text_field(name, &Preprocess::fill(template, progress.attempts, error))
         };
         let added: Vec<u8> = edits.add_headers.iter().flat_map(field).collect();
-        self.replace_head(header::edit(&self.head, &edits.remove_headers, &added));
+        self.replace_header(header::edit(&self.header, &edits.remove_headers, &added));
     }
 
-    fn replace_head(&mut self, head: Vec<u8>) {
-        self.size = self.size.saturating_sub(self.head.len() as u64) + head.len() as u64;
-        self.head = head.into();
+    fn replace_header(&mut self, header: Vec<u8>) {
+        self.size = self.size.saturating_sub(self.header.len() as u64) + header.len() as u64;
+        self.header = header.into();
     }
-}
-
-async fn stored_chunk(repository: &Repository, message: &Message, seq: u32) -> Result<Bytes, Failure> {
-    let chunk = repository.chunk(&message.id, seq).await;
-    let chunk = chunk.map_err(|error| Failure::interrupted(format!("cannot read the message: {error}")))?;
-    chunk.ok_or_else(|| {
-        Failure::new(Step::Data, Event::Poisoned, "a part of the message is missing from the repository")
-    })
 }

@@ -1,19 +1,14 @@
-//! DKIM signatures (RFC 6376, RFC 8463), and keys for them.
+//! DKIM signatures (RFC 6376, RFC 8463).
 
-use anyhow::{Context, anyhow};
-use aws_lc_rs::encoding::AsDer;
-use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
-use aws_lc_rs::{rand, rsa};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use anyhow::Context;
 use bytes::Bytes;
 use mail_auth::common::crypto::{Ed25519Key, RsaKey, Sha256, SigningKey};
 use mail_auth::common::headers::HeaderWriter;
 use mail_auth::dkim::{Canonicalization, DkimSigner, Done};
 
-use super::failure::Failure;
+use super::trouble::{Setback, Trouble};
 use crate::config::Dkim;
 use crate::mail::header;
-use crate::retry::fault::{Event, Step};
 use crate::tls;
 
 const SIGNED: [&str; 14] = [
@@ -73,11 +68,11 @@ impl Signers {
     }
 
     /// The signature fields for the message that `chunks` yields.
-    pub fn sign<I: Iterator<Item = Result<Bytes, Failure>>>(
+    pub fn sign<I: Iterator<Item = Result<Bytes, Setback>>>(
         &self,
         domain: &str,
         chunks: impl Fn() -> I,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, Setback> {
         let signers = self.0.iter().filter(|(known, _)| known == domain);
         signers
             .map(|(_, signer)| match signer {
@@ -100,44 +95,13 @@ fn signer<K: SigningKey>(key: K, dkim: &Dkim) -> DkimSigner<K, Done> {
 
 fn sign<K: SigningKey>(
     signer: &DkimSigner<K, Done>,
-    chunks: impl Iterator<Item = Result<Bytes, Failure>>,
-) -> Result<String, Failure> {
+    chunks: impl Iterator<Item = Result<Bytes, Setback>>,
+) -> Result<String, Setback> {
     let mut stream = signer.sign_streaming();
     for chunk in chunks {
         stream.write(&chunk?);
     }
-    let signature = stream
-        .finish()
-        .map_err(|error| Failure::new(Step::Data, Event::Poisoned, format!("DKIM signing failed: {error}")))?;
+    let signature =
+        stream.finish().map_err(|error| Setback::new(Trouble::Poisoned, format!("DKIM signing failed: {error}")))?;
     Ok(signature.to_header())
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum KeyKind {
-    Rsa,
-    Ed25519,
-}
-
-/// A new private key as PEM, and the text of its DNS record.
-pub fn generate_key(kind: KeyKind) -> anyhow::Result<(String, String)> {
-    let generate = || -> Result<_, aws_lc_rs::error::Unspecified> {
-        Ok(match kind {
-            KeyKind::Rsa => {
-                let key = rsa::KeyPair::generate(rsa::KeySize::Rsa2048)?;
-                ("rsa", key.as_der()?.as_ref().to_vec(), key.public_key().as_der()?.as_ref().to_vec())
-            }
-            KeyKind::Ed25519 => {
-                let private = Ed25519KeyPair::generate_pkcs8v1(&rand::SystemRandom::new())?;
-                (
-                    "ed25519",
-                    private.as_ref().to_vec(),
-                    Ed25519KeyPair::from_pkcs8(private.as_ref())?.public_key().as_ref().to_vec(),
-                )
-            }
-        })
-    };
-    let (name, private, public) = generate().map_err(|_| anyhow!("the system could not generate a key"))?;
-    let lines: String = private.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
-    let pem = format!("-----BEGIN PRIVATE KEY-----\n{lines}-----END PRIVATE KEY-----\n");
-    Ok((pem, format!("v=DKIM1; k={name}; p={}", BASE64_STANDARD.encode(public))))
 }

@@ -9,8 +9,7 @@ use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::net::{DnsError, NetError};
 use hickory_resolver::proto::rr::{Name, RData, RecordType};
 
-use super::failure::Failure;
-use crate::retry::fault::{Event, Step};
+use super::trouble::{Setback, Trouble};
 
 /// Keeps one attempt short against a domain that lists scores of dead hosts.
 const MAX_HOSTS: usize = 10;
@@ -43,6 +42,8 @@ impl Dns {
         let resolver = builder.and_then(|mut builder| {
             let options = builder.options_mut();
             options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
+            // Each delivery asks for its hosts, so even a record that is not to be cached is, for a moment.
+            options.positive_min_ttl = Some(Duration::from_secs(5));
             // The failure timer spaces out lookups that fail. A cache would only hide the cure.
             options.negative_max_ttl = Some(Duration::ZERO);
             builder.build()
@@ -51,7 +52,7 @@ impl Dns {
     }
 
     /// IPv4 first: many machines have an IPv6 address that receivers distrust for its lack of a name.
-    pub async fn addresses(&self, host: &str) -> Result<Vec<IpAddr>, Failure> {
+    pub async fn addresses(&self, host: &str) -> Result<Vec<IpAddr>, Setback> {
         if let Ok(ip) = host.parse() {
             return Ok(vec![ip]);
         }
@@ -63,8 +64,8 @@ impl Dns {
     }
 
     /// The hosts to try for `domain`, in order (RFC 5321 §5.1).
-    pub async fn exchangers(&self, domain: &str) -> Result<Vec<Exchanger>, Failure> {
-        let impossible = |text: String| Failure::new(Step::Dns, Event::Impossible, text);
+    pub async fn exchangers(&self, domain: &str) -> Result<Vec<Exchanger>, Setback> {
+        let impossible = |text: String| Setback::new(Trouble::Impossible, text);
         if let Some(literal) = domain.strip_prefix('[') {
             return Ok(vec![Exchanger {
                 preference: 0,
@@ -102,7 +103,7 @@ impl Dns {
         Ok(hosts)
     }
 
-    fn resolver(&self, name: &str) -> Result<&TokioResolver, Failure> {
+    fn resolver(&self, name: &str) -> Result<&TokioResolver, Setback> {
         self.resolver.as_ref().map_err(|error| lookup_failed(name, error))
     }
 }
@@ -112,12 +113,12 @@ fn is_absent(error: &NetError) -> bool {
     matches!(error, NetError::Dns(DnsError::NoRecordsFound(none)) if none.soa.is_some() || none.ns.is_none())
 }
 
-fn lookup_failed(name: &str, error: &NetError) -> Failure {
+fn lookup_failed(name: &str, error: &NetError) -> Setback {
     let reason = match error {
         error if error.is_nx_domain() => "no such name (NXDOMAIN)".into(),
         error if is_absent(error) => "it has no address".into(),
         error if error.is_no_records_found() => "the nameserver only refers to others; use a recursive one".into(),
         error => error.to_string(),
     };
-    Failure::new(Step::Dns, Event::Broken, format!("DNS lookup of {} failed: {reason}", name.trim_end_matches('.')))
+    Setback::new(Trouble::Broken, format!("DNS lookup of {} failed: {reason}", name.trim_end_matches('.')))
 }

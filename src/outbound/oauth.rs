@@ -7,12 +7,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
-use super::failure::Failure;
+use super::trouble::{Setback, Trouble};
 use crate::clock::Timestamp;
 use crate::config::{OAuth, Secret};
 use crate::repository::{self, Grant, Repository, Tokens};
-use crate::retry::Name;
-use crate::retry::fault::{Event, Step};
+use crate::retry::{Name, Symptom};
 use crate::text::{hex, printable, sha256};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -65,8 +64,10 @@ impl TokenSource {
     }
 
     /// A token that is not about to expire, and is not the one that was just `refused`.
-    pub async fn access_token(&self, repository: &Repository, refused: Option<Secret>) -> Result<Secret, Failure> {
-        let stopped = |error: repository::Error| Failure::interrupted(format!("cannot keep the OAuth2 token: {error}"));
+    pub async fn access_token(&self, repository: &Repository, refused: Option<Secret>) -> Result<Secret, Setback> {
+        let stopped = |error: repository::Error| {
+            Setback::new(Trouble::Unreadable, format!("cannot keep the OAuth2 token: {error}"))
+        };
         let mut state = self.state.lock().await;
         for _ in 0..LEASE.as_secs() * 5 {
             if let Some(tokens) = state.unsaved.clone() {
@@ -96,10 +97,10 @@ impl TokenSource {
                 }
             }
         }
-        Err(Failure::new(Step::Login, Event::TimedOut, "another relay is taking too long to refresh the OAuth2 token"))
+        Err(Setback::new(Trouble::TimedOut, "another relay is taking too long to refresh the OAuth2 token"))
     }
 
-    async fn refresh(&self, saved: Option<Secret>) -> Result<Issued, Failure> {
+    async fn refresh(&self, saved: Option<Secret>) -> Result<Issued, Setback> {
         let oauth = &self.oauth;
         let login = format!("run `respool oauth login {}`", self.processor);
         let refresh_token = saved.as_ref().or(oauth.refresh_token.as_ref()).map(Secret::reveal);
@@ -107,9 +108,8 @@ impl TokenSource {
             Some(_) => ("refresh_token", &oauth.user_scope),
             None if oauth.may_act_alone => ("client_credentials", &oauth.application_scope),
             None => {
-                return Err(Failure::new(
-                    Step::Login,
-                    Event::Misconfigured,
+                return Err(Setback::new(
+                    Trouble::Misconfigured(Symptom::TokenRefused),
                     format!("there is no OAuth2 token yet; {login}"),
                 ));
             }
@@ -117,10 +117,10 @@ impl TokenSource {
         let form = [("grant_type", Some(grant)), ("refresh_token", refresh_token), ("scope", scope.as_deref())];
         self.post(&oauth.token_url, &form).await.map_err(|error| match error {
             PostError::Refused(refusal) if refusal.error == "invalid_grant" => {
-                Failure::new(Step::Login, Event::Misconfigured, format!("{refusal}; {login}"))
+                Setback::new(Trouble::Misconfigured(Symptom::TokenRefused), format!("{refusal}; {login}"))
             }
-            PostError::Refused(refusal) => Failure::new(Step::Login, Event::Misconfigured, refusal),
-            PostError::Unreachable(problem) => Failure::new(Step::Login, Event::Broken, problem),
+            PostError::Refused(refusal) => Setback::new(Trouble::Misconfigured(Symptom::TokenRefused), refusal),
+            PostError::Unreachable(problem) => Setback::new(Trouble::Broken, problem),
         })
     }
 

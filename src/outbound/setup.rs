@@ -21,7 +21,7 @@ pub struct Setup {
     pub(super) unverified: Arc<ClientConfig>,
 }
 
-pub(super) struct Processor {
+pub struct Processor {
     pub smtp: Arc<Smtp>,
     pub verified: Arc<ClientConfig>,
     pub tokens: Option<TokenSource>,
@@ -43,6 +43,11 @@ impl Setup {
             dns: Dns::new(&config.nameservers),
             unverified: Arc::new(tls::pinned(None).map_err(ConfigError::new)?),
         })
+    }
+
+    /// `None` unless the processor logs in with OAuth2.
+    pub fn tokens_of(&self, processor: &Name) -> Option<&TokenSource> {
+        self.processors.get(processor)?.tokens.as_ref()
     }
 
     pub(super) fn processor_for(&self, destination: &Destination) -> Option<&Processor> {

@@ -1,6 +1,7 @@
 //! What the rest of the relay relies on, tried on each backend alike.
 
 #[path = "../../tests/relay/support/postgres.rs"]
+#[expect(dead_code, reason = "the scenario tests use the rest")]
 mod server;
 
 use std::time::Duration;
@@ -8,8 +9,10 @@ use std::time::Duration;
 use super::*;
 use crate::clock::Timestamp;
 use crate::config::{Config, Secret};
-use crate::mail::{Address, Envelope, Message, Notify, QueueId, Recipient, Return};
-use crate::retry::{Cause, Destination, Fate, Fault, Health, Name, Timer};
+use crate::mail::{Address, Envelope, Notify, QueueId, Return};
+use crate::queue::{AttemptResult, Command, Deferral, Input, QueuedRecipient};
+use crate::retry::{Destination, Disposition, Fault, Health, Name, Symptom, Timer, Verdict};
+use crate::spool::{self, example_mail};
 
 /// Runs each case against a fresh repository of each kind.
 macro_rules! on_both {
@@ -50,8 +53,10 @@ async fn join(location: &Location) -> Repository {
     repository
 }
 
-fn config() -> Config {
-    Config::from_text("[processor.outbound]\ngateway = 'hop.test'").unwrap()
+fn terms() -> Terms {
+    spool::terms(Arc::new(
+        Config::from_text("[retry]\ndelay_time = '9*0'\n[processor.outbound]\ngateway = 'hop.test'").unwrap(),
+    ))
 }
 
 fn gateway() -> Destination {
@@ -69,34 +74,41 @@ fn mail(repository: &Repository, to: &[&str]) -> NewMail {
         user: Some("ann".into()),
         ..Envelope::default()
     };
-    let recipient = |to: &&str| Recipient { notify: Notify::parse("DELAY"), ..Recipient::plain(address(to)) };
-    let placed: Vec<_> = to.iter().map(|to| (recipient(to), config().place(&envelope, &address(to), now))).collect();
-    let (id, subject, recipients) = (QueueId::new(now), Some("Grüße'; --".into()), to.len() as u32);
-    let message = Message { id, envelope, subject, message_id: None, size: 3, chunks: 1, recipients, received_at: now };
-    NewMail::new(message, b"\0\xff\n"[..].into(), placed)
+    let mut mail = example_mail(&terms().config, envelope, to, "Subject: Grüße'; --\r\n\r\n\0\r\n", now);
+    mail.recipients.iter_mut().for_each(|row| row.recipient.notify = Notify::parse("FAILURE,DELAY"));
+    mail
 }
 
 async fn enqueue(repository: &Repository, to: &[&str]) -> QueueId {
     let mail = Arc::new(mail(repository, to));
-    repository.enqueue(mail.clone(), Vec::new()).await.unwrap();
+    repository.enqueue(mail.clone()).await.unwrap();
     mail.message.id.clone()
 }
 
 async fn take(repository: &Repository, rates: &[&str]) -> Taken {
     let (rates, health) = (rates.iter().map(|rate| rate.parse().unwrap()).collect(), Health::default());
-    let token = Token::fresh();
-    let wanted = Wanted { destination: gateway(), health, deliveries: 10, recipients_each: 10, rates, token };
+    let claim = repository.new_claim();
+    let wanted = Wanted { destination: gateway(), health, deliveries: 10, recipients_each: 10, rates, claim };
     repository.take(wanted).await.unwrap()
 }
 
-fn outcome(delivery: &Delivery, nexts: &[Next]) -> Outcome {
-    let change = |(owed, next): (&Owed, &Next)| {
-        let fate = if *next == Next::Delivered { Fate::Delivered } else { Fate::Deferred };
-        let (seq, at, processor) = (Token::fresh(), delivery.message.received_at, gateway().processor);
-        let tried = Some(Try { seq, at, processor, remote: None, fate, reply: "said".into() });
-        Change { owed: owed.clone(), tried, next: next.clone() }
+fn results(delivery: &Delivery, dispositions: &[Disposition]) -> Results {
+    let input = |disposition: &Disposition| {
+        let (token, verdict) = (delivery.claim.token, Verdict::new(*disposition, Some("said".into())));
+        Input::Result(AttemptResult { token, destination: gateway(), verdict, deferral: Deferral::Own, chance: 0.0 })
     };
-    Outcome { changes: delivery.owed.iter().zip(nexts).map(change).collect(), ..Outcome::new(&delivery.message, true) }
+    let (inputs, at) = (dispositions.iter().map(input).collect(), delivery.message.received_at);
+    Results { delivery: delivery.clone(), inputs, at, health: None, rate_use: None }
+}
+
+async fn record(repository: &Repository, results: Results) -> Applied {
+    repository.record([results].into(), &terms()).await.unwrap()
+}
+
+/// Gives the number of recipients that it applied to.
+async fn order(repository: &Repository, store: Store, command: Command, keys: &[Key]) -> u64 {
+    let input = Box::new(move |_: &_| Input::Operator { command, processor: None });
+    repository.revise(Revision { store, keys: keys.into(), input, is_logged: false }, &terms()).await.unwrap().changed
 }
 
 async fn column(repository: &Repository, view: View, name: &str) -> Vec<String> {
@@ -107,18 +119,19 @@ async fn column(repository: &Repository, view: View, name: &str) -> Vec<String> 
 async fn mail_comes_back_as_it_went_in(location: &Location) {
     let repository = join(location).await;
     let mut sent = mail(&repository, &["b@example.test", "jörg@example.test"]);
-    Arc::make_mut(&mut sent.message).chunks = 2;
-    repository.put_chunk(&sent.message.id, 0, "first".into()).await.unwrap();
-    repository.enqueue(Arc::new(sent.clone()), Vec::new()).await.unwrap();
+    repository.append(&mut sent.upload, "A: header\r\n\r\nfirst\r\n".into()).await.unwrap();
+    repository.enqueue(Arc::new(sent.clone())).await.unwrap();
 
     let [taken] = &take(&repository, &[]).await.deliveries[..] else { panic!("expected one delivery") };
 
     assert_eq!(format!("{:?}", taken.message), format!("{:?}", sent.message));
-    let parts =
-        |all: &[Owed]| all.iter().map(|owed| (owed.recipient.clone(), owed.progress.clone())).collect::<Vec<_>>();
-    assert_eq!(parts(&taken.owed), parts(&sent.owed));
-    assert_eq!(taken.head.as_ref().unwrap(), "first");
-    assert_eq!(repository.chunk(&sent.message.id, 1).await.unwrap().unwrap(), sent.last_chunk);
+    let claimed: Vec<QueuedRecipient> = sent.recipients.iter().filter_map(|row| row.claimed(taken.claim)).collect();
+    assert_eq!(taken.recipients, claimed);
+    let (header, mut content) = repository.open_body(&taken.body).await.unwrap();
+    assert_eq!(header, "A: header\r\n");
+    for expected in [Some("\r\nfirst\r\n".into()), Some(sent.last_lines), None] {
+        assert_eq!(content.next().await.unwrap(), expected);
+    }
     assert!(take(&repository, &[]).await.deliveries.is_empty());
 }
 
@@ -126,32 +139,29 @@ async fn a_message_stays_until_its_last_recipient_is_done_with(location: &Locati
     let repository = join(location).await;
     let id = enqueue(&repository, &["b@example.test", "c@example.test"]).await;
     let delivery = take(&repository, &[]).await.deliveries.remove(0);
-    let ending = outcome(&delivery, &[Next::Delivered, Next::Dead("error".into(), Cause::Rejected)]);
-    let ending: Arc<[Outcome]> =
-        [Outcome { notices: vec![mail(&repository, &["report@example.test"])], ..ending }].into();
+    let ending = || results(&delivery, &[Disposition::Delivered, Disposition::Rejected]);
 
     // The answer to a commit can be lost, and it is then made again.
-    repository.record(ending.clone()).await.unwrap();
-    repository.record(ending).await.unwrap();
+    assert_eq!([record(&repository, ending()).await.changed, record(&repository, ending()).await.changed], [2, 0]);
 
-    assert_eq!(column(&repository, View::Queue, "recipient").await, ["report@example.test"]);
+    assert_eq!(column(&repository, View::Queue, "recipient").await, ["Ann@example.test"]);
     assert_eq!(column(&repository, View::Dead, "recipient").await, ["c@example.test"]);
     repository.prune_history(Timestamp::MAX).await.unwrap();
     assert_eq!(repository.attempts(&id).await.unwrap().len(), 2);
 
-    let place = |envelope: &Envelope, to: &Address| config().place(envelope, to, Timestamp::MIN);
-    assert_eq!(repository.replay(vec![Key { id: id.clone(), ordinal: 1 }], place).await.unwrap(), 1);
-    let delivery = take(&repository, &[]).await.deliveries.remove(0);
-    repository.record([outcome(&delivery, &[Next::Delivered])].into()).await.unwrap();
+    assert_eq!(order(&repository, Store::DeadLetters, Command::Replay, &[Key { id: id.clone(), ordinal: 1 }]).await, 1);
+    for delivery in take(&repository, &[]).await.deliveries {
+        record(&repository, results(&delivery, &[Disposition::Delivered])).await;
+    }
     repository.prune_history(Timestamp::MAX).await.unwrap();
-    assert!(repository.chunk(&id, 0).await.unwrap().is_none() && repository.attempts(&id).await.unwrap().is_empty());
+    assert!(repository.body(&id).await.unwrap().is_none() && repository.attempts(&id).await.unwrap().is_empty());
 }
 
 async fn a_dead_relays_claims_are_taken_over_and_its_results_are_void(location: &Location) {
     let (stalled, other) = (join(location).await, join(location).await);
     enqueue(&stalled, &["b@example.test"]).await;
-    let upload = QueueId::new(stalled.clock.now());
-    stalled.put_chunk(&upload, 0, "half".into()).await.unwrap();
+    let mut upload = Upload::new(QueueId::new(stalled.clock.now()));
+    stalled.append(&mut upload, "half".into()).await.unwrap();
     let old_claim = take(&stalled, &[]).await.deliveries.remove(0);
 
     other.beat(Some(other.clock.now() - Repository::LEASE)).await.unwrap();
@@ -159,10 +169,11 @@ async fn a_dead_relays_claims_are_taken_over_and_its_results_are_void(location: 
     other.beat(Some(Timestamp::MAX)).await.unwrap();
     assert_eq!(take(&other, &[]).await.deliveries.len(), 1);
 
-    stalled.record([outcome(&old_claim, &[Next::Dead("error".into(), Cause::Exhausted)])].into()).await.unwrap();
+    let void = record(&stalled, results(&old_claim, &[Disposition::Rejected])).await;
+    assert_eq!(Activity::of(&void.events), Activity::default());
     assert_eq!(column(&other, View::Queue, "state").await, ["sending"]);
     assert!(column(&other, View::Dead, "id").await.is_empty());
-    assert!(stalled.put_chunk(&upload, 1, "rest".into()).await.is_err());
+    assert!(stalled.append(&mut upload, "rest".into()).await.is_err());
 }
 
 async fn a_failing_destination_gives_out_one_probe(location: &Location) {
@@ -171,10 +182,9 @@ async fn a_failing_destination_gives_out_one_probe(location: &Location) {
     let delivery = take(&first, &[]).await.deliveries.remove(0);
     enqueue(&first, &["c@example.test"]).await;
     let mut health = Health::default();
-    health.fail(Fault::Quota, "no credit", Timer::built_in(Fault::Quota), None, first.clock.now());
-    let failure = Outcome { health: Some((gateway(), health.clone())), ..outcome(&delivery, &[Next::Wait]) };
+    health.fail(Symptom::QuotaUsed, "no credit", Timer::built_in(Fault::Quota), None, first.clock.now());
 
-    first.record([failure].into()).await.unwrap();
+    record(&first, Results { health: Some(health.clone()), ..results(&delivery, &[Disposition::Deferred]) }).await;
 
     assert_eq!(second.survey().await.unwrap().destinations[&gateway()].health, health);
     assert_eq!(column(&second, View::Stuck, "reason").await, ["destination failing (quota): no credit"; 2]);
@@ -194,7 +204,10 @@ async fn rates_count_every_relays_sends(location: &Location) {
 
     let (one, other) = tokio::join!(take(&first, &["5 recipients/day"]), take(&second, &["5 recipients/day"]));
 
-    assert_eq!(one.deliveries.iter().chain(&other.deliveries).map(|delivery| delivery.owed.len()).sum::<usize>(), 5);
+    assert_eq!(
+        one.deliveries.iter().chain(&other.deliveries).map(|delivery| delivery.recipients.len()).sum::<usize>(),
+        5
+    );
     assert_eq!(column(&first, View::Stuck, "reason").await, ["waiting for the rate limit of 5 recipients per day"; 3]);
 }
 
@@ -204,13 +217,16 @@ async fn a_hold_outlasts_a_send_in_flight(location: &Location) {
     let keys = vec![Key { id: id.clone(), ordinal: 0 }, Key { id, ordinal: 1 }];
     let delivery = take(&repository, &[]).await.deliveries.remove(0);
 
-    assert_eq!(repository.edit(Edit::Hold, keys.clone()).await.unwrap(), 2);
-    repository.record([outcome(&delivery, &[Next::Delivered, Next::Wait])].into()).await.unwrap();
+    assert_eq!(order(&repository, Store::Queue, Command::Hold, &keys).await, 2);
+    assert_eq!(order(&repository, Store::Queue, Command::Fail, &keys).await, 0);
+    record(&repository, results(&delivery, &[Disposition::Delivered, Disposition::Deferred])).await;
 
     assert_eq!(column(&repository, View::Queue, "state").await, ["held"]);
-    assert_eq!(repository.edit(Edit::Release, keys.clone()).await.unwrap(), 1);
-    assert_eq!(repository.edit(Edit::Retry, keys).await.unwrap(), 1);
+    assert_eq!(order(&repository, Store::Queue, Command::Release, &keys).await, 1);
+    assert_eq!(order(&repository, Store::Queue, Command::Retry, &keys).await, 1);
     assert_eq!(take(&repository, &[]).await.deliveries.len(), 1);
+    assert_eq!(repository.take_unlogged_commands().await.unwrap().len(), 4);
+    assert!(repository.take_unlogged_commands().await.unwrap().is_empty());
 }
 
 async fn selections_ignore_case_and_take_text_as_text(location: &Location) {

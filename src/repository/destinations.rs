@@ -2,25 +2,35 @@
 
 use std::collections::BTreeMap;
 
+use super::Repository;
+use super::error::Result;
+use super::rows::{self, destination};
 use super::sql::{Fields, Sql, params};
-use super::{Repository, Result};
 use crate::clock::Timestamp;
-use crate::retry::{Destination, FailureTimer, Fault, Health, Name};
+use crate::retry::{Destination, FailureTimer, Health, Name};
 
-const STATE: &str = "paused, version, fault, failures, failing_since, next_probe_at, last_error";
+const STATE: &str = "paused, version, symptom, failures, failing_since, next_probe_at, last_error";
 
 /// All that a scheduler needs to know of the queue. Its cost grows with destinations, not mail.
 #[derive(Debug, Default)]
 pub struct Survey {
-    pub destinations: BTreeMap<Destination, Surveyed>,
+    pub destinations: BTreeMap<Destination, DestinationState>,
     pub next_alarm: Option<Timestamp>,
 }
 
 #[derive(Debug, Default)]
-pub struct Surveyed {
+pub struct DestinationState {
     pub is_paused: bool,
     pub health: Health,
+    /// Only a survey fills this in.
     pub next_due: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DestinationChange {
+    Pause,
+    Resume,
+    Retry,
 }
 
 pub struct ProcessorFacts {
@@ -34,14 +44,13 @@ impl Repository {
         self.read(|sql| {
             let mut survey = Survey::default();
             sql.each(&format!("SELECT processor, domain, {STATE} FROM spool_destination"), &[], &mut |row| {
-                let (destination, (is_paused, health)) = (destination(row)?, state(row)?);
-                survey.destinations.insert(destination, Surveyed { is_paused, health, next_due: None });
+                survey.destinations.insert(destination(row)?, state(row)?);
                 Ok(())
             })?;
             // Hops through the index from each destination's first entry to the next one's.
             let hop = "SELECT processor, domain, due_at FROM spool_recipient INDEXED BY spool_by_due
                        WHERE state = 'waiting' AND (processor, domain, due_at) > (?1, ?2, ?3) ORDER BY processor, domain, due_at LIMIT 1";
-            let mut last = Destination { processor: Name::default(), domain: Name::default() };
+            let mut last = Destination::default();
             while let Some((next, due)) = sql.first(hop, params![last.processor, last.domain, i64::MAX], |row| Ok((destination(row)?, row.get()?)))? {
                 survey.destinations.entry(next.clone()).or_default().next_due = Some(due);
                 last = next;
@@ -53,6 +62,24 @@ impl Repository {
 
     pub async fn next_alarm(&self) -> Result<Option<Timestamp>> {
         self.read(next_alarm).await
+    }
+
+    pub async fn change_destinations(&self, change: DestinationChange, all: Vec<Destination>) -> Result<()> {
+        let now = self.clock.now();
+        self.write_and_announce(move |sql| {
+            all.iter().try_for_each(|at| match change {
+                DestinationChange::Pause | DestinationChange::Resume => sql.run(
+                    "INSERT INTO spool_destination (processor, domain, paused) VALUES (?1, ?2, ?3)
+                     ON CONFLICT (processor, domain) DO UPDATE SET paused = ?3",
+                    params![at.processor, at.domain, change == DestinationChange::Pause],
+                ),
+                DestinationChange::Retry => {
+                    end_pause(sql, at, now)?;
+                    free_backlog(sql, at, now)
+                }
+            })
+        })
+        .await
     }
 
     /// Notes the processors in force. One that has changed gets a clean slate, so that a
@@ -80,9 +107,7 @@ impl Repository {
 
     /// Those that a relay has had in force.
     pub async fn processors(&self) -> Result<Vec<ProcessorFacts>> {
-        let read =
-            |row: &mut Fields<'_>| Ok(ProcessorFacts { name: row.get()?, gateway: row.get()?, signature: row.get()? });
-        self.read(move |sql| sql.all("SELECT name, gateway, signature FROM spool_processor", &[], read)).await
+        self.read(processors).await
     }
 
     pub async fn setting(&self, name: &'static str) -> Result<Option<String>> {
@@ -94,9 +119,15 @@ impl Repository {
     }
 }
 
+pub fn processors(sql: &mut dyn Sql) -> Result<Vec<ProcessorFacts>> {
+    sql.all("SELECT name, gateway, signature FROM spool_processor", &[], |row| {
+        Ok(ProcessorFacts { name: row.get()?, gateway: row.get()?, signature: row.get()? })
+    })
+}
+
 pub fn set(sql: &mut dyn Sql, name: &str, value: &str) -> Result<()> {
     sql.run(
-        "INSERT INTO spool_setting VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = ?2",
+        "INSERT INTO spool_setting (name, value) VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = ?2",
         params![name, value],
     )
 }
@@ -105,15 +136,11 @@ fn next_alarm(sql: &mut dyn Sql) -> Result<Option<Timestamp>> {
     sql.value("SELECT min(alarm_at) FROM spool_recipient INDEXED BY spool_by_alarm WHERE state = 'waiting' AND alarm_at IS NOT NULL", &[])
 }
 
-pub fn destination(row: &mut Fields<'_>) -> Result<Destination> {
-    Ok(Destination { processor: row.get()?, domain: row.get()? })
-}
-
-fn state(row: &mut Fields<'_>) -> Result<(bool, Health)> {
+fn state(row: &mut Fields<'_>) -> Result<DestinationState> {
     let (is_paused, version) = (row.get()?, row.get()?);
-    let timer = match row.get::<Option<String>>()?.and_then(|name| Fault::named(&name)) {
-        Some(fault) => Some(FailureTimer {
-            fault,
+    let timer = match row.get()? {
+        Some(symptom) => Some(FailureTimer {
+            symptom,
             failures: row.get()?,
             since: row.get()?,
             next_probe_at: row.get()?,
@@ -121,11 +148,11 @@ fn state(row: &mut Fields<'_>) -> Result<(bool, Health)> {
         }),
         None => None,
     };
-    Ok((is_paused, Health { timer, version }))
+    Ok(DestinationState { is_paused, health: Health { timer, version }, next_due: None })
 }
 
-/// Whether it is paused by the operator, and its health. Locks the row, if there is one.
-pub fn read_state(sql: &mut dyn Sql, at: &Destination) -> Result<(bool, Health)> {
+/// Locks the row, if there is one.
+pub fn read_state(sql: &mut dyn Sql, at: &Destination) -> Result<DestinationState> {
     let query =
         format!("SELECT {STATE} FROM spool_destination WHERE processor = ?1 AND domain = ?2 /*pg FOR UPDATE */");
     Ok(sql.first(&query, params![at.processor, at.domain], state)?.unwrap_or_default())
@@ -134,14 +161,17 @@ pub fn read_state(sql: &mut dyn Sql, at: &Destination) -> Result<(bool, Health)>
 pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: Timestamp) -> Result<()> {
     let timer = health.timer.as_ref();
     sql.run(
-        "INSERT INTO spool_destination AS d (processor, domain, version, fault, failures, failing_since, next_probe_at, last_error)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) ON CONFLICT (processor, domain) DO UPDATE
-         SET version = ?3, fault = ?4, failures = ?5, failing_since = ?6, next_probe_at = ?7, last_error = ?8 WHERE d.version < ?3",
+        "INSERT INTO spool_destination AS d
+             (processor, domain, version, fault, symptom, failures, failing_since, next_probe_at, last_error)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9) ON CONFLICT (processor, domain) DO UPDATE
+         SET version = ?3, fault = ?4, symptom = ?5, failures = ?6, failing_since = ?7, next_probe_at = ?8, last_error = ?9
+         WHERE d.version < ?3",
         params![
             at.processor,
             at.domain,
             health.version,
-            timer.map(|timer| timer.fault.as_str()),
+            timer.map(|timer| timer.symptom.fault()),
+            timer.map(|timer| timer.symptom),
             timer.map_or(0, |timer| timer.failures),
             timer.map(|timer| timer.since),
             timer.map(|timer| timer.next_probe_at),
@@ -155,10 +185,22 @@ pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: T
 }
 
 /// Makes due the mail whose last failure was the destination's fault.
-pub fn free_backlog(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<()> {
+fn free_backlog(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<()> {
+    let rest = "INDEXED BY spool_by_blame WHERE deferral = 'destination' AND processor = ?1 AND domain = ?2
+                AND due_at > ?3 /*pg FOR UPDATE */";
+    for (id, row) in rows::all_queued(sql, rest, params![at.processor, at.domain, now])? {
+        if let Some(freed) = row.freed(now) {
+            rows::update_queued(sql, &id, &row, &freed)?;
+        }
+    }
+    Ok(())
+}
+
+/// Lets the next probe go at once.
+pub fn end_pause(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<()> {
     sql.run(
-        "UPDATE spool_recipient INDEXED BY spool_by_blame SET due_at = ?3
-         WHERE blames_destination = 1 AND processor = ?1 AND domain = ?2 AND state || '' = 'waiting' AND due_at > ?3",
+        "UPDATE spool_destination SET next_probe_at = ?3, version = version + 1
+         WHERE processor = ?1 AND domain = ?2 AND next_probe_at > ?3",
         params![at.processor, at.domain, now],
     )
 }
@@ -167,7 +209,7 @@ pub fn free_backlog(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Resu
 pub fn forgive(sql: &mut dyn Sql, processor: &Name, now: Timestamp) -> Result<()> {
     let query = "SELECT processor, domain FROM spool_destination WHERE processor = ?1 AND fault IS NOT NULL";
     for at in sql.all(query, params![processor], destination)? {
-        let (_, mut health) = read_state(sql, &at)?;
+        let mut health = read_state(sql, &at)?.health;
         health.recover(now);
         write_health(sql, &at, &health, now)?;
     }

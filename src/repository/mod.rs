@@ -1,23 +1,27 @@
 //! All SQL. Each operation is one whole transaction on plain data, written once for SQLite and
 //! PostgreSQL.
 
-mod changes;
+mod bodies;
 #[cfg(test)]
 mod contract;
 mod destinations;
+mod error;
+mod history;
 mod intake;
-mod model;
 mod nodes;
 mod oauth;
 mod postgres;
+mod pruning;
+mod rates;
 mod readers;
-mod record;
 mod rows;
+mod selection;
 mod sql;
 mod sqlite;
 mod take;
 mod transfer;
-mod upkeep;
+mod transitions;
+mod upgrade;
 mod views;
 mod writer;
 
@@ -25,35 +29,31 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-pub use changes::{DestinationChange, Edit};
-pub use destinations::{ProcessorFacts, Survey};
-pub use model::{Change, Delivery, Key, NewMail, Next, Outcome, Owed, Token, Try};
+#[cfg(test)]
+pub use bodies::Body;
+pub use bodies::{Content, Upload};
+pub use destinations::{DestinationChange, DestinationState, ProcessorFacts, Survey};
+pub use error::{Error, Result};
+pub use history::{Activity, CommandRecord};
+pub use intake::NewMail;
 pub use oauth::{Grant, Tokens};
 pub use postgres::name_of_url;
+pub use rates::RateUse;
+pub use rows::{Delivery, Key};
+pub use selection::{DestinationPattern, Selection, View};
+pub use sql::Disk;
 pub use take::{Pick, Taken, Wanted};
-pub use upkeep::Activity;
-pub use views::{Cell, Row, Selection, StuckGroup, View};
+pub use transitions::{Applied, Original, RecipientEvent, Results, Revision, Store, Terms};
+pub use upgrade::LOG_TARGET as UPGRADE_LOG_TARGET;
+pub use views::{Cell, StuckGroup, ViewRow};
 
 use crate::clock::Clock;
 use crate::config::Location;
+use crate::queue::{Claim, NodeId, Token};
+use error::blocking;
 use readers::Readers;
 use sql::{Backend, Sql};
-use writer::Writer;
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the repository is locked by another program, such as a sqlite3 shell in a transaction")]
-    Locked,
-    #[error("the repository's disk is full")]
-    Full,
-    /// The database cannot be reached, so nothing else would work either.
-    #[error("{0}")]
-    Unavailable(String),
-    #[error("{0}")]
-    Failed(String),
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
+use writer::{Urgency, Writer};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -70,8 +70,7 @@ pub struct Repository {
     writer: Writer,
     readers: Readers,
     clock: Clock,
-    /// Names this process in the claims it makes.
-    node: i64,
+    node: NodeId,
     /// The backend reports only other processes' changes; this reports an operator's in our own.
     changed_here: AtomicBool,
 }
@@ -91,11 +90,11 @@ impl Repository {
         })
         .await?;
         let repository = Self {
-            writer: Writer::new(backend.clone(), connection),
+            writer: Writer::start(backend.clone(), connection, clock.clone())?,
             readers: Readers::new(backend.clone()),
             backend,
             clock,
-            node: fastrand::i64(1..),
+            node: NodeId(fastrand::i64(1..)),
             changed_here: AtomicBool::new(false),
         };
         repository.set_clock().await?;
@@ -116,10 +115,20 @@ impl Repository {
         self.backend.is_shared()
     }
 
+    /// A claim for this process that has not been used yet.
+    pub fn new_claim(&self) -> Claim {
+        Claim { node: self.node, token: Token::fresh() }
+    }
+
     /// Whether an operator or another relay has changed something since the last call.
     pub async fn has_changed(&self) -> Result<bool> {
         let elsewhere = self.writer.alone(|connection| connection.has_changed()).await?;
         Ok(self.changed_here.swap(false, Ordering::Relaxed) || elsewhere)
+    }
+
+    /// Makes `has_changed` say yes once.
+    pub fn note_change(&self) {
+        self.changed_here.store(true, Ordering::Relaxed);
     }
 
     /// Whether a write could begin now. It answers sooner than a client would be refused.
@@ -136,7 +145,7 @@ impl Repository {
         &self,
         work: impl FnMut(&mut dyn Sql) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.writer.grouped(0, work).await
+        self.writer.grouped(Urgency::Now, work).await
     }
 
     /// A write that running relays must notice.
@@ -145,7 +154,7 @@ impl Repository {
         mut work: impl FnMut(&mut dyn Sql) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let result = self.write(move |sql| sql.announce().and_then(|()| work(sql))).await;
-        self.changed_here.store(true, Ordering::Relaxed);
+        self.note_change();
         result
     }
 
@@ -155,8 +164,4 @@ impl Repository {
     ) -> Result<T> {
         self.readers.run(|connection| work(connection)).await
     }
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Failed(error.to_string()))?
 }

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use super::sql::{Sql, params};
-use super::{Repository, Result, Token, blocking, intake};
+use super::error::{Result, blocking};
+use super::sql::{Sql, Value, params};
+use super::{Repository, bodies, rates, rows};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
+use crate::queue::Claim;
 
 impl Repository {
     /// A relay that has not been heard from for this long is dead to the others.
@@ -23,10 +25,14 @@ impl Repository {
         let (node, clock) = (self.node, self.clock.clone());
         self.write(move |sql| {
             let now = clock.now();
-            sql.run("INSERT INTO spool_node VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET seen_at = ?2", params![node, now])?;
+            sql.run(
+                "INSERT INTO spool_node (id, seen_at) VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET seen_at = ?2",
+                params![node, now],
+            )?;
             let Some(before) = dead_before else { return Ok(()) };
             sql.run(
-                "DELETE FROM spool_node WHERE id IN (SELECT id FROM spool_node WHERE id <> ?1 AND seen_at < ?2 /*pg FOR UPDATE SKIP LOCKED */)",
+                "DELETE FROM spool_node
+                 WHERE id IN (SELECT id FROM spool_node WHERE id <> ?1 AND seen_at < ?2 /*pg FOR UPDATE SKIP LOCKED */)",
                 params![node, before],
             )?;
             release_orphans(sql, now)
@@ -45,14 +51,10 @@ impl Repository {
     }
 
     /// Undoes the claims of an operation that reported failure but may have been committed.
-    pub async fn release(&self, token: Token) -> Result<()> {
-        let node = self.node;
+    pub async fn release(&self, claim: Claim) -> Result<()> {
         self.write_and_announce(move |sql| {
-            sql.run("DELETE FROM spool_send WHERE token = ?1", params![token])?;
-            sql.run(
-                "UPDATE spool_recipient SET state = 'waiting', node = NULL, token = ?3 WHERE state = 'sending' AND node = ?1 AND token = ?2",
-                params![node, token, Token::fresh()],
-            )
+            rates::cancel(sql, claim.token)?;
+            abandon(sql, "node = ?1 AND claim = ?2", params![claim.node, claim.token])
         })
         .await
     }
@@ -89,20 +91,19 @@ impl Repository {
 }
 
 fn release_orphans(sql: &mut dyn Sql, now: Timestamp) -> Result<()> {
-    let released = sql.change(
-        "UPDATE spool_recipient SET state = 'waiting', node = NULL, token = ?1 WHERE state = 'sending' AND node NOT IN (SELECT id FROM spool_node)",
-        params![Token::fresh()],
-    )?;
-    if released > 0 {
-        sql.announce()?;
-    }
-    // A send that was cut off may have reached the hop, so it counts against the rate.
-    sql.run(
-        "UPDATE spool_send SET sent_at = ?1 WHERE processor IN (SELECT name FROM spool_processor) AND sent_at = ?2 AND NOT EXISTS
-         (SELECT 1 FROM spool_recipient r WHERE r.id = spool_send.id AND r.token = spool_send.token AND r.node IN (SELECT id FROM spool_node))",
-        params![now, Timestamp::MAX],
-    )?;
+    abandon(sql, "node NOT IN (SELECT id FROM spool_node)", &[])?;
+    rates::settle_orphans(sql, now)?;
     let uploads: Vec<QueueId> =
         sql.all("SELECT id FROM spool_upload WHERE node NOT IN (SELECT id FROM spool_node)", &[], |row| row.get())?;
-    uploads.iter().try_for_each(|id| intake::discard(sql, id))
+    uploads.iter().try_for_each(|id| bodies::discard(sql, id))
+}
+
+/// Ends the claims that meet `condition`.
+fn abandon(sql: &mut dyn Sql, condition: &str, params: &[Value<'_>]) -> Result<()> {
+    let rest = format!("INDEXED BY spool_by_due WHERE state = 'sending' AND {condition} /*pg FOR UPDATE */");
+    let claimed = rows::all_queued(sql, &rest, params)?;
+    for (id, row) in &claimed {
+        rows::update_queued(sql, id, row, &row.abandoned())?;
+    }
+    if claimed.is_empty() { Ok(()) } else { sql.announce() }
 }

@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
+use super::error::Result;
 use super::sql::{Sql, params};
-use super::{Repository, Result, destinations};
+use super::{Repository, destinations};
 use crate::clock::Timestamp;
 use crate::config::Secret;
 use crate::retry::Name;

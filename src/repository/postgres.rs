@@ -1,5 +1,6 @@
 //! The PostgreSQL backend: one queue for any number of relays.
 
+mod schema;
 mod url;
 
 use std::collections::HashMap;
@@ -14,12 +15,11 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{AsyncMessage, Client, Statement};
 
-use super::sql::{Backend, Connection, Fields, Owned, Purpose, Sql, Value, borrowed, params};
-use super::{Error, Result, Role};
+use super::Role;
+use super::error::{Error, Result};
+use super::sql::{Backend, Connection, Fields, Owned, Purpose, Sql, Value, borrowed};
 use crate::clock::Timestamp;
 use crate::config::Secret;
-
-const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/postgres/0001_spool.sql")];
 
 /// A relay that stalls inside a transaction must not keep its rows from the others for long.
 /// Queue tables swing between empty and huge faster than statistics follow, so plans are pinned
@@ -46,7 +46,7 @@ fn parse(url: &Secret) -> Result<url::Server> {
 impl Postgres {
     pub fn open(url: &Secret, role: Role) -> Result<Self> {
         let postgres = Self { server: parse(url)? };
-        let migrated = postgres.session(Purpose::Reading).and_then(|mut session| session.migrate(role));
+        let migrated = postgres.session(Purpose::Reading).and_then(|mut session| schema::prepare(&mut session, role));
         migrated.map_err(|error| Error::Failed(format!("cannot use the repository {}: {error}", postgres.name())))?;
         Ok(postgres)
     }
@@ -87,18 +87,6 @@ impl Backend for Postgres {
     fn is_shared(&self) -> bool {
         true
     }
-
-    fn has_relay(&self) -> Option<bool> {
-        None
-    }
-
-    fn free_space(&self) -> Option<u64> {
-        None
-    }
-
-    fn wal_size(&self) -> Option<u64> {
-        None
-    }
 }
 
 struct Session {
@@ -109,39 +97,21 @@ struct Session {
     patience: Duration,
     prepared: HashMap<String, Statement>,
     /// Sent together, so that a whole group commit takes one round trip.
-    unsent: Vec<(Statement, Vec<Owned>)>,
+    unsent: Vec<Unsent>,
+}
+
+struct Unsent {
+    statement: Statement,
+    params: Vec<Owned>,
+    must_change_one: bool,
 }
 
 impl Session {
-    fn migrate(&mut self, role: Role) -> Result<()> {
-        self.begin()?;
-        // Nodes that start together take turns here.
-        self.run("SELECT pg_advisory_xact_lock(hashtext('respool'))", &[])?;
-        if role != Role::Operator {
-            self.change("CREATE TABLE IF NOT EXISTS spool_migration (version BIGINT PRIMARY KEY)", &[])?;
-        }
-        let sql: &mut dyn Sql = self;
-        // Any other would refuse, for ever, a message whose subject it cannot spell.
-        let encoding = sql.value::<String>("SELECT current_setting('server_encoding')", &[])?.unwrap_or_default();
-        if !["UTF8", "SQL_ASCII"].contains(&encoding.as_str()) {
-            return Err(Error::Failed(format!("its encoding is {encoding}; create the database with ENCODING 'UTF8'")));
-        }
-        let exists = sql.value::<String>("SELECT CAST(to_regclass('spool_migration') AS TEXT)", &[])?.is_some();
-        let version =
-            if exists { sql.value::<u32>("SELECT max(version) FROM spool_migration", &[])?.unwrap_or(0) } else { 0 };
-        let Some(missing) = MIGRATIONS.get(version as usize..) else {
-            return Err(Error::Failed(format!(
-                "a newer version of respool wrote it (format {version}); upgrade respool"
-            )));
-        };
-        for (version, migration) in (version + 1..).zip(missing) {
-            if role == Role::Operator {
-                return Err(Error::Failed("it is empty or in an older format; run `respool serve` on it first".into()));
-            }
-            self.wait(self.client.batch_execute(migration))?;
-            self.change("INSERT INTO spool_migration VALUES (?1)", params![version])?;
-        }
-        self.commit()
+    fn send_later(&mut self, sql: &str, params: &[Value<'_>], must_change_one: bool) -> Result<()> {
+        let statement = self.prepare(sql)?;
+        let params = params.iter().copied().map(Owned::from).collect();
+        self.unsent.push(Unsent { statement, params, must_change_one });
+        Ok(())
     }
 
     fn wait<T>(&self, work: impl Future<Output = std::result::Result<T, tokio_postgres::Error>>) -> Result<T> {
@@ -164,27 +134,32 @@ impl Session {
     /// Sends what is unsent and then `last`, without waiting in between.
     fn flush<T>(
         &self,
-        unsent: &[(Statement, Vec<Owned>)],
+        unsent: &[Unsent],
         last: impl Future<Output = std::result::Result<T, tokio_postgres::Error>>,
     ) -> Result<T> {
-        self.wait(async {
+        let answer = self.wait(async {
             // A request is queued when it is first polled, which keeps them in order.
             let mut sent = Vec::with_capacity(unsent.len());
-            for (statement, params) in unsent {
+            for Unsent { statement, params, .. } in unsent {
                 let mut request = Box::pin(future::maybe_done(self.client.execute_raw(statement, borrowed(params))));
                 let _ = futures_util::poll!(request.as_mut());
                 sent.push(request);
             }
-            let earlier = async {
-                for mut request in sent {
+            let all_hit = async {
+                for (mut request, unsent) in sent.into_iter().zip(unsent) {
                     request.as_mut().await;
-                    request.as_mut().take_output().transpose()?;
+                    let changed = request.as_mut().take_output().transpose()?;
+                    // What follows a miss may fail because of it, so the miss is what counts.
+                    if unsent.must_change_one && changed != Some(1) {
+                        return Ok(false);
+                    }
                 }
-                Ok(())
+                Ok::<_, tokio_postgres::Error>(true)
             };
-            let (earlier, last) = future::join(earlier, last).await;
-            earlier.and(last)
-        })
+            let (all_hit, last) = future::join(all_hit, last).await;
+            if all_hit? { last.map(Some) } else { Ok(None) }
+        })?;
+        answer.ok_or(Error::Overtaken)
     }
 }
 
@@ -206,9 +181,11 @@ fn translate(sql: &str) -> String {
 
 impl Sql for Session {
     fn run(&mut self, sql: &str, params: &[Value<'_>]) -> Result<()> {
-        let statement = self.prepare(sql)?;
-        self.unsent.push((statement, params.iter().copied().map(Owned::from).collect()));
-        Ok(())
+        self.send_later(sql, params, false)
+    }
+
+    fn run_on_one(&mut self, sql: &str, params: &[Value<'_>]) -> Result<()> {
+        self.send_later(sql, params, true)
     }
 
     fn change(&mut self, sql: &str, params: &[Value<'_>]) -> Result<u64> {
@@ -243,6 +220,11 @@ impl Connection for Session {
     }
 
     fn commit(&mut self) -> Result<()> {
+        // What these did must be known while it can still be undone.
+        if self.unsent.iter().any(|unsent| unsent.must_change_one) {
+            let unsent = std::mem::take(&mut self.unsent);
+            self.flush(&unsent, future::ok(()))?;
+        }
         self.change("COMMIT", &[]).map(drop)
     }
 
@@ -315,6 +297,7 @@ impl From<tokio_postgres::Error> for Error {
         match error.as_db_error() {
             Some(refusal) if *refusal.code() == SqlState::DISK_FULL => Self::Full,
             Some(refusal) if *refusal.code() == SqlState::LOCK_NOT_AVAILABLE => Self::Locked,
+            Some(refusal) if *refusal.code() == SqlState::T_R_DEADLOCK_DETECTED => Self::Overtaken,
             // After a fail-over, a new connection finds the new primary.
             Some(refusal)
                 if refusal.severity() != "FATAL" && *refusal.code() != SqlState::READ_ONLY_SQL_TRANSACTION =>

@@ -6,12 +6,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::error::{Error, Result, blocking};
 use super::sql::{Backend, Connection, Purpose};
-use super::{Error, Result, blocking};
 
 const CONNECTIONS: usize = 4;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
+#[derive(Clone)]
 pub struct Readers {
     backend: Arc<dyn Backend>,
     idle: Arc<Mutex<Vec<Box<dyn Connection>>>>,

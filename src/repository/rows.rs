@@ -2,44 +2,69 @@
 
 use std::sync::Arc;
 
+use super::bodies::{self, Body};
+use super::error::Result;
 use super::sql::{Fields, Sql, Value, params};
-use super::{Delivery, Owed, Result, Token};
 use crate::mail::{Address, Envelope, Message, Notify, QueueId, Recipient, Return};
-use crate::retry::{Destination, Progress};
+use crate::queue::{Claim, DeadLetter, Hold, Progress, QueuedRecipient};
+use crate::retry::{Destination, Name};
 
 pub const MESSAGE: &str = "m.id, m.sender, m.eight_bit, m.smtputf8, m.ret, m.envid, m.client, m.login, \
-    m.subject, m.message_id, m.size, m.chunks, m.recipients, m.received_at";
-const OWED: &str = "r.ordinal, r.address, r.notify, r.orcpt, r.token, r.routed_to, r.policy, r.processor, r.domain, \
-    r.attempts, r.started_at, r.failed_at, r.scheduled_at, r.due_at, r.gives_up_at, r.expires_at, r.warn_at, \
-    r.is_warned, r.blames_destination, r.original_error, r.last_error";
+    m.subject, m.message_id, m.size, m.recipients, m.received_at, m.chunks";
+pub const QUEUED: &str = "r.ordinal, r.address, r.notify, r.orcpt, r.token, r.node, r.claim, r.held_by, r.routed_to, \
+    r.policy, r.processor, r.domain, r.attempts, r.started_at, r.failed_at, r.scheduled_at, r.due_at, r.gives_up_at, \
+    r.expires_at, r.warn_at, r.is_warned, r.deferral, r.original_error, r.last_error";
+pub const DEAD: &str = "x.ordinal, x.address, x.notify, x.orcpt, x.processor, x.source_processor, x.domain, x.cause, \
+    x.attempts, x.failed_at, x.original_error, x.last_error";
 
-pub fn insert_message(sql: &mut dyn Sql, message: &Message) -> Result<()> {
-    let Message { id, envelope, subject, message_id, size, chunks, recipients, received_at } = message;
-    let Envelope { eight_bit, smtputf8, ret, envid, client, user, .. } = envelope;
-    let (sender, ret, client) = (envelope.sender_text(), ret.map(Return::as_str), client.map(|ip| ip.to_string()));
+/// Names one recipient of one message.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Key {
+    pub id: QueueId,
+    pub ordinal: u32,
+}
+
+/// A message, and those of its recipients that go to one destination together under one claim.
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    pub message: Arc<Message>,
+    pub body: Body,
+    pub destination: Destination,
+    pub claim: Claim,
+    pub recipients: Vec<QueuedRecipient>,
+}
+
+pub fn key(row: &mut Fields<'_>) -> Result<Key> {
+    Ok(Key { id: row.get()?, ordinal: row.get()? })
+}
+
+pub fn destination(row: &mut Fields<'_>) -> Result<Destination> {
+    Ok(Destination { processor: row.get()?, domain: row.get()? })
+}
+
+pub fn insert_message(sql: &mut dyn Sql, message: &Message, body: &Body) -> Result<()> {
+    let Message { id, envelope, subject, message_id, size, recipients, received_at } = message;
+    let Envelope { eight_bit, smtputf8, envid, user, .. } = envelope;
+    let sender = envelope.sender_text();
+    let ret = envelope.ret.map(Return::as_str);
+    let client = envelope.client.map(|ip| ip.to_string());
+    let chunks = body.chunks;
+    #[rustfmt::skip]
+    let values = params![
+        id, sender, eight_bit, smtputf8, ret, envid, client, user,
+        subject, message_id, size, recipients, received_at, chunks
+    ];
     sql.run(
-        "INSERT INTO spool_message VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)",
-        params![
-            id,
-            sender,
-            subject,
-            message_id,
-            size,
-            chunks,
-            recipients,
-            received_at,
-            eight_bit,
-            smtputf8,
-            ret,
-            envid,
-            client,
-            user
-        ],
+        "INSERT INTO spool_message (id, sender, eight_bit, smtputf8, ret, envid, client, login,
+             subject, message_id, size, recipients, received_at, chunks)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)",
+        values,
     )
 }
 
-pub fn message(row: &mut Fields<'_>) -> Result<Message> {
-    Ok(Message {
+/// Reads the columns of `MESSAGE`.
+pub fn message(row: &mut Fields<'_>) -> Result<(Message, Body)> {
+    let message = Message {
         id: row.get()?,
         envelope: Envelope {
             sender: Some(row.get::<String>()?).filter(|text| !text.is_empty()).map(Address::stored),
@@ -53,10 +78,15 @@ pub fn message(row: &mut Fields<'_>) -> Result<Message> {
         subject: row.get()?,
         message_id: row.get()?,
         size: row.get()?,
-        chunks: row.get()?,
         recipients: row.get()?,
         received_at: row.get()?,
-    })
+    };
+    let body = Body { id: message.id.clone(), chunks: row.get()?, first_chunk: None };
+    Ok((message, body))
+}
+
+pub fn read_message(sql: &mut dyn Sql, id: &QueueId) -> Result<Option<(Message, Body)>> {
+    sql.first(&format!("SELECT {MESSAGE} FROM spool_message m WHERE id = ?1"), params![id], message)
 }
 
 pub fn recipient(row: &mut Fields<'_>) -> Result<Recipient> {
@@ -67,77 +97,19 @@ pub fn recipient(row: &mut Fields<'_>) -> Result<Recipient> {
     })
 }
 
-/// With `node`, the row starts out claimed.
-pub fn insert_owed(sql: &mut dyn Sql, id: &QueueId, owed: &Owed, node: Option<i64>) -> Result<()> {
-    let Recipient { address, notify, orcpt } = &owed.recipient;
-    let state = if node.is_some() { "sending" } else { "waiting" };
-    with_progress(
-        sql,
-        "INSERT INTO spool_recipient VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, NULL,
-             ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22, ?23, ?24, ?25)",
-        params![
-            id,
-            owed.ordinal,
-            address.as_str(),
-            notify.map(|notify| notify.to_string()),
-            orcpt,
-            state,
-            node,
-            owed.token
-        ],
-        &owed.progress,
-    )
-}
-
-/// Ends the claim. A hold that the operator put on the row meanwhile stays.
-pub fn update_owed(sql: &mut dyn Sql, id: &QueueId, owed: &Owed, held_by: Option<&str>) -> Result<()> {
-    let state = if held_by.is_some() { "held" } else { "waiting" };
-    with_progress(
-        sql,
-        "UPDATE spool_recipient SET token = ?4, node = NULL, held_by = coalesce(?5, held_by),
-             state = CASE state WHEN 'held' THEN state ELSE ?6 END,
-             routed_to = ?7, policy = ?8, processor = ?9, domain = ?10, attempts = ?11, started_at = ?12,
-             failed_at = ?13, scheduled_at = ?14, due_at = ?15, gives_up_at = ?16, expires_at = ?17, warn_at = ?18,
-             is_warned = ?19, blames_destination = ?20, original_error = ?21, last_error = ?22, alarm_at = ?23
-         WHERE id = ?1 AND ordinal = ?2 AND token = ?3",
-        params![id, owed.ordinal, owed.token, Token::fresh(), held_by, state],
-        &owed.progress,
-    )
-}
-
-fn with_progress(sql: &mut dyn Sql, statement: &str, first: &[Value<'_>], p: &Progress) -> Result<()> {
-    let (to, alarm_at) = (&p.destination, p.alarm_at());
-    let rest: &[Value<'_>] = params![
-        p.routed_to,
-        p.policy,
-        to.processor,
-        to.domain,
-        p.attempts,
-        p.started_at,
-        p.failed_at,
-        p.scheduled_at,
-        p.due_at,
-        p.gives_up_at,
-        p.expires_at,
-        p.warn_at,
-        p.is_warned,
-        p.blames_destination,
-        p.original_error,
-        p.last_error,
-        alarm_at
-    ];
-    sql.run(statement, &[first, rest].concat())
-}
-
-fn owed(row: &mut Fields<'_>) -> Result<Owed> {
-    Ok(Owed {
+/// Reads the columns of `QUEUED`.
+pub fn queued(row: &mut Fields<'_>) -> Result<QueuedRecipient> {
+    let hold = |by: Name| if by.is_empty() { Hold::Operator } else { Hold::Processor(by) };
+    Ok(QueuedRecipient {
         ordinal: row.get()?,
         recipient: recipient(row)?,
-        token: row.get()?,
+        version: row.get()?,
+        claim: Option::zip(row.get()?, row.get()?).map(|(node, token)| Claim { node, token }),
+        hold: row.get::<Option<Name>>()?.map(hold),
         progress: Progress {
             routed_to: row.get()?,
             policy: row.get()?,
-            destination: Destination { processor: row.get()?, domain: row.get()? },
+            destination: destination(row)?,
             attempts: row.get()?,
             started_at: row.get()?,
             failed_at: row.get()?,
@@ -147,38 +119,106 @@ fn owed(row: &mut Fields<'_>) -> Result<Owed> {
             expires_at: row.get()?,
             warn_at: row.get()?,
             is_warned: row.get()?,
-            blames_destination: row.get()?,
+            deferral: row.get()?,
             original_error: row.get()?,
             last_error: row.get()?,
         },
     })
 }
 
-/// The recipients `r` that meet `condition`, by message. With `is_for_sending` they are locked,
-/// and a small body comes along, which saves a read.
-pub fn deliveries(
-    sql: &mut dyn Sql,
-    condition: &str,
-    params: &[Value<'_>],
-    is_for_sending: bool,
-) -> Result<Vec<Delivery>> {
-    let small_body = "CASE WHEN m.size <= 32768 AND m.recipients <= 4 THEN (SELECT data FROM spool_chunk c WHERE c.id = m.id AND seq = 0) END";
-    let (head, lock) = if is_for_sending { (small_body, "/*pg FOR UPDATE OF r SKIP LOCKED */") } else { ("NULL", "") };
-    let query = format!(
-        "SELECT {OWED}, {MESSAGE}, {head} FROM spool_recipient r JOIN spool_message m ON m.id = r.id
-         WHERE {condition} ORDER BY r.id, r.ordinal {lock}"
-    );
-    let mut deliveries: Vec<Delivery> = Vec::new();
-    sql.each(&query, params, &mut |row| {
-        let (owed, message) = (owed(row)?, message(row)?);
-        match deliveries.last_mut().filter(|last| last.message.id == message.id) {
-            Some(last) => last.owed.push(owed),
-            // A damaged body must fail its own delivery, not this whole batch.
-            None => deliveries.push(Delivery { message: Arc::new(message), owed: vec![owed], head: row.get().ok() }),
-        }
-        Ok(())
-    })?;
-    Ok(deliveries)
+/// The rows `r` that `rest` selects, which begins after `FROM spool_recipient r`.
+pub fn all_queued(sql: &mut dyn Sql, rest: &str, params: &[Value<'_>]) -> Result<Vec<(QueueId, QueuedRecipient)>> {
+    let query = format!("SELECT r.id, {QUEUED} FROM spool_recipient r {rest}");
+    sql.all(&query, params, |row| Ok((row.get()?, queued(row)?)))
+}
+
+pub fn insert_queued(sql: &mut dyn Sql, id: &QueueId, row: &QueuedRecipient) -> Result<()> {
+    const INSERT: &str = "INSERT INTO spool_recipient (token, state, node, claim, held_by, routed_to, policy,
+            processor, domain, attempts, started_at, failed_at, scheduled_at, due_at, gives_up_at, expires_at,
+            warn_at, is_warned, deferral, original_error, last_error, alarm_at, id, ordinal, address, notify, orcpt)
+        VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22,
+            ?23, ?24, ?25, ?26, ?27)";
+    let Recipient { address, notify, orcpt } = &row.recipient;
+    let notify = notify.map(|notify| notify.to_string());
+    with_state(row, params![id, row.ordinal, address.as_str(), notify, orcpt], |values| sql.run(INSERT, values))
+}
+
+/// Fails as `Overtaken` unless the stored row is still `old`.
+pub fn update_queued(sql: &mut dyn Sql, id: &QueueId, old: &QueuedRecipient, new: &QueuedRecipient) -> Result<()> {
+    const UPDATE: &str = "UPDATE spool_recipient SET token = ?1, state = ?2, node = ?3, claim = ?4, held_by = ?5,
+            routed_to = ?6, policy = ?7, processor = ?8, domain = ?9, attempts = ?10, started_at = ?11,
+            failed_at = ?12, scheduled_at = ?13, due_at = ?14, gives_up_at = ?15, expires_at = ?16, warn_at = ?17,
+            is_warned = ?18, deferral = ?19, original_error = ?20, last_error = ?21, alarm_at = ?22
+        WHERE id = ?23 AND ordinal = ?24 AND token = ?25 AND claim IS NOT DISTINCT FROM ?26";
+    let claim = old.claim.map(|claim| claim.token);
+    with_state(new, params![id, old.ordinal, old.version, claim], |values| sql.run_on_one(UPDATE, values))
+}
+
+/// Fails as `Overtaken` unless the stored row is still `old`.
+pub fn delete_queued(sql: &mut dyn Sql, id: &QueueId, old: &QueuedRecipient) -> Result<()> {
+    sql.run_on_one(
+        "DELETE FROM spool_recipient WHERE id = ?1 AND ordinal = ?2 AND token = ?3 AND claim IS NOT DISTINCT FROM ?4",
+        params![id, old.ordinal, old.version, old.claim.map(|claim| claim.token)],
+    )
+}
+
+/// Gives `run` the 22 values of a row that can change, and then `rest`.
+fn with_state(row: &QueuedRecipient, rest: &[Value<'_>], run: impl FnOnce(&[Value<'_>]) -> Result<()>) -> Result<()> {
+    let state = match (&row.claim, &row.hold) {
+        (Some(_), _) => "sending",
+        (None, Some(_)) => "held",
+        (None, None) => "waiting",
+    };
+    let held_by = row.hold.as_ref().map(|hold| match hold {
+        Hold::Operator => "",
+        Hold::Processor(name) => name,
+    });
+    let (node, claim) = row.claim.map(|claim| (claim.node, claim.token)).unzip();
+    let p = &row.progress;
+    let alarm_at = p.alarm_at();
+    #[rustfmt::skip]
+    let values: &[Value<'_>] = params![
+        row.version, state, node, claim, held_by, p.routed_to, p.policy, p.destination.processor, p.destination.domain,
+        p.attempts, p.started_at, p.failed_at, p.scheduled_at, p.due_at, p.gives_up_at, p.expires_at, p.warn_at,
+        p.is_warned, p.deferral, p.original_error, p.last_error, alarm_at
+    ];
+    run(&[values, rest].concat())
+}
+
+/// Reads the columns of `DEAD`.
+pub fn dead(row: &mut Fields<'_>) -> Result<DeadLetter> {
+    Ok(DeadLetter {
+        ordinal: row.get()?,
+        recipient: recipient(row)?,
+        processor: row.get()?,
+        source: destination(row)?,
+        cause: row.get()?,
+        attempts: row.get()?,
+        failed_at: row.get()?,
+        original_error: row.get()?,
+        last_error: row.get()?,
+    })
+}
+
+pub fn insert_dead(sql: &mut dyn Sql, id: &QueueId, letter: &DeadLetter) -> Result<()> {
+    let DeadLetter { ordinal, recipient, processor, source, cause, attempts, failed_at, .. } = letter;
+    let address = recipient.address.as_str();
+    let notify = recipient.notify.map(|notify| notify.to_string());
+    #[rustfmt::skip]
+    let values = params![
+        id, ordinal, address, notify, recipient.orcpt, processor, source.processor, source.domain,
+        cause, attempts, failed_at, letter.original_error, letter.last_error
+    ];
+    sql.run(
+        "INSERT INTO spool_dead (id, ordinal, address, notify, orcpt, processor, source_processor, domain,
+             cause, attempts, failed_at, original_error, last_error)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)",
+        values,
+    )
+}
+
+pub fn delete_dead(sql: &mut dyn Sql, id: &QueueId, ordinal: u32) -> Result<()> {
+    sql.run_on_one("DELETE FROM spool_dead WHERE id = ?1 AND ordinal = ?2", params![id, ordinal])
 }
 
 /// Two relays that each end one of a message's last two recipients must not both think that the
@@ -189,16 +229,9 @@ pub fn lock_message(sql: &mut dyn Sql, id: &QueueId) -> Result<()> {
 
 pub fn delete_message_if_finished(sql: &mut dyn Sql, id: &QueueId) -> Result<()> {
     sql.run(
-        "DELETE FROM spool_message WHERE id = ?1
-         AND NOT EXISTS (SELECT 1 FROM spool_recipient WHERE id = ?1) AND NOT EXISTS (SELECT 1 FROM spool_dead WHERE id = ?1)",
+        "DELETE FROM spool_message WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM spool_recipient WHERE id = ?1)
+         AND NOT EXISTS (SELECT 1 FROM spool_dead WHERE id = ?1)",
         params![id],
     )?;
-    delete_unused_chunks(sql, id)
-}
-
-pub fn delete_unused_chunks(sql: &mut dyn Sql, id: &QueueId) -> Result<()> {
-    sql.run(
-        "DELETE FROM spool_chunk WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM spool_message WHERE id = ?1)",
-        params![id],
-    )
+    bodies::delete_if_unused(sql, id)
 }

@@ -3,10 +3,11 @@
 //! Statements are written in the SQL that both databases share, with `?1` for parameters. Two
 //! marks cover the rest: PostgreSQL drops `INDEXED BY name`, and runs what is in `/*pg ... */`.
 
-use super::{Error, Result, Token};
+use super::error::{Error, Result};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
-use crate::retry::Name;
+use crate::queue::{Command, Deferral, GiveUp, NodeId, NoticeKind, Outcome, Token, WaitCause};
+use crate::retry::{Fault, Name, Symptom};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Value<'a> {
@@ -20,6 +21,9 @@ pub trait Sql {
     /// Runs a statement whose result is not needed. It may be sent later, together with others;
     /// a failure then shows at a later call, or at the commit.
     fn run(&mut self, sql: &str, params: &[Value<'_>]) -> Result<()>;
+
+    /// The same, for a statement that must change one row. If it does not, the failure is `Overtaken`.
+    fn run_on_one(&mut self, sql: &str, params: &[Value<'_>]) -> Result<()>;
 
     /// Runs a statement and gives the number of rows it changed.
     fn change(&mut self, sql: &str, params: &[Value<'_>]) -> Result<u64>;
@@ -86,14 +90,24 @@ pub enum Purpose {
     Reading,
 }
 
+/// In bytes. Both are `None` unless the data is on this machine.
+#[derive(Clone, Copy, Default)]
+pub struct Disk {
+    pub free_space: Option<u64>,
+    pub wal_size: Option<u64>,
+}
+
 pub trait Backend: Send + Sync {
     fn connect(&self, purpose: Purpose) -> Result<Box<dyn Connection>>;
     fn name(&self) -> String;
     fn is_shared(&self) -> bool;
     /// `None` if the backend cannot tell, or does not keep the data on this machine.
-    fn has_relay(&self) -> Option<bool>;
-    fn free_space(&self) -> Option<u64>;
-    fn wal_size(&self) -> Option<u64>;
+    fn has_relay(&self) -> Option<bool> {
+        None
+    }
+    fn disk(&self) -> Disk {
+        Disk::default()
+    }
 }
 
 /// One row, read from left to right.
@@ -155,11 +169,30 @@ stored_as! {
     bool: Int, |flag: &bool| i64::from(*flag), |n| n != 0;
     Timestamp: Int, |at: &Timestamp| at.millis(), Timestamp::from_millis;
     Token: Int, |token: &Token| token.0, Token;
+    NodeId: Int, |node: &NodeId| node.0, NodeId;
     String: Text, String::as_str, String::from;
     Name: Text, AsRef::as_ref, Name::from;
     QueueId: Text, QueueId::as_str, QueueId::stored;
     bytes::Bytes: Bytes, AsRef::as_ref, bytes::Bytes::copy_from_slice;
 }
+
+macro_rules! stored_as_word {
+    ($($type:ty),*) => {$(
+        impl ToValue for $type {
+            fn to_value(&self) -> Value<'_> {
+                Value::Text(self.as_str())
+            }
+        }
+
+        impl FromValue for $type {
+            fn from_value(value: Value<'_>) -> Option<Self> {
+                if let Value::Text(word) = value { Self::named(word) } else { None }
+            }
+        }
+    )*};
+}
+
+stored_as_word!(Command, Deferral, Fault, GiveUp, NoticeKind, Outcome, Symptom, WaitCause);
 
 impl ToValue for &str {
     fn to_value(&self) -> Value<'_> {

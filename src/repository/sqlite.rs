@@ -11,17 +11,23 @@ use rusqlite::types::{ToSqlOutput, ValueRef};
 use rusqlite::{ErrorCode, OpenFlags, params_from_iter};
 use rusqlite_migration::{M, Migrations};
 
-use super::sql::{Backend, Connection, Fields, Purpose, Sql, Value};
-use super::{Error, Result, Role};
+use super::error::{Error, Result};
+use super::sql::{Backend, Connection, Disk, Fields, Purpose, Sql, Value};
+use super::{Role, upgrade};
 use crate::clock::Timestamp;
 
-const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_spool.sql")];
+const MIGRATIONS: [&str; 2] = [
+    include_str!("../../migrations/sqlite/0001_spool.sql"),
+    include_str!("../../migrations/sqlite/0002_queue_core.sql"),
+];
 /// "rspl", in the file's header.
 const APPLICATION_ID: i64 = 0x7273_706c;
 /// How long a write waits for another program's lock before the client is told to come back.
 const LOCK_WAIT_MILLIS: i32 = 4000;
 /// A larger file is not read through at start-up, which has to stay quick.
 const CHECKED_SIZE: u64 = 64 << 20;
+
+const OLDER_RELAY: &str = "a relay of an older version is running on it; restart that relay with this version first";
 
 pub struct Sqlite {
     path: PathBuf,
@@ -69,6 +75,12 @@ impl Sqlite {
         if role == Role::Relay {
             sqlite.lock = Some(sqlite.take_lock()?);
         }
+        let _no_older_relay = match version {
+            1.. if version < MIGRATIONS.len() && role != Role::Relay => {
+                Some(sqlite.take_lock().map_err(|_| OLDER_RELAY)?)
+            }
+            _ => None,
+        };
         if version == 0 {
             // These cannot be changed once a table exists. Smaller pages slow large mail down, and larger ones small.
             connection.execute_batch(&format!(
@@ -79,7 +91,8 @@ impl Sqlite {
             connection.pragma_update(None, "journal_mode", "WAL")?;
         }
         if version < MIGRATIONS.len() {
-            Migrations::new(MIGRATIONS.map(M::up).into()).to_latest(&mut connection)?;
+            let migrations = Migrations::new(MIGRATIONS.map(M::up).into());
+            upgrade::with_progress(version, MIGRATIONS.len(), || migrations.to_latest(&mut connection))?;
         }
         Ok(sqlite)
     }
@@ -111,8 +124,8 @@ impl Sqlite {
                 MIGRATIONS.len()
             ));
         };
-        if role == Role::Operator && version < MIGRATIONS.len() {
-            return Err("it is empty or in an older format; run `respool serve` on it first".into());
+        if role == Role::Operator && version == 0 {
+            return Err("it is empty; run `respool serve` on it first".into());
         }
         if role == Role::Relay && self.path.metadata().is_ok_and(|file| file.len() <= CHECKED_SIZE) {
             let verdict = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0));
@@ -189,12 +202,11 @@ impl Backend for Sqlite {
         Some(self.lock.is_some() || File::open(self.beside("-lock")).is_ok_and(is_locked))
     }
 
-    fn free_space(&self) -> Option<u64> {
-        rustix::fs::statvfs(&self.path).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
-    }
-
-    fn wal_size(&self) -> Option<u64> {
-        self.beside("-wal").metadata().ok().map(|file| file.len())
+    fn disk(&self) -> Disk {
+        Disk {
+            free_space: rustix::fs::statvfs(&self.path).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)),
+            wal_size: self.beside("-wal").metadata().ok().map(|file| file.len()),
+        }
     }
 }
 
@@ -214,6 +226,10 @@ impl Sql for Handle {
     fn run(&mut self, sql: &str, params: &[Value<'_>]) -> Result<()> {
         self.connection.prepare_cached(sql)?.query(params_from_iter(params))?.next()?;
         Ok(())
+    }
+
+    fn run_on_one(&mut self, sql: &str, params: &[Value<'_>]) -> Result<()> {
+        if self.change(sql, params)? == 1 { Ok(()) } else { Err(Error::Overtaken) }
     }
 
     fn change(&mut self, sql: &str, params: &[Value<'_>]) -> Result<u64> {

@@ -1,7 +1,8 @@
 //! Moving a whole repository into another.
 
+use super::error::{Error, Result};
 use super::sql::{Owned, Sql, Value, borrowed, params};
-use super::{Error, Repository, Result, destinations};
+use super::{Repository, destinations};
 use crate::mail::QueueId;
 
 /// Set in the source, to a name for the move, so that no relay sends its mail a second time.
@@ -9,13 +10,36 @@ const MOVED: &str = "moved";
 const MOVED_TO: &str = "moved_to";
 
 /// A message's rows in these move in one transaction, so a relay never sees half of one.
-const BY_MESSAGE: [&str; 6] =
-    ["spool_message", "spool_chunk", "spool_recipient", "spool_dead", "spool_attempt", "spool_send"];
+const BY_MESSAGE: [&str; 7] =
+    ["spool_message", "spool_chunk", "spool_recipient", "spool_dead", "spool_attempt", "spool_command", "spool_send"];
 const WHOLE: [&str; 4] = ["spool_destination", "spool_processor", "spool_oauth", "spool_activity"];
 const BATCH_IDS: u32 = 500;
 const BATCH_BYTES: u64 = 8 << 20;
 
-type Rows = Vec<(&'static str, Vec<Owned>)>;
+/// Rows of one table.
+struct Rows {
+    table: &'static str,
+    columns: Vec<String>,
+    values: Vec<Vec<Owned>>,
+}
+
+impl Rows {
+    /// From SQLite.
+    fn read(sql: &mut dyn Sql, table: &'static str, condition: &str, params: &[Value<'_>]) -> Result<Self> {
+        let columns: Vec<String> =
+            sql.all("SELECT name FROM pragma_table_info(?1)", params![table], |row| row.get())?;
+        let query = format!("SELECT {} FROM {table} WHERE {condition}", columns.join(", "));
+        let values = sql.all(&query, params, |row| Ok(row.rest().iter().copied().map(Owned::from).collect()))?;
+        Ok(Self { table, columns, values })
+    }
+
+    fn insert(&self, sql: &mut dyn Sql) -> Result<()> {
+        let marks: Vec<String> = (1..=self.columns.len()).map(|number| format!("?{number}")).collect();
+        let (table, columns, marks) = (self.table, self.columns.join(", "), marks.join(", "));
+        let insert = format!("INSERT INTO {table} ({columns}) VALUES ({marks}) ON CONFLICT DO NOTHING");
+        self.values.iter().try_for_each(|row| sql.run(&insert, &borrowed(row)))
+    }
+}
 
 impl Repository {
     /// What a moved file holds is stale: sending it would repeat mail, and changing it would do nothing.
@@ -56,7 +80,7 @@ impl Repository {
         }
         let mut moved = 0;
         while let Some((last, rows)) = self.read(move |sql| next_batch(sql, &after)).await? {
-            moved += rows.iter().filter(|(table, _)| *table == BY_MESSAGE[0]).count() as u64;
+            moved += rows.first().map_or(0, |messages| messages.values.len() as u64);
             target.store(rows, name.clone(), last.clone()).await?;
             progress(moved);
             after = last;
@@ -68,24 +92,19 @@ impl Repository {
         self.read(move |sql| sql.value("SELECT value FROM spool_setting WHERE name = ?1", params![name])).await
     }
 
-    async fn store(&self, rows: Rows, name: String, reached: QueueId) -> Result<()> {
+    async fn store(&self, rows: Vec<Rows>, name: String, reached: QueueId) -> Result<()> {
         self.write_and_announce(move |sql| {
-            for (table, row) in &rows {
-                let marks: Vec<String> = (1..=row.len()).map(|number| format!("?{number}")).collect();
-                sql.run(
-                    &format!("INSERT INTO {table} VALUES ({}) ON CONFLICT DO NOTHING", marks.join(", ")),
-                    &borrowed(row),
-                )?;
-            }
+            rows.iter().try_for_each(|rows| rows.insert(sql))?;
             destinations::set(sql, &name, reached.as_str())
         })
         .await
     }
 }
 
-fn next_batch(sql: &mut dyn Sql, after: &QueueId) -> Result<Option<(QueueId, Rows)>> {
+fn next_batch(sql: &mut dyn Sql, after: &QueueId) -> Result<Option<(QueueId, Vec<Rows>)>> {
     let query =
         "SELECT id, size FROM spool_message WHERE id > ?1 UNION ALL SELECT id, 0 FROM spool_attempt WHERE id > ?1
+                 UNION ALL SELECT id, 0 FROM spool_command WHERE id > ?1
                  UNION ALL SELECT id, 0 FROM spool_send WHERE id > ?1 ORDER BY id LIMIT ?2";
     let sizes: Vec<(QueueId, u64)> = sql.all(query, params![after, BATCH_IDS], |row| Ok((row.get()?, row.get()?)))?;
     let mut bytes = 0;
@@ -99,13 +118,6 @@ fn next_batch(sql: &mut dyn Sql, after: &QueueId) -> Result<Option<(QueueId, Row
     Ok(Some((last, rows)))
 }
 
-fn read_rows(sql: &mut dyn Sql, tables: &[&'static str], condition: &str, params: &[Value<'_>]) -> Result<Rows> {
-    let mut rows = Rows::new();
-    for table in tables {
-        let query = format!("SELECT * FROM {table} WHERE {condition}");
-        rows.extend(
-            sql.all(&query, params, |row| Ok((*table, row.rest().iter().copied().map(Owned::from).collect())))?,
-        );
-    }
-    Ok(rows)
+fn read_rows(sql: &mut dyn Sql, tables: &[&'static str], condition: &str, params: &[Value<'_>]) -> Result<Vec<Rows>> {
+    tables.iter().map(|table| Rows::read(sql, table, condition, params)).collect()
 }

@@ -1,49 +1,69 @@
 //! Group commit: whatever is waiting goes into one transaction, and one sync answers everyone.
+//!
+//! The writer has a thread of its own, so nothing that fills tokio's pools can starve it. A job
+//! that has been handed over runs whether or not its caller still waits.
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
-use tokio::time::{Instant, timeout};
 
+use super::error::{Error, Result};
 use super::sql::{Backend, Connection, Purpose, Sql};
-use super::{Error, Result};
+use crate::clock::Clock;
 
 const MAX_WAITING: usize = 4096;
 const MAX_WAIT: Duration = Duration::from_secs(30);
 const BATCH_JOBS: usize = 512;
 /// Keeps small mail from waiting long behind the chunks of large mail.
 const BATCH_BYTES: usize = 2 << 20;
-/// How long a write that nobody outside waits for may wait to share another's commit.
-const PATIENCE: Duration = Duration::from_millis(1);
+/// How long after a client's write the next one is waited for.
+const LINGER: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Urgency {
+    Now,
+    /// At once, since a client waits for these bytes to be stored.
+    Client(usize),
+    /// While mail is coming in, it rides on the next message's commit. With a commit of its own it
+    /// would make that message wait for two syncs.
+    Riding,
+}
 
 pub struct Writer {
-    shared: Arc<Shared>,
+    inbox: Arc<Inbox>,
     places: Arc<Semaphore>,
+    clock: Clock,
 }
 
-struct Shared {
-    backend: Arc<dyn Backend>,
-    queue: Mutex<Queue>,
+#[derive(Default)]
+struct Inbox {
+    state: Mutex<InboxState>,
+    has_work: Condvar,
 }
 
-struct Queue {
+#[derive(Default)]
+struct InboxState {
     jobs: VecDeque<Waiting>,
-    /// Whether any of the jobs will not wait.
+    /// Whether any of the jobs will not ride.
     is_urgent: bool,
-    last_body_at: Option<Instant>,
-    /// `None` while a thread has it and is working through the jobs.
-    connection: Option<Box<dyn Connection>>,
+    /// The thread will look at the jobs within `LINGER` even if it is not woken.
+    is_lingering: bool,
+    is_closed: bool,
 }
 
 struct Waiting {
     job: Box<dyn Job>,
     /// `None` runs alone, outside a transaction.
-    bytes: Option<usize>,
+    urgency: Option<Urgency>,
     _place: OwnedSemaphorePermit,
+    _holds_simulated_time: Option<std::sync::mpsc::Sender<()>>,
 }
 
 trait Job: Send {
@@ -66,7 +86,8 @@ impl<F: FnMut(&mut dyn Connection) -> Result<T> + Send, T: Send> Job for Call<F,
     }
 
     fn answer(self: Box<Self>, committed: Result<()>) {
-        let _ = self.caller.send(committed.and(self.value.ok_or_else(lost)));
+        let Self { value, caller, .. } = *self;
+        let _ = caller.send(committed.and_then(|()| value.ok_or_else(lost)));
     }
 }
 
@@ -75,143 +96,144 @@ fn lost() -> Error {
 }
 
 impl Writer {
-    pub fn new(backend: Arc<dyn Backend>, connection: Box<dyn Connection>) -> Self {
-        let queue = Mutex::new(Queue {
-            jobs: VecDeque::new(),
-            is_urgent: false,
-            last_body_at: None,
-            connection: Some(connection),
+    pub fn start(backend: Arc<dyn Backend>, connection: Box<dyn Connection>, clock: Clock) -> Result<Self> {
+        let inbox = Arc::new(Inbox::default());
+        let thread = WriterThread { inbox: inbox.clone(), backend, connection };
+        // PostgreSQL's connections are driven by the runtime.
+        let runtime = tokio::runtime::Handle::current();
+        let started = std::thread::Builder::new().name("writer".into()).spawn(move || {
+            let _in_runtime = runtime.enter();
+            thread.run();
         });
-        Self { shared: Arc::new(Shared { backend, queue }), places: Arc::new(Semaphore::new(MAX_WAITING)) }
+        started.map_err(|error| Error::Failed(format!("cannot start the repository's writer: {error}")))?;
+        Ok(Self { inbox, places: Arc::new(Semaphore::new(MAX_WAITING)), clock })
     }
 
-    /// Returns once `work` is on disk. `bytes` is how much of a body it writes.
+    /// Returns once `work` is on disk.
     pub async fn grouped<T: Send + 'static>(
         &self,
-        bytes: usize,
+        urgency: Urgency,
         mut work: impl FnMut(&mut dyn Sql) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.submit(Some(bytes), false, move |connection| work(connection)).await
-    }
-
-    /// Like `grouped`, but while mail is coming in it rides on the next message's commit. With a
-    /// commit of its own it would make that message wait for two syncs.
-    pub async fn riding<T: Send + 'static>(
-        &self,
-        bytes: usize,
-        mut work: impl FnMut(&mut dyn Sql) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.submit(Some(bytes), true, move |connection| work(connection)).await
+        self.submit(Some(urgency), move |connection| work(connection)).await
     }
 
     pub async fn alone<T: Send + 'static>(
         &self,
         work: impl FnMut(&mut dyn Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.submit(None, false, work).await
+        self.submit(None, work).await
     }
 
     async fn submit<T: Send + 'static>(
         &self,
-        bytes: Option<usize>,
-        may_ride: bool,
+        urgency: Option<Urgency>,
         work: impl FnMut(&mut dyn Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let place = timeout(MAX_WAIT, self.places.clone().acquire_owned()).await;
-        let place = place.ok().and_then(|place| place.ok());
-        let place =
-            place.ok_or_else(|| Error::Unavailable("the repository is too far behind with its writes".into()))?;
-        let (caller, mut answer) = oneshot::channel();
-        let job = Box::new(Call { work, value: None, caller });
-        let is_riding = {
-            let mut queue = self.shared.queue.lock();
-            queue.jobs.push_back(Waiting { job, bytes, _place: place });
-            if !may_ride && bytes.is_some_and(|bytes| bytes > 0) {
-                queue.last_body_at = Some(Instant::now());
-            }
-            may_ride && queue.last_body_at.is_some_and(|at| at.elapsed() < PATIENCE)
+        let Ok(Ok(place)) = tokio::time::timeout(MAX_WAIT, self.places.clone().acquire_owned()).await else {
+            return Err(Error::Unavailable("the repository is too far behind with its writes".into()));
         };
-        if is_riding && let Ok(answer) = timeout(PATIENCE, &mut answer).await {
-            return answer.map_err(|_| lost())?;
-        }
-        self.hurry();
+        let (caller, answer) = oneshot::channel();
+        let job = Box::new(Call { work, value: None, caller });
+        self.inbox.push(Waiting { job, urgency, _place: place, _holds_simulated_time: self.clock.hold_still() });
         answer.await.map_err(|_| lost())?
     }
+}
 
-    fn hurry(&self) {
-        let idle = {
-            let mut queue = self.shared.queue.lock();
-            queue.is_urgent = true;
-            queue.connection.take()
-        };
-        // A thread of tokio's pool rather than our own: simulated time stands still while it works.
-        if let Some(connection) = idle {
-            let shared = self.shared.clone();
-            tokio::task::spawn_blocking(move || shared.drain(connection));
-        }
+/// The thread ends once it has done the jobs that it has.
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.inbox.state.lock().is_closed = true;
+        self.inbox.has_work.notify_one();
     }
 }
 
-impl Shared {
-    fn drain(&self, mut connection: Box<dyn Connection>) {
-        loop {
-            let mut queue = self.queue.lock();
-            let batch = queue.next_batch();
-            if batch.is_empty() {
-                queue.connection = Some(connection);
-                return;
-            }
-            drop(queue);
-            self.settle(&mut connection, batch);
+impl Inbox {
+    fn push(&self, waiting: Waiting) {
+        let mut state = self.state.lock();
+        let is_urgent = waiting.urgency != Some(Urgency::Riding);
+        let must_wake = is_urgent || !state.is_lingering;
+        state.is_urgent |= is_urgent;
+        state.jobs.push_back(waiting);
+        drop(state);
+        if must_wake {
+            self.has_work.notify_one();
         }
     }
 
-    fn settle(&self, connection: &mut Box<dyn Connection>, mut batch: Vec<Waiting>) {
-        let result = self.repair(connection).and_then(|()| match &mut batch[..] {
-            [Waiting { job, bytes: None, .. }] => job.run(connection.as_mut()),
-            batch => transact(connection.as_mut(), batch),
-        });
+    /// Waits for work. `None` once the writer is closed and there is none.
+    fn next_batch(&self, linger_until: Option<Instant>) -> Option<Vec<Waiting>> {
+        let mut state = self.state.lock();
+        if let Some(until) = linger_until {
+            state.is_lingering = true;
+            self.has_work.wait_while_until(&mut state, |state| !state.is_urgent, until);
+            state.is_lingering = false;
+        }
+        self.has_work.wait_while(&mut state, |state| state.jobs.is_empty() && !state.is_closed);
+        let count = batch_size(&state.jobs);
+        let batch: Vec<Waiting> = state.jobs.drain(..count).collect();
+        state.is_urgent = !state.jobs.is_empty();
+        (count > 0).then_some(batch)
+    }
+}
+
+fn batch_size(jobs: &VecDeque<Waiting>) -> usize {
+    let mut bytes = 0;
+    for (count, waiting) in jobs.iter().enumerate() {
+        if let Some(Urgency::Client(size)) = waiting.urgency {
+            bytes += size;
+        }
+        if waiting.urgency.is_none() || bytes > BATCH_BYTES || count == BATCH_JOBS {
+            return count.max(1);
+        }
+    }
+    jobs.len()
+}
+
+struct WriterThread {
+    inbox: Arc<Inbox>,
+    backend: Arc<dyn Backend>,
+    connection: Box<dyn Connection>,
+}
+
+impl WriterThread {
+    fn run(mut self) {
+        let mut linger_until = None;
+        while let Some(batch) = self.inbox.next_batch(linger_until) {
+            let has_client = batch.iter().any(|waiting| matches!(waiting.urgency, Some(Urgency::Client(_))));
+            self.settle(batch);
+            linger_until = has_client.then(|| Instant::now() + LINGER);
+        }
+    }
+
+    fn settle(&mut self, mut batch: Vec<Waiting>) {
+        let result = self.execute(&mut batch);
         match result {
-            // One job may be at fault, or too large for the space left. It must not sink the rest.
-            Err(Error::Failed(_) | Error::Full) if batch.len() > 1 => {
-                batch.into_iter().for_each(|waiting| self.settle(connection, vec![waiting]));
-            }
             // Those still waiting would each wait as long, only to hear the same.
-            Err(Error::Locked | Error::Unavailable(_)) => {
-                let behind = std::mem::take(&mut self.queue.lock().jobs);
-                batch.into_iter().chain(behind).for_each(|waiting| waiting.job.answer(result.clone()));
+            Err(Error::Locked | Error::Unavailable(_)) => batch.extend(self.inbox.state.lock().jobs.drain(..)),
+            // One job may be at fault, or too large for the space left. It must not sink the rest.
+            Err(_) if batch.len() > 1 => {
+                let second_half = batch.split_off(batch.len() / 2);
+                self.settle(batch);
+                return self.settle(second_half);
             }
-            _ => batch.into_iter().for_each(|waiting| waiting.job.answer(result.clone())),
+            _ => {}
+        }
+        for waiting in batch {
+            waiting.job.answer(result.clone());
         }
     }
 
-    fn repair(&self, connection: &mut Box<dyn Connection>) -> Result<()> {
-        if connection.is_broken() {
-            *connection = self.backend.connect(Purpose::Writing)?;
+    fn execute(&mut self, batch: &mut [Waiting]) -> Result<()> {
+        if self.connection.is_broken() {
+            self.connection = self.backend.connect(Purpose::Writing)?;
         }
-        Ok(())
-    }
-}
-
-impl Queue {
-    fn next_batch(&mut self) -> Vec<Waiting> {
-        if !self.is_urgent {
-            return Vec::new();
+        let connection = self.connection.as_mut();
+        if let [Waiting { job, urgency: None, .. }] = batch {
+            return job.run(connection);
         }
-        let mut bytes = 0;
-        let fits = |waiting: &&Waiting| {
-            bytes += waiting.bytes.unwrap_or(BATCH_BYTES + 1);
-            bytes <= BATCH_BYTES
-        };
-        let count = self.jobs.iter().take(BATCH_JOBS).take_while(fits).count();
-        let batch = self.jobs.drain(..count.max(1).min(self.jobs.len())).collect();
-        self.is_urgent = !self.jobs.is_empty();
-        batch
+        connection.begin()?;
+        let done = batch.iter_mut().try_for_each(|waiting| waiting.job.run(connection));
+        done.and_then(|()| connection.commit()).inspect_err(|_| connection.roll_back())
     }
-}
-
-fn transact(connection: &mut dyn Connection, batch: &mut [Waiting]) -> Result<()> {
-    connection.begin()?;
-    let done = batch.iter_mut().try_for_each(|waiting| waiting.job.run(connection));
-    done.and_then(|()| connection.commit()).inspect_err(|_| connection.roll_back())
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Backoff, Fault};
+use super::{Backoff, Fault, Symptom};
 use crate::clock::Timestamp;
 
 /// The pauses for one class of fault.
@@ -27,7 +27,7 @@ impl Timer {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct FailureTimer {
-    pub fault: Fault,
+    pub symptom: Symptom,
     /// Failures in a row of this class.
     pub failures: u64,
     pub since: Timestamp,
@@ -45,14 +45,14 @@ pub struct Health {
 impl Health {
     /// Starts or lengthens the pause. `cut_to` is the delay that a schedule written by the
     /// operator has just given the failed mail.
-    pub fn fail(&mut self, fault: Fault, error: &str, timer: Timer, cut_to: Option<Duration>, now: Timestamp) {
+    pub fn fail(&mut self, symptom: Symptom, error: &str, timer: Timer, cut_to: Option<Duration>, now: Timestamp) {
         let running = self.timer.as_ref();
-        let failures = 1 + running.filter(|old| old.fault == fault).map_or(0, |old| old.failures);
+        let failures = 1 + running.filter(|old| old.symptom.fault() == symptom.fault()).map_or(0, |old| old.failures);
         let pause = timer.backoff.at(failures);
         let pause = cut_to.filter(|_| !timer.is_written).map_or(pause, |delay| pause.min(delay));
         let since = running.map_or(now, |old| old.since);
         let last_error = error.to_owned();
-        self.set(Some(FailureTimer { fault, failures, since, next_probe_at: now + pause, last_error }), now);
+        self.set(Some(FailureTimer { symptom, failures, since, next_probe_at: now + pause, last_error }), now);
     }
 
     pub fn recover(&mut self, now: Timestamp) {
@@ -73,7 +73,8 @@ mod tests {
     use super::*;
 
     fn pause(health: &mut Health, fault: Fault, timer: Timer, cut_to: Option<Duration>) -> u64 {
-        health.fail(fault, "down", timer, cut_to, Timestamp::MIN);
+        let symptom = Symptom::ALL.into_iter().find(|symptom| symptom.fault() == fault).unwrap();
+        health.fail(symptom, "down", timer, cut_to, Timestamp::MIN);
         health.paused_until(Timestamp::MIN).unwrap().since(Timestamp::MIN).as_secs()
     }
 

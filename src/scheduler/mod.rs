@@ -1,56 +1,53 @@
-//! Runs the queue: the board says which destination goes next, and retry threads take, send and
-//! record.
+//! Runs the queue: the dispatcher says which destination goes next, and retry threads take, send
+//! and record.
 
-mod board;
-mod chores;
-mod lane;
+mod destination_queue;
+mod dispatcher;
+mod handover;
+mod heartbeat;
+mod maintenance;
 mod retry_thread;
-mod settlement;
 #[cfg(test)]
 mod simulation;
+mod waiting_list;
+mod window;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use settlement::Settlement;
-
 use crate::clock::{Clock, Moment, Timestamp};
 use crate::config::Config;
-use crate::inbound::Spool;
-use crate::mail::{Message, Recipient};
-use crate::metrics::Metrics;
+use crate::journal::Journal;
 use crate::outbound::Transport;
-use crate::repository::{self, Delivery, NewMail, Owed, ProcessorFacts, Repository, Token};
-use crate::retry::Destination;
-use board::{Action, Board};
+use crate::queue::Claim;
+use crate::repository::{self, Applied, ProcessorFacts, Repository};
+use dispatcher::{Dispatcher, Job};
 
 /// Sleep is on the steady clock, so this bounds how long a jump of the wall clock goes unseen.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
-/// The most destinations of one message that may skip the queue.
-const MAX_HANDED_OVER: usize = 16;
 
-#[derive(Clone)]
-pub struct Scheduler(Arc<Shared>);
-
-struct Shared {
-    /// With the time that the timer task is sleeping until.
-    board: Mutex<(Board, Timestamp)>,
+pub struct Scheduler {
+    state: Mutex<State>,
     timer: Notify,
     repository: Arc<Repository>,
     clock: Clock,
     transport: Arc<dyn Transport>,
-    metrics: Arc<Metrics>,
+    journal: Arc<Journal>,
     tasks: TaskTracker,
     stopping: CancellationToken,
     /// Lets one pass over the whole queue run at a time.
-    replanning: tokio::sync::Mutex<()>,
+    rerouting: tokio::sync::Mutex<()>,
+}
+
+struct State {
+    dispatcher: Dispatcher,
+    /// When the timer task wakes unless it is notified.
+    timer_at: Timestamp,
 }
 
 impl Scheduler {
@@ -58,137 +55,83 @@ impl Scheduler {
         config: Arc<Config>,
         repository: Arc<Repository>,
         transport: Arc<dyn Transport>,
-        metrics: Arc<Metrics>,
-    ) -> repository::Result<Self> {
+        journal: Arc<Journal>,
+    ) -> repository::Result<Arc<Self>> {
         repository.join().await?;
-        let scheduler = Self(Arc::new(Shared {
-            board: Mutex::new((Board::new(config.clone()), Timestamp::MIN)),
+        let scheduler = Arc::new(Self {
+            state: Mutex::new(State { dispatcher: Dispatcher::new(config.clone()), timer_at: Timestamp::MIN }),
             timer: Notify::new(),
             clock: repository.clock().clone(),
             repository,
             transport,
-            metrics,
+            journal,
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
-            replanning: tokio::sync::Mutex::new(()),
-        }));
+            rerouting: tokio::sync::Mutex::new(()),
+        });
         scheduler.reconfigure(config).await?;
         scheduler.refresh().await?;
-        scheduler.0.tasks.spawn(scheduler.0.clone().keep_time());
+        scheduler.tasks.spawn(scheduler.clone().keep_time());
         Ok(scheduler)
     }
 
     /// Puts a config in force, for queued mail too. The timers that it ends are seen by `refresh`.
-    pub async fn reconfigure(&self, config: Arc<Config>) -> repository::Result<()> {
+    pub async fn reconfigure(self: &Arc<Self>, config: Arc<Config>) -> repository::Result<()> {
         let facts = config.smtp.values().map(|smtp| ProcessorFacts {
             name: smtp.name().clone(),
             gateway: smtp.gateway_list(),
             signature: smtp.signature(),
         });
-        self.0.repository.register(facts.collect()).await?;
-        self.0.update(|board, now| board.reconfigure(config, now));
-        self.0.tasks.spawn(self.0.clone().replan());
+        self.repository.register(facts.collect()).await?;
+        self.update(|dispatcher, now| dispatcher.reconfigure(config, now));
+        self.tasks.spawn(self.clone().reroute());
         Ok(())
     }
 
     /// Catches up with changes that others made to the repository.
-    pub async fn refresh(&self) -> repository::Result<()> {
-        let survey = self.0.repository.survey().await?;
-        self.0.update(|board, now| board.surveyed(survey, now));
+    pub async fn refresh(self: &Arc<Self>) -> repository::Result<()> {
+        let survey = self.repository.survey().await?;
+        self.update(|dispatcher, now| dispatcher.surveyed(survey, now));
         Ok(())
-    }
-
-    /// In a cluster, no send starts after `until` unless the lease is renewed.
-    pub fn renew_lease(&self, until: tokio::time::Instant) {
-        self.0.update(|board, now| board.renew_lease(until, now));
     }
 
     /// Whether results are waiting for the repository to work again.
     pub fn is_stalled(&self) -> bool {
-        self.0.board.lock().0.stalls > 0
+        self.state.lock().dispatcher.is_stalled()
     }
 
     /// Starts nothing more, and waits for what is in flight to be recorded.
-    pub async fn stop(&self) {
-        self.0.stopping.cancel();
-        self.0.update(|board, now| board.stop(now));
-        self.0.tasks.close();
-        self.0.tasks.wait().await;
+    pub async fn stop(self: &Arc<Self>) {
+        self.stopping.cancel();
+        self.update(|dispatcher, now| dispatcher.stop(now));
+        self.tasks.close();
+        self.tasks.wait().await;
     }
-}
 
-#[async_trait::async_trait]
-impl Spool for Scheduler {
-    async fn enqueue(&self, message: Message, recipients: Vec<Recipient>, last_chunk: Bytes) -> repository::Result<()> {
-        let (shared, config) = (&self.0, self.0.config());
-        let place = |recipient: Recipient| {
-            let progress = config.place(&message.envelope, &recipient.address, message.received_at);
-            (recipient, progress)
-        };
-        let placed: Vec<_> = recipients.into_iter().map(place).collect();
-        let mail = Arc::new(NewMail::new(message, last_chunk, placed));
-        let mut groups: BTreeMap<&Destination, Vec<&Owed>> = BTreeMap::new();
-        mail.owed.iter().for_each(|owed| groups.entry(&owed.progress.destination).or_default().push(owed));
-
-        let claimed: Vec<Destination> = shared.update(|board, now| {
-            let fits =
-                |to: &Destination, count: usize| count <= config.smtp_or_outbound(&to.processor).recipients_per_message;
-            let admitted =
-                groups.iter().take(MAX_HANDED_OVER).filter(|(to, owed)| fits(to, owed.len()) && board.admit(to, now));
-            admitted.map(|(to, _)| (*to).clone()).collect()
-        });
-        let stored = shared.repository.enqueue(mail.clone(), claimed.clone()).await;
-        match (&stored, mail.owed.first()) {
-            (Ok(()), _) => log_acceptance(&mail),
-            (Err(error), Some(owed)) if !claimed.is_empty() => shared.undo_claim(error, owed.token),
-            (Err(_), _) => {}
-        }
-        shared.update(|board, now| {
-            for (to, owed) in groups {
-                if claimed.contains(to) {
-                    let head = (mail.message.chunks == 1).then(|| mail.last_chunk.clone());
-                    let delivery =
-                        Delivery { message: mail.message.clone(), owed: owed.into_iter().cloned().collect(), head };
-                    board.arrived(to, stored.is_ok().then_some(delivery), now);
-                } else if stored.is_ok() {
-                    owed.iter().for_each(|owed| board.note(&owed.progress, now));
-                }
-            }
-        });
-        stored
-    }
-}
-
-fn log_acceptance(mail: &NewMail) {
-    let Message { id, envelope, size, recipients, message_id, .. } = &*mail.message;
-    let client = envelope.client.map(tracing::field::display);
-    tracing::info!(%id, from = envelope.sender_text(), recipients, size, message_id, client, user = envelope.user, "accepted");
-}
-
-impl Shared {
     fn config(&self) -> Arc<Config> {
-        self.board.lock().0.config().clone()
+        self.state.lock().dispatcher.config().clone()
     }
 
-    /// Tells the board something, and starts whatever follows from it.
-    fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Board, Moment) -> T) -> T {
-        let mut guard = self.board.lock();
-        let ((board, sleeping_until), now) = (&mut *guard, self.clock.moment());
-        let result = change(board, now);
-        let actions: Vec<Action> = std::iter::from_fn(|| board.next(now)).collect();
-        if let Some(sooner) = board.wake_at().filter(|at| at < sleeping_until) {
-            *sleeping_until = sooner;
+    /// Tells the dispatcher something, and starts whatever follows from it.
+    fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Dispatcher, Moment) -> T) -> T {
+        let mut state = self.state.lock();
+        let now = self.clock.moment();
+        let result = change(&mut state.dispatcher, now);
+        let jobs: Vec<Job> = std::iter::from_fn(|| state.dispatcher.next(now)).collect();
+        if let Some(sooner) = state.dispatcher.wake_at().filter(|at| *at < state.timer_at) {
+            state.timer_at = sooner;
             self.timer.notify_one();
         }
-        drop(guard);
-        for action in actions {
-            let shared = self.clone();
-            match action {
-                Action::Take(turn, count) => self.tasks.spawn(shared.take(turn, count)),
-                Action::Send(turn, delivery) => self.tasks.spawn(shared.send(turn, delivery)),
-                Action::GiveBack(deliveries) => self.tasks.spawn(shared.give_back(deliveries)),
-                Action::Divert(destination) => self.tasks.spawn(shared.divert(destination)),
-                Action::Alarm => self.tasks.spawn(shared.ring()),
+        let config = state.dispatcher.config().clone();
+        drop(state);
+        for job in jobs {
+            let (scheduler, config) = (self.clone(), config.clone());
+            match job {
+                Job::Take(turn, count) => self.tasks.spawn(scheduler.take(config, turn, count)),
+                Job::Send(turn, delivery) => self.tasks.spawn(scheduler.send(config, turn, delivery)),
+                Job::GiveBack(deliveries) => self.tasks.spawn(scheduler.give_back(config, deliveries)),
+                Job::Divert(destination) => self.tasks.spawn(scheduler.divert(config, destination)),
+                Job::ExpireAndWarn => self.tasks.spawn(scheduler.expire_and_warn(config)),
             };
         }
         result
@@ -197,22 +140,32 @@ impl Shared {
     async fn keep_time(self: Arc<Self>) {
         let mut tidied = tokio::time::Instant::now();
         while !self.stopping.is_cancelled() {
-            self.update(|board, now| {
+            self.update(|dispatcher, now| {
                 if now.steady - tidied > LONGEST_SLEEP {
                     tidied = now.steady;
-                    board.forget_idle(now.wall);
+                    dispatcher.forget_idle(now.wall);
                 }
             });
-            let sleep = {
-                let ((board, sleeping_until), now) = (&mut *self.board.lock(), self.clock.now());
-                *sleeping_until = board.wake_at().unwrap_or(Timestamp::MAX).min(now + LONGEST_SLEEP);
-                sleeping_until.since(now)
-            };
             tokio::select! {
-                () = tokio::time::sleep(sleep) => {}
+                () = tokio::time::sleep(self.set_timer()) => {}
                 () = self.timer.notified() => {}
                 () = self.stopping.cancelled() => {}
             }
+        }
+    }
+
+    fn set_timer(&self) -> Duration {
+        let mut state = self.state.lock();
+        let now = self.clock.now();
+        state.timer_at = state.dispatcher.wake_at().unwrap_or(Timestamp::MAX).min(now + LONGEST_SLEEP);
+        state.timer_at.since(now)
+    }
+
+    /// Logs and counts what was stored, and tells the dispatcher what waits because of it.
+    fn note(self: &Arc<Self>, applied: &Applied, config: &Config) {
+        self.journal.note(applied, config);
+        if !applied.waiting.is_empty() {
+            self.update(|dispatcher, now| applied.waiting.iter().for_each(|row| dispatcher.note(&row.progress, now)));
         }
     }
 
@@ -222,17 +175,16 @@ impl Shared {
             Ok(value) => return value,
             Err(error) => error,
         };
-        let is_first = self.update(|board, _| {
-            board.stalls += 1;
-            board.stalls == 1
-        });
+        let is_first = self.update(|dispatcher, _| dispatcher.stall());
         if is_first {
             tracing::error!(%error, "cannot record results; sending stops until that is mended");
         }
         loop {
             tokio::time::sleep(Duration::from_millis(500)).await;
             if let Ok(value) = write().await {
-                self.update(|board, _| board.stalls -= 1);
+                // An earlier try may have been stored without our hearing of it.
+                self.repository.note_change();
+                self.update(|dispatcher, _| dispatcher.unstall());
                 if is_first {
                     tracing::info!("results can be recorded again");
                 }
@@ -241,11 +193,9 @@ impl Shared {
         }
     }
 
-    /// A connection that broke during a commit may have left us claims that we never heard of.
-    fn undo_claim(self: &Arc<Self>, error: &repository::Error, token: Token) {
-        if let repository::Error::Unavailable(_) = error {
-            let shared = self.clone();
-            self.tasks.spawn(async move { shared.persist(|| shared.repository.release(token)).await });
-        }
+    /// For a claim whose commit we never heard the end of.
+    fn undo_claim(self: &Arc<Self>, claim: Claim) {
+        let scheduler = self.clone();
+        self.tasks.spawn(async move { scheduler.persist(|| scheduler.repository.release(claim)).await });
     }
 }

@@ -12,6 +12,7 @@ mod extensions;
 mod faults;
 mod http;
 mod intake;
+mod life;
 mod limits;
 mod manual;
 mod mx;
@@ -22,6 +23,7 @@ mod repairs;
 mod routing;
 mod secure_inbound;
 mod secure_outbound;
+mod upgrades;
 
 // These need other programs, and run with `cargo test -- --ignored`.
 mod browser;

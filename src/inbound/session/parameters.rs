@@ -1,8 +1,9 @@
 //! The parameters of MAIL and RCPT.
 
-use super::{TOO_LARGE, Text};
+use super::Text;
 use crate::inbound::command::{Path, xtext};
 use crate::mail::{Envelope, Notify, Recipient, Return};
+use crate::spool::Refusal;
 
 const UNKNOWN: &str = "555 5.5.4 Unsupported parameter";
 
@@ -15,7 +16,7 @@ pub fn of_mail(path: &Path<'_>, max_size: u64, envelope: &mut Envelope) -> Resul
         let (keyword, value) = (keyword.to_ascii_uppercase(), value.unwrap_or_default());
         match keyword.as_str() {
             "SIZE" if value.parse::<u128>().map_err(|_| bad(&keyword))? > max_size.into() => {
-                return Err(TOO_LARGE.into());
+                return Err(Refusal::TooLarge.to_string().into());
             }
             "BODY" if value.eq_ignore_ascii_case("8BITMIME") => envelope.eight_bit = true,
             "BODY" if !value.eq_ignore_ascii_case("7BIT") => return Err(bad(&keyword)),

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::{Action, Rules, Session, reply};
+use super::{Action, Session, Settings, reply};
 use crate::config::Secret;
 
 /// What the client's next line holds.
@@ -14,9 +14,9 @@ pub enum Sasl {
 }
 
 impl Session {
-    pub(super) fn begin_login(&mut self, mechanism: &str, initial: Option<&str>, rules: &Rules) -> Action {
+    pub(super) fn begin_login(&mut self, mechanism: &str, initial: Option<&str>, settings: &Settings) -> Action {
         let sasl = match mechanism.to_ascii_uppercase().as_str() {
-            _ if rules.listener.users_file.is_none() => return reply("502 5.5.1 This listener takes no logins"),
+            _ if settings.listener.users_file.is_none() => return reply("502 5.5.1 This listener takes no logins"),
             _ if !self.is_encrypted => return reply("538 5.7.11 Logins need TLS; send STARTTLS first"),
             _ if self.hello.is_none() || self.user.is_some() || self.transaction.is_some() => {
                 return reply("503 5.5.1 Log in once, after EHLO and before MAIL");

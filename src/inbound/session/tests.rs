@@ -1,12 +1,14 @@
+use std::net::IpAddr;
+
 use proptest::prelude::*;
 
 use super::*;
 use crate::config::Config;
 
-fn rules() -> Rules {
+fn settings() -> Settings {
     let text = "[[listener]]\nallow = '10.0.0.0/8'\ncertificate = 'c'\nkey = 'k'\nusers_file = 'u'";
     let mut config = Config::from_text(text).unwrap();
-    Rules { hostname: "relay.test".into(), limits: config.limits, listener: config.listeners.remove(0) }
+    Settings { hostname: "relay.test".into(), limits: config.limits, listener: config.listeners.remove(0) }
 }
 
 /// Mostly real commands, or random bytes would never get past the greeting.
@@ -31,9 +33,9 @@ proptest! {
         is_password_right: bool,
     ) {
         let ip = IpAddr::from([if is_allowed { 10 } else { 192 }, 0, 2, 1]);
-        let (rules, mut session) = (rules(), Session::new(Client { ip, is_hidden: false }, false));
+        let (settings, mut session) = (settings(), Session::new(Client { ip, is_hidden: false }, false));
         for line in lines {
-            match session.line(&line, &rules, true) {
+            match session.line(&line, &settings, true) {
                 Action::Reply(text) | Action::Close(text) | Action::Skip(_, text) => {
                     for line in text.split("\r\n") {
                         prop_assert!(line[..3].parse::<u16>().is_ok() && !line.contains(char::is_control), "{line:?}");

@@ -60,6 +60,12 @@ impl Postgres {
         String::from_utf8_lossy(&output.stdout).lines().map(str::to_owned).collect()
     }
 
+    pub fn restore(&self, dump: &str) {
+        let mut psql = Command::new(program("psql"));
+        psql.args(["-Xq", "-v", "ON_ERROR_STOP=1", "-f", dump, &self.url]).stdout(Stdio::null());
+        assert!(psql.status().unwrap().success());
+    }
+
     /// The server refuses to run as root.
     fn tool(&self, name: &str, args: &[&str]) -> bool {
         let mut command = Command::new(if rustix::process::geteuid().is_root() { "runuser" } else { "env" });

@@ -52,6 +52,11 @@ impl Plan {
         Self { more: self.more + lines + "\n", ..self }
     }
 
+    /// Edits the further tables.
+    pub fn replace(&mut self, old: &str, new: &str) {
+        self.more = self.more.replace(old, new);
+    }
+
     pub fn processor(self, name: &str, hop: &Hop) -> Self {
         self.more(&format!("[processor.{name}]\ntype = 'smtp'\ngateway = '{}'", hop.address))
     }

@@ -1,0 +1,123 @@
+-- Format 2. One transaction, so a kill leaves format 1 as it was.
+
+-- The public views are replaced in place, which keeps their grants and the operator's views over them.
+ALTER VIEW spool_queue_rows RENAME TO spool_queue_rows_1;
+ALTER VIEW spool_dead_rows RENAME TO spool_dead_rows_1;
+
+-- `token` now counts a row's changes, and `claim` names the send that has it. A claimed row is
+-- `sending` even if it is held; `held_by` is empty for the operator's hold.
+ALTER TABLE spool_recipient ADD COLUMN claim BIGINT;
+UPDATE spool_recipient SET held_by = coalesce(held_by, ''), node = NULL WHERE state = 'held';
+UPDATE spool_recipient SET state = 'waiting', node = NULL WHERE state = 'sending';
+
+-- Whose fault the last failure was: own or destination.
+ALTER TABLE spool_recipient ADD COLUMN deferral TEXT;
+UPDATE spool_recipient SET deferral = CASE blames_destination WHEN 1 THEN 'destination' ELSE 'own' END
+WHERE last_error IS NOT NULL;
+DROP INDEX spool_by_blame;
+ALTER TABLE spool_recipient DROP COLUMN blames_destination;
+CREATE INDEX spool_by_blame ON spool_recipient (processor, domain) WHERE deferral = 'destination';
+
+-- Format 1 kept only the words of a fault.
+ALTER TABLE spool_destination ADD COLUMN symptom TEXT;
+UPDATE spool_destination SET symptom =
+    CASE WHEN fault = 'network' AND last_error LIKE 'DNS%' THEN 'dns'
+         WHEN fault = 'network' THEN 'unreachable'
+         WHEN fault = 'busy' THEN 'turned_away'
+         WHEN fault = 'quota' THEN 'quota'
+         WHEN last_error LIKE '%OAuth2%' THEN 'token_refused'
+         WHEN last_error LIKE '%certificate%' THEN 'certificate'
+         WHEN last_error LIKE '%TLS%' THEN 'no_tls'
+         WHEN last_error LIKE '530%' THEN 'login_required'
+         ELSE 'login_refused' END
+WHERE fault IS NOT NULL;
+
+-- What the operator did to a recipient. A relay logs and counts those made on the command line.
+CREATE TABLE spool_command (
+    id         TEXT COLLATE "C" NOT NULL,
+    ordinal    BIGINT NOT NULL,
+    seq        BIGINT NOT NULL,
+    recipient  TEXT NOT NULL,
+    made_at    BIGINT NOT NULL,
+    command    TEXT NOT NULL,
+    is_failure BIGINT NOT NULL,
+    is_logged  BIGINT NOT NULL,
+    PRIMARY KEY (id, ordinal, seq)
+);
+
+CREATE INDEX spool_command_unlogged ON spool_command (seq) WHERE is_logged = 0;
+
+-- Each queued recipient with the cause of its wait. Mail that a rate or a pause keeps back uses
+-- none of its schedule meanwhile, and mail behind a failure timer lasts until the next probe.
+CREATE VIEW spool_waits AS
+SELECT w.*,
+       CASE WHEN w.cause = 'failing' AND w.gives_up_at IS NOT NULL THEN greatest(w.gives_up_at, w.earliest_at)
+            ELSE w.gives_up_at + greatest(0, w.earliest_at - w.scheduled_at) END AS schedule_ends_at
+FROM (SELECT r.*, p.gateway, p.rate, d.fault, d.last_error AS destination_error,
+             CASE WHEN r.held_by IS NOT NULL THEN 'held'
+                  WHEN d.paused = 1 THEN 'paused'
+                  WHEN d.fault IS NOT NULL THEN 'failing'
+                  WHEN r.state = 'waiting' AND p.rate_until / 1000 >= CAST(floor(extract(epoch FROM now())) AS BIGINT) AND r.due_at <= p.rate_until THEN 'rate'
+                  WHEN r.deferral IS NOT NULL THEN 'deferred' END AS cause,
+             greatest(r.due_at, coalesce(d.next_probe_at, 0), coalesce(p.rate_until, 0),
+                 CASE WHEN d.paused = 1 THEN CAST(floor(extract(epoch FROM now())) AS BIGINT) * 1000 ELSE 0 END) AS earliest_at
+      FROM spool_recipient r
+      LEFT JOIN spool_processor p ON p.name = r.processor
+      LEFT JOIN spool_destination d ON d.processor = r.processor AND d.domain = r.domain) AS w;
+
+-- The public views with their keys, and with times still as numbers. Causes become words here.
+
+CREATE VIEW spool_queue_rows AS
+SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_id, m.size, w.processor, w.domain,
+       coalesce(nullif(w.domain, ''), w.gateway, w.processor) AS destination,
+       CASE WHEN w.held_by IS NULL THEN w.state ELSE 'held' END AS state, w.attempts, m.received_at,
+       CASE WHEN w.state = 'waiting' AND coalesce(w.cause, '') <> 'paused' THEN w.earliest_at END AS next_attempt_at,
+       CASE WHEN w.held_by IS NULL
+            THEN least(w.schedule_ends_at, w.expires_at) END AS gives_up_at,
+       w.original_error, w.last_error,
+       greatest(0, CAST(floor(extract(epoch FROM now())) AS BIGINT) - m.received_at / 1000) AS age_seconds,
+       w.cause,
+       CASE w.cause
+            WHEN 'held' THEN 'held by ' || coalesce('processor ' || nullif(w.held_by, ''), 'the operator')
+                             || coalesce(': ' || w.last_error, '')
+            WHEN 'paused' THEN 'destination paused by the operator'
+            WHEN 'failing' THEN 'destination failing (' || w.fault || '): ' || w.destination_error
+            WHEN 'rate' THEN 'waiting for the rate limit of ' || w.rate
+            WHEN 'deferred' THEN 'deferred: ' || w.last_error END AS reason
+FROM spool_waits w
+JOIN spool_message m ON m.id = w.id;
+
+CREATE VIEW spool_dead_rows AS
+SELECT x.id, x.ordinal, m.sender, x.address AS recipient, m.subject, m.message_id, x.processor, x.source_processor,
+       x.domain, x.cause, x.attempts, m.received_at, x.failed_at, x.original_error, x.last_error
+FROM spool_dead x
+JOIN spool_message m ON m.id = x.id;
+
+-- The public views.
+
+CREATE OR REPLACE VIEW queue AS
+SELECT id, sender, recipient, subject, message_id, size, processor, destination, state, attempts,
+       to_timestamp(received_at / 1000) AS received_at,
+       to_timestamp(next_attempt_at / 1000) AS next_attempt_at,
+       to_timestamp(gives_up_at / 1000) AS gives_up_at,
+       original_error, last_error
+FROM spool_queue_rows;
+
+CREATE OR REPLACE VIEW stuck_mail AS
+SELECT id, sender, recipient, subject, message_id, size, processor, destination, state, attempts,
+       to_timestamp(received_at / 1000) AS received_at,
+       to_timestamp(next_attempt_at / 1000) AS next_attempt_at,
+       to_timestamp(gives_up_at / 1000) AS gives_up_at,
+       original_error, last_error, age_seconds, reason
+FROM spool_queue_rows
+WHERE cause IS NOT NULL;
+
+CREATE OR REPLACE VIEW dead_letters AS
+SELECT id, sender, recipient, subject, message_id, processor, source_processor, cause, attempts,
+       to_timestamp(received_at / 1000) AS received_at,
+       to_timestamp(failed_at / 1000) AS failed_at,
+       original_error, last_error
+FROM spool_dead_rows;
+
+DROP VIEW spool_queue_rows_1;
+DROP VIEW spool_dead_rows_1;

@@ -1,0 +1,123 @@
+//! The relay's regular tasks. None of them reads through the queue.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::Daemon;
+use crate::config::Ending;
+use crate::repository::{self, Disk, Repository};
+
+const WATCH: Duration = Repository::WATCH;
+
+/// In a cluster, how often to look for mail that a busy relay has not got round to.
+const SHARE_WORK: Duration = Duration::from_secs(5);
+
+/// Several times what the log reaches between two checkpoints.
+const SWOLLEN_WAL: u64 = 64 << 20;
+
+pub async fn start(daemon: &Arc<Daemon>) -> JoinSet<()> {
+    // Before the first client, which might find the disk already full.
+    let mut wal_limit = SWOLLEN_WAL;
+    daemon.check_disk(&mut wal_limit).await;
+    let mut tasks = JoinSet::new();
+    tasks.spawn(daemon.clone().watch_repository());
+    tasks.spawn(daemon.clone().watch_machine(wal_limit));
+    tasks.spawn(daemon.clone().log_commands());
+    tasks.spawn(daemon.clone().tidy());
+    if daemon.repository.is_shared() {
+        tasks.spawn(daemon.scheduler.clone().keep_lease());
+    }
+    tasks
+}
+
+impl Daemon {
+    async fn watch_repository(self: Arc<Self>) {
+        let (mut is_stale, mut refreshed) = (false, Instant::now());
+        loop {
+            sleep(WATCH).await;
+            is_stale |= self.repository.has_changed().await.unwrap_or(true);
+            if is_stale || (self.repository.is_shared() && refreshed.elapsed() > SHARE_WORK) {
+                refreshed = Instant::now();
+                is_stale = self.scheduler.refresh().await.is_err();
+                // With very many destinations, a stream of changes must not keep us looking.
+                sleep((refreshed.elapsed() * 3).min(SHARE_WORK)).await;
+            }
+        }
+    }
+
+    /// Those that were given on the command line.
+    async fn log_commands(self: Arc<Self>) {
+        loop {
+            let has_more = self.journal.catch_up(&self.repository).await.unwrap_or(false);
+            // The pause between batches keeps a bulk change from crowding out mail, or overrunning the log.
+            sleep(if has_more { WATCH / 5 } else { 2 * WATCH }).await;
+        }
+    }
+
+    async fn watch_machine(self: Arc<Self>, mut wal_limit: u64) {
+        loop {
+            sleep(2 * WATCH).await;
+            self.check_disk(&mut wal_limit).await;
+            self.outbound.close_idle(false);
+            let inbound = self.inbound.clone();
+            let _ = tokio::task::spawn_blocking(move || inbound.refresh_files()).await;
+        }
+    }
+
+    async fn check_disk(&self, wal_limit: &mut u64) {
+        let Disk { free_space: free, wal_size: wal } = self.repository.disk().await.unwrap_or_default();
+        let has_space = free.is_none_or(|free| free >= self.config().limits.min_free_space);
+        match (self.spool.has_space(), has_space) {
+            (true, false) => {
+                tracing::error!(free, "the disk is below min_free_space; new mail gets 452 until there is room")
+            }
+            (false, true) => tracing::info!(free, "the disk has room again"),
+            _ => {}
+        }
+        self.spool.set_has_space(has_space);
+        match wal {
+            Some(bytes) if bytes > *wal_limit => {
+                *wal_limit = bytes * 2;
+                tracing::warn!(
+                    bytes,
+                    "the repository's WAL is swelling; most likely a sqlite3 shell or a backup has a read open, so end that"
+                );
+            }
+            Some(..SWOLLEN_WAL) => *wal_limit = SWOLLEN_WAL,
+            _ => {}
+        }
+    }
+
+    async fn tidy(self: Arc<Self>) {
+        let mut pruned: Option<Instant> = None;
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            let is_busy = self.journal.save_activity(&self.repository).await;
+            let config = self.config();
+            let shortest = config.endings.values().map(|ending| ending.keep).fold(config.history, Duration::min);
+            if pruned.is_none_or(|at| at.elapsed() > (shortest / 2).min(Duration::from_mins(1))) {
+                pruned = Some(Instant::now());
+                if let Err(error) = self.prune().await {
+                    tracing::warn!(%error, "cannot prune the repository just now");
+                }
+            }
+            // A bounded amount each time, and little while mail flows: it is about to use the space again.
+            for _ in 0..if is_busy { 1 } else { 32 } {
+                if !self.repository.shrink().await.unwrap_or(false) {
+                    break;
+                }
+                sleep(Duration::from_millis(20)).await;
+            }
+        }
+    }
+
+    async fn prune(&self) -> repository::Result<()> {
+        let config = self.config();
+        self.repository.prune_dead(|name| config.endings.get(name).unwrap_or(&Ending::DEFAULT).keep).await?;
+        self.repository.prune_history(self.repository.clock().now() - config.history).await?;
+        self.repository.prune_leftovers().await
+    }
+}

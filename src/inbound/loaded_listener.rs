@@ -1,0 +1,110 @@
+//! One listener's settings, with the files that they name.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+
+use super::session::Settings;
+use super::users::Users;
+use crate::config::{Config, ConfigError, Listener};
+use crate::text::sha256;
+use crate::tls;
+
+pub struct LoadedListener {
+    pub(super) settings: Settings,
+    tls: Option<Watched<TlsAcceptor>>,
+    users: Option<Watched<Arc<Users>>>,
+}
+
+/// Something made from files, and made again when they change.
+struct Watched<T> {
+    value: RwLock<T>,
+    /// Of the contents last tried, good or bad.
+    digest: Mutex<Vec<u8>>,
+}
+
+impl LoadedListener {
+    /// One for each listener. Reads files, so it blocks.
+    pub fn load_all(config: &Config) -> Result<Vec<Self>, ConfigError> {
+        let load = |listener: &Listener| {
+            Self::load(config, listener)
+                .map_err(|error| ConfigError::new(format!("listener {}: {error:#}", listener.address)))
+        };
+        config.listeners.iter().map(load).collect()
+    }
+
+    fn load(config: &Config, listener: &Listener) -> anyhow::Result<Self> {
+        Ok(Self {
+            tls: listener
+                .identity
+                .as_ref()
+                .map(|(chain, key)| Watched::new(&[chain, key], || acceptor(chain, key)))
+                .transpose()?,
+            users: listener
+                .users_file
+                .as_ref()
+                .map(|path| Watched::new(&[path], || Users::load(path).map(Arc::new)))
+                .transpose()?,
+            settings: Settings { hostname: config.hostname.clone(), limits: config.limits, listener: listener.clone() },
+        })
+    }
+
+    /// Picks up a renewed certificate or an edited users file. Blocks.
+    pub(super) fn refresh(&self) {
+        if let Some((tls, (chain, key))) = self.tls.as_ref().zip(self.settings.listener.identity.as_ref()) {
+            tls.refresh("certificate", &[chain, key], || acceptor(chain, key));
+        }
+        if let Some((users, path)) = self.users.as_ref().zip(self.settings.listener.users_file.as_ref()) {
+            users.refresh("users file", &[path], || Users::load(path).map(Arc::new));
+        }
+    }
+
+    pub(super) fn acceptor(&self) -> Option<TlsAcceptor> {
+        self.tls.as_ref().map(|tls| tls.value.read().clone())
+    }
+
+    pub(super) fn users(&self) -> Arc<Users> {
+        self.users.as_ref().map(|users| users.value.read().clone()).unwrap_or_default()
+    }
+}
+
+impl<T> Watched<T> {
+    fn new(paths: &[&Path], load: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<Self> {
+        Ok(Self { digest: Mutex::new(digest(paths)), value: RwLock::new(load()?) })
+    }
+
+    fn refresh(&self, what: &str, paths: &[&Path], load: impl FnOnce() -> anyhow::Result<T>) {
+        let current = digest(paths);
+        if std::mem::replace(&mut *self.digest.lock(), current.clone()) == current {
+            return;
+        }
+        match load() {
+            Ok(value) => {
+                *self.value.write() = value;
+                tracing::info!("loaded the changed {what}");
+            }
+            Err(error) => {
+                tracing::error!(error = format!("{error:#}"), "the changed {what} is bad, so the old one stays in use")
+            }
+        }
+    }
+}
+
+/// Contents and not times, which a copy or a swapped link can leave as they were.
+fn digest(paths: &[&Path]) -> Vec<u8> {
+    paths.iter().flat_map(|path| sha256(&std::fs::read(path).unwrap_or_default()).as_ref().to_vec()).collect()
+}
+
+fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
+    let config = ServerConfig::builder_with_provider(tls::provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(tls::certificates(chain)?, tls::private_key(key)?);
+    let config = config.map_err(|error| {
+        anyhow::anyhow!("cannot use {} with the key {}: {}", chain.display(), key.display(), tls::explain(&error))
+    })?;
+    Ok(Arc::new(config).into())
+}

@@ -1,0 +1,28 @@
+//! What all connections have in common.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::loaded_listener::LoadedListener;
+use super::logins::Logins;
+use super::seats::Seats;
+use crate::spool::Spool;
+
+pub struct Services {
+    /// In the order of the sockets.
+    pub listeners: Vec<RwLock<Arc<LoadedListener>>>,
+    pub spool: Arc<Spool>,
+    pub logins: Logins,
+    pub seats: Seats,
+    pub stopping: CancellationToken,
+    pub tasks: TaskTracker,
+}
+
+impl Services {
+    pub fn listener(&self, index: usize) -> Arc<LoadedListener> {
+        self.listeners[index].read().clone()
+    }
+}

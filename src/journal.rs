@@ -1,0 +1,125 @@
+//! The log lines, metrics and totals that follow from what the repository has stored.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::config::Config;
+use crate::mail::Message;
+use crate::metrics::Metrics;
+use crate::queue::{AttemptRecord, Event, Fate};
+use crate::repository::{self, Activity, Applied, CommandRecord, RecipientEvent, Repository};
+use crate::text::exact;
+
+#[derive(Default)]
+pub struct Journal {
+    pub metrics: Arc<Metrics>,
+    /// Saved now and then, so that a delivery does not pay for it.
+    unsaved: Mutex<Activity>,
+}
+
+impl Journal {
+    pub fn note_accepted(&self, message: &Message) {
+        let Message { id, envelope, size, recipients, message_id, .. } = message;
+        let (from, client) = (envelope.sender_text(), envelope.client.map(tracing::field::display));
+        self.metrics.accepted.inc();
+        tracing::info!(%id, from, recipients, size, message_id, client, user = envelope.user, "accepted");
+    }
+
+    /// For the relay's own changes.
+    pub fn note(&self, applied: &Applied, config: &Config) {
+        *self.unsaved.lock() += Activity::of(&applied.events);
+        self.note_command(applied, config);
+    }
+
+    /// For the operator's changes, which are in the totals already.
+    pub fn note_command(&self, applied: &Applied, config: &Config) {
+        let activity = Activity::of(&applied.events);
+        self.metrics.delivered.inc_by(activity.delivered);
+        self.metrics.deferred.inc_by(activity.deferred);
+        self.metrics.failed.inc_by(activity.failed);
+        for about in &applied.events {
+            if let Event::Delivered { delay, .. } = &about.event {
+                self.metrics.delivery_seconds.observe(delay.as_secs_f64());
+            }
+            if config.debug {
+                log_decision(about, config);
+            }
+            log(about);
+        }
+        for (about, report, to) in &applied.reports {
+            tracing::info!(id = %report.id, %about, to = to.as_str(), subject = report.subject, "report queued");
+        }
+    }
+
+    /// Logs and counts a batch of what was done on the command line. True if there was any.
+    pub async fn catch_up(&self, repository: &Repository) -> repository::Result<bool> {
+        let commands = repository.take_unlogged_commands().await?;
+        for CommandRecord { key, recipient, command, is_failure } in &commands {
+            self.metrics.failed.inc_by(u64::from(*is_failure));
+            tracing::info!(id = %key.id, to = recipient, "{} by the operator", command.as_str());
+        }
+        Ok(!commands.is_empty())
+    }
+
+    /// Adds what happened since the last call to the totals that `status` and the chart show, and
+    /// says whether anything did.
+    pub async fn save_activity(&self, repository: &Repository) -> bool {
+        let activity = std::mem::take(&mut *self.unsaved.lock());
+        let has_news = activity != Activity::default();
+        if has_news && repository.add_activity(activity).await.is_err() {
+            *self.unsaved.lock() += activity;
+        }
+        has_news
+    }
+}
+
+fn log(RecipientEvent { key, recipient, event }: &RecipientEvent) {
+    let (id, to) = (&key.id, recipient.as_str());
+    match event {
+        Event::Delivered { attempt: AttemptRecord { remote, reply, .. }, .. } => {
+            tracing::info!(%id, to, remote, reply, "delivered")
+        }
+        Event::Deferred { attempt: AttemptRecord { remote, reply, .. }, attempts, next_at, .. } => {
+            tracing::info!(%id, to, remote, error = reply, attempts, next = next_at.to_string(), "deferred")
+        }
+        Event::PassedOn { attempt: AttemptRecord { remote, reply, .. } } => {
+            tracing::info!(%id, to, remote, error = reply, "deferred by one host; trying the next")
+        }
+        Event::GivenUp { cause, fate, processor, attempts, original_error, last_error: error, .. } => {
+            let (cause, processor) = (cause.as_str(), &**processor);
+            match fate {
+                Fate::Fallback => tracing::warn!(%id, to, error, cause, processor, "handed to a fallback"),
+                Fate::Held => tracing::error!(%id, to, cause, processor, attempts, original_error, error, "held"),
+                Fate::Dropped => tracing::warn!(%id, to, cause, processor, attempts, original_error, error, "dropped"),
+                Fate::DeadLetter => {
+                    tracing::warn!(%id, to, cause, processor, attempts, original_error, error, "dead letter")
+                }
+            }
+        }
+        Event::Diverted { processor } => {
+            tracing::info!(%id, to, processor = &**processor, "moved to the retry processor")
+        }
+        Event::Commanded(command) => tracing::info!(%id, to, "{} by the operator", command.as_str()),
+        Event::Void { attempt: AttemptRecord { remote, reply, .. } } => {
+            tracing::info!(%id, to, remote, reply, "a result came for mail that was deleted or taken over meanwhile")
+        }
+        Event::Notice(_) => {}
+    }
+}
+
+fn log_decision(RecipientEvent { key, recipient, event }: &RecipientEvent, config: &Config) {
+    let (attempt, attempts, policy, decision) = match event {
+        Event::Deferred { attempt, attempts, policy, next_at } => {
+            let policy = config.policy(policy);
+            let delay = exact(next_at.since(attempt.at));
+            (attempt, attempts, policy, format!("retry in {delay} by {}", policy.retry_processor))
+        }
+        Event::GivenUp { attempt: Some(attempt), cause, attempts, policy, processor, .. } => {
+            (attempt, attempts, config.policy(policy), format!("{}, to {processor}", cause.as_str()))
+        }
+        _ => return,
+    };
+    let (to, schedule, jitter) = (recipient.as_str(), &policy.schedule, policy.jitter);
+    tracing::info!(id = %key.id, to, attempts, %schedule, %jitter, error = attempt.reply, decision, "retry decision");
+}

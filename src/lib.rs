@@ -1,0 +1,56 @@
+//! An SMTP relay with a SQLite retry spool.
+//!
+//! The product is the binary. This library only serves it and the fuzz targets, and is no public API.
+//!
+//! Each module imports only from those listed before it.
+#![doc(hidden)]
+
+// Shared by all.
+mod clock;
+mod metrics;
+mod text;
+mod tls;
+mod words;
+
+// What mail is, when it is retried, and what the operator asked for.
+mod mail;
+
+mod retry;
+
+mod config;
+
+// The path of a message.
+mod queue;
+
+mod repository;
+
+mod journal;
+
+mod spool;
+
+mod outbound;
+
+mod inbound;
+
+mod scheduler;
+
+// The operator's side.
+mod admin;
+
+mod http;
+
+mod daemon;
+
+mod cli;
+
+pub use cli::run;
+
+#[cfg(fuzzing)]
+pub mod fuzzing;
+
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), cases: 1000, failure_persistence: None, ..Config::default() }
+}

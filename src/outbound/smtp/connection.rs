@@ -1,0 +1,94 @@
+//! A connection that is ready for MAIL.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lettre::transport::smtp::commands::Quit;
+use lettre::transport::smtp::extension::{Extension, ServerInfo};
+use lettre::transport::smtp::response::Response;
+use tokio::time::Instant;
+
+use super::failure::Step;
+use super::wire::Wire;
+use crate::config::Gateway;
+use crate::mail::Reply;
+use crate::retry::Destination;
+
+/// Connections with the same key can stand in for each other.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct HostKey {
+    destination: Destination,
+    host: Gateway,
+}
+
+impl HostKey {
+    pub fn new(destination: &Destination, host: &Gateway) -> Self {
+        Self { destination: destination.clone(), host: host.clone() }
+    }
+}
+
+pub struct Connection {
+    pub wire: Wire,
+    pub features: Features,
+    pub host: Gateway,
+    /// The pool counts open connections by the references to it.
+    pub key: Arc<HostKey>,
+    pub opened_at: Instant,
+    pub messages: usize,
+    pub is_usable: bool,
+    /// The last transaction was left unfinished.
+    pub needs_reset: bool,
+}
+
+#[derive(Default)]
+pub struct Features {
+    pub info: ServerInfo,
+    /// These three are not in lettre's list. A size of 0 means no limit.
+    pub pipelining: bool,
+    pub dsn: bool,
+    pub size: Option<u64>,
+}
+
+impl Features {
+    pub fn from_ehlo(reply: &Reply) -> Self {
+        let lines: Vec<String> =
+            reply.lines.iter().skip(1).map(|line| line.to_ascii_uppercase().replacen("AUTH=", "AUTH ", 1)).collect();
+        let argument = |keyword: &str| {
+            lines
+                .iter()
+                .map(|line| line.split_once(' ').unwrap_or((line, "")))
+                .find(|(word, _)| *word == keyword)
+                .map(|(_, rest)| rest.trim())
+        };
+        let text: String = lines.iter().map(|line| format!("250-{line}\r\n")).collect();
+        let response = format!("250-server\r\n{text}250 OK\r\n").parse::<Response>();
+        Self {
+            info: response.and_then(|response| ServerInfo::from_response(&response)).unwrap_or_default(),
+            pipelining: argument("PIPELINING").is_some(),
+            dsn: argument("DSN").is_some(),
+            size: argument("SIZE").map(|limit| limit.parse().unwrap_or(0)),
+        }
+    }
+
+    pub fn has(&self, extension: Extension) -> bool {
+        self.info.supports_feature(extension)
+    }
+}
+
+impl Connection {
+    pub fn new(wire: Wire, features: Features, host: Gateway, key: Arc<HostKey>) -> Self {
+        Self { wire, features, host, key, opened_at: Instant::now(), messages: 0, is_usable: true, needs_reset: false }
+    }
+
+    /// Says goodbye in the background, if the server is in a state to hear it.
+    pub fn close(self) {
+        if let (true, Ok(runtime)) = (self.is_usable, tokio::runtime::Handle::try_current()) {
+            let mut wire = self.wire;
+            runtime.spawn(async move { quit(&mut wire).await });
+        }
+    }
+}
+
+pub async fn quit(wire: &mut Wire) {
+    let _ = tokio::time::timeout(Duration::from_secs(1), wire.ask(Step::Dot, &Quit.to_string())).await;
+}

@@ -1,0 +1,229 @@
+//! Looking up a destination's hosts, and getting as far with one as being ready for MAIL.
+
+use std::io;
+use std::net::SocketAddr;
+
+use lettre::transport::smtp::commands::{Ehlo, Starttls};
+use lettre::transport::smtp::extension::{ClientId, Extension};
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+
+use super::connection::Features;
+use super::failure::{Failure, Step};
+use super::login;
+use super::wire::{Patience, Wire, accepted};
+use crate::config::{Credentials, Gateway, Secret, Tls};
+use crate::mail::Reply;
+use crate::outbound::dns::Exchanger;
+use crate::outbound::setup::{Processor, Setup};
+use crate::outbound::trouble::{Setback, Trouble};
+use crate::repository::Repository;
+use crate::retry::Symptom;
+
+#[derive(Clone, Copy)]
+enum Hello {
+    /// EHLO, and then HELO if that is refused.
+    Extended,
+    Plain,
+}
+
+pub struct Dialer<'a> {
+    pub setup: &'a Setup,
+    pub processor: &'a Processor,
+    /// Where OAuth2 tokens are kept.
+    pub repository: Option<&'a Repository>,
+    pub stopping: &'a CancellationToken,
+    /// Hears of each step, and whether it went well.
+    pub note: &'a (dyn Fn(Step, &str, bool) + Sync),
+}
+
+impl Dialer<'_> {
+    pub fn noted(&self, failure: Failure) -> Failure {
+        (self.note)(failure.step, &failure.text, false);
+        failure
+    }
+
+    /// In the order to try them in.
+    pub async fn hosts(&self, domain: &str) -> Result<Vec<Gateway>, Failure> {
+        let smtp = &self.processor.smtp;
+        if !smtp.gateways.is_empty() {
+            return Ok(smtp.gateways.clone());
+        }
+        let mut hosts = self.lookup(domain, self.setup.dns.exchangers(domain)).await?;
+        // If we are one of the exchangers, only better ones may have the mail (RFC 5321 §5.1).
+        if let Some(own) = self.own_preference(&hosts).await {
+            hosts.retain(|host| host.preference < own);
+        }
+        if hosts.is_empty() {
+            return Err(Failure::new(
+                Step::Dns,
+                Trouble::Impossible,
+                format!("5.4.6 mail for {domain} loops back to this relay"),
+            ));
+        }
+        let names: Vec<&str> = hosts.iter().map(|host| host.name.trim_end_matches('.')).collect();
+        (self.note)(Step::Dns, &format!("mail for {domain} goes to {}", names.join(", ")), true);
+        Ok(hosts.into_iter().map(|host| Gateway { host: host.name, port: smtp.mx_port }).collect())
+    }
+
+    async fn own_preference(&self, hosts: &[Exchanger]) -> Option<u16> {
+        let (config, port) = (&self.setup.config, self.processor.smtp.mx_port);
+        let listeners: Vec<_> = config.listeners.iter().filter(|listener| listener.address.port() == port).collect();
+        for host in hosts.iter().filter(|_| !listeners.is_empty()) {
+            let addresses = self.lookup(&host.name, self.setup.dns.addresses(&host.name)).await.unwrap_or_default();
+            let is_here =
+                addresses.iter().any(|ip| listeners.iter().any(|listener| listener.is_reached_at((*ip, port).into())));
+            if is_here || host.name.trim_end_matches('.') == config.hostname {
+                return Some(host.preference);
+            }
+        }
+        None
+    }
+
+    pub async fn addresses(&self, host: &str) -> Result<Vec<std::net::IpAddr>, Failure> {
+        let addresses = self.lookup(host, self.setup.dns.addresses(host)).await?;
+        (self.note)(Step::Dns, &format!("{} is at {addresses:?}", host.trim_end_matches('.')), true);
+        Ok(addresses)
+    }
+
+    async fn lookup<T>(&self, name: &str, lookup: impl Future<Output = Result<T, Setback>>) -> Result<T, Failure> {
+        let patience = self.patience(format!("the lookup of {}", name.trim_end_matches('.')));
+        patience
+            .wait(Step::Dns, async { Ok(Box::pin(lookup).await) })
+            .await?
+            .map_err(|setback| Failure::at(Step::Dns, setback))
+    }
+
+    fn patience(&self, peer: String) -> Patience {
+        Patience { peer, timeout: self.processor.smtp.timeout, stopping: self.stopping.clone() }
+    }
+
+    /// Connects again where a second connection can succeed although the first did not.
+    pub async fn open(&self, host: &Gateway, address: SocketAddr) -> Result<(Wire, Features), Failure> {
+        let host = host.host.trim_end_matches('.');
+        let tls = self.processor.smtp.tls_on(address.port());
+        let secret = self.secret(None).await?;
+        let failure = match self.greet(host, address, tls, Hello::Extended, secret.as_ref()).await {
+            Err(failure) => failure,
+            ready => return ready,
+        };
+        let (tls, hello, secret) = match (failure.step, &failure.trouble) {
+            // rustls speaks no TLS before 1.2 and reads no old certificate, and unverified TLS was only ever a bonus.
+            (Step::Tls, Trouble::Broken | Trouble::Misconfigured(_) | Trouble::Refused(_))
+                if tls == Tls::Opportunistic =>
+            {
+                (Tls::None, Hello::Extended, secret)
+            }
+            // Some old servers hang up on a command that they do not know (RFC 1869 §4.7).
+            (Step::Hello, Trouble::Refused(Reply { code: 500..=502, .. })) => (tls, Hello::Plain, secret),
+            // A token can be revoked before its time.
+            (Step::Login, Trouble::Refused(reply)) if self.processor.tokens.is_some() && reply.code >= 500 => {
+                (tls, Hello::Extended, self.secret(secret).await?)
+            }
+            _ => return Err(failure),
+        };
+        (self.note)(failure.step, &failure.text, false);
+        self.greet(host, address, tls, hello, secret.as_ref()).await
+    }
+
+    async fn secret(&self, refused: Option<Secret>) -> Result<Option<Secret>, Failure> {
+        match (
+            self.processor.smtp.login.as_ref().map(|login| &login.credentials),
+            &self.processor.tokens,
+            self.repository,
+        ) {
+            (Some(Credentials::Password(password)), ..) => Ok(Some(password.clone())),
+            (_, Some(tokens), Some(repository)) => Box::pin(tokens.access_token(repository, refused))
+                .await
+                .map(Some)
+                .map_err(|setback| Failure::at(Step::Login, setback)),
+            _ => Ok(None),
+        }
+    }
+
+    async fn greet(
+        &self,
+        host: &str,
+        address: SocketAddr,
+        tls: Tls,
+        hello: Hello,
+        secret: Option<&Secret>,
+    ) -> Result<(Wire, Features), Failure> {
+        let peer = if host == address.ip().to_string() {
+            address.to_string()
+        } else {
+            format!("{host}[{}]:{}", address.ip(), address.port())
+        };
+        let patience = self.patience(peer);
+        let stream = patience.wait(Step::Connect, connect(address)).await?;
+        (self.note)(Step::Connect, &patience.peer, true);
+        let mut wire = Wire::new(stream, patience);
+        if tls == Tls::Implicit {
+            wire = self.secure(wire, host, tls).await?;
+        }
+        let greeting = accepted(Step::Greeting, wire.reply(Step::Greeting).await?)?;
+        (self.note)(Step::Greeting, &greeting.to_string(), true);
+        let mut features = self.hello(&mut wire, hello).await?;
+
+        match (tls, features.has(Extension::StartTls)) {
+            (Tls::Opportunistic | Tls::Required, true) => {
+                accepted(Step::Tls, wire.ask(Step::Tls, &Starttls.to_string()).await?)?;
+                wire = self.secure(wire, host, tls).await?;
+                // Under TLS 1.3, the server's refusal of the handshake shows only at the next read.
+                features = self.hello(&mut wire, hello).await.map_err(|failure| match failure.trouble {
+                    Trouble::Broken => Failure { step: Step::Tls, ..failure },
+                    _ => failure,
+                })?;
+            }
+            (Tls::Required, false) => {
+                let text = format!("TLS is required, but {} does not offer STARTTLS", wire.patience.peer);
+                return Err(Failure::new(Step::Tls, Trouble::Misconfigured(Symptom::NoTls), text));
+            }
+            (Tls::Opportunistic, false) => (self.note)(Step::Tls, "not available, so going on unencrypted", true),
+            (Tls::None | Tls::Implicit, _) => {}
+        }
+        if let Some((login, secret)) = self.processor.smtp.login.as_ref().zip(secret) {
+            let mechanism = login::log_in(&mut wire, &features.info, login, secret).await?;
+            (self.note)(Step::Login, &format!("as {} with {mechanism}", login.username), true);
+        }
+        Ok((wire, features))
+    }
+
+    async fn secure(&self, wire: Wire, host: &str, tls: Tls) -> Result<Wire, Failure> {
+        let (config, note) = match tls {
+            Tls::Opportunistic => (&self.setup.unverified, "encrypted; the certificate is not checked"),
+            _ => (&self.processor.verified, "encrypted; the certificate is verified"),
+        };
+        let wire = Box::pin(wire.into_tls(config, host)).await?;
+        (self.note)(Step::Tls, note, true);
+        Ok(wire)
+    }
+
+    async fn hello(&self, wire: &mut Wire, hello: Hello) -> Result<Features, Failure> {
+        let name = &self.setup.config.hostname;
+        let helo = || format!("HELO {name}\r\n");
+        let (first, is_extended) = match hello {
+            Hello::Extended => (Ehlo::new(ClientId::Domain(name.clone())).to_string(), true),
+            Hello::Plain => (helo(), false),
+        };
+        let mut reply = wire.ask(Step::Hello, &first).await?;
+        let mut features = Features::default();
+        if is_extended && reply.code >= 500 {
+            reply = wire.ask(Step::Hello, &helo()).await.map_err(|failure| match failure.trouble {
+                Trouble::Broken => Failure::refused(Step::Hello, reply),
+                _ => failure,
+            })?;
+        } else if is_extended {
+            features = Features::from_ehlo(&reply);
+        }
+        (self.note)(Step::Hello, &accepted(Step::Hello, reply)?.lines.join(", "), true);
+        Ok(features)
+    }
+}
+
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(address).await?;
+    // Otherwise the end of each message waits 40 ms for an acknowledgement.
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}

@@ -1,0 +1,57 @@
+//! A step that went wrong, as the fault table and the operator need to see it.
+
+use std::fmt::Display;
+
+use crate::mail::Reply;
+use crate::outbound::trouble::{Setback, Trouble};
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Step {
+    Dns,
+    Connect,
+    Greeting,
+    Hello,
+    Tls,
+    Login,
+    Mail,
+    Rcpt,
+    Data,
+    Dot,
+}
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub step: Step,
+    pub trouble: Trouble,
+    pub text: String,
+}
+
+impl Failure {
+    pub fn new(step: Step, trouble: Trouble, text: impl Display) -> Self {
+        Self::at(step, Setback::new(trouble, text))
+    }
+
+    pub fn at(step: Step, Setback { trouble, text }: Setback) -> Self {
+        Self { step, trouble, text }
+    }
+
+    pub fn refused(step: Step, reply: Reply) -> Self {
+        Self { step, text: reply.to_string(), trouble: Trouble::Refused(reply) }
+    }
+}
+
+/// Completes "timed out ..." and "lost the connection ...".
+pub fn during(step: Step) -> &'static str {
+    match step {
+        Step::Dns => "in DNS",
+        Step::Connect => "while connecting",
+        Step::Greeting => "before the greeting",
+        Step::Hello => "after EHLO",
+        Step::Tls => "in the TLS handshake",
+        Step::Login => "while logging in",
+        Step::Mail => "after MAIL FROM",
+        Step::Rcpt => "after RCPT TO",
+        Step::Data => "while sending the message",
+        Step::Dot => "after the final dot, so it was possibly delivered",
+    }
+}

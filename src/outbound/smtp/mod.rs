@@ -1,0 +1,18 @@
+//! The SMTP transport: its hosts, its connections and its steps. The only user of lettre.
+
+mod connection;
+mod courier;
+mod dialer;
+mod failover;
+pub mod failure;
+pub mod fault_table;
+mod login;
+mod pool;
+mod probe;
+pub mod reply;
+mod transaction;
+mod wire;
+
+pub use courier::Courier;
+pub use pool::Pool;
+pub use probe::{ProbeStep, probe};

@@ -1,0 +1,296 @@
+//! One mail transaction, with a verdict for each recipient.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use lettre::transport::smtp::commands::{Data, Mail, Rcpt, Rset};
+use lettre::transport::smtp::extension::{Extension, MailBodyParameter, MailParameter, RcptParameter};
+use memchr::memmem::Finder;
+
+use super::connection::{Connection, Features};
+use super::failure::{Failure, Step};
+use super::fault_table::{Circumstances, Ruling, judge};
+use super::wire::accepted;
+use crate::config::Smtp;
+use crate::mail::{Address, Envelope, Recipient, Reply};
+use crate::outbound::content::Outgoing;
+use crate::outbound::transport::Attempt;
+use crate::outbound::trouble::{Setback, Trouble};
+use crate::repository::RateUse;
+use crate::retry::{Disposition, Evidence, Fault, Verdict};
+
+/// Commands sent before any reply is read. With many more, both sides could block on writing
+/// (RFC 2920 §3.1).
+const PIPELINE: usize = 100;
+/// For replies that cannot change the result.
+const BRIEF: Duration = Duration::from_secs(1);
+
+/// What one host made of the recipients that it was given.
+pub struct Session {
+    pub attempt: Attempt,
+    /// False if it may have the message after all, or the trouble was not its own.
+    pub may_try_elsewhere: bool,
+    /// The connection had been closed while it was idle, so this was no try.
+    pub was_stale: bool,
+}
+
+/// How far a transaction got without failing.
+enum End {
+    /// With the reply to the final dot.
+    Taken(Reply),
+    /// Each recipient has a verdict of its own, so no message was sent.
+    NoRecipientLeft,
+}
+
+struct Command {
+    step: Step,
+    /// For RCPT, the index of its recipient.
+    recipient: usize,
+    line: String,
+}
+
+struct Transaction<'a> {
+    connection: &'a mut Connection,
+    around: Circumstances,
+    /// `None` for a recipient that shares the end of the whole transaction.
+    verdicts: Vec<Option<Verdict>>,
+    /// Commands that were sent and whose replies are still to be read.
+    unanswered: usize,
+    /// A refusal for lack of a login is the destination's fault only if it takes no other recipient.
+    lacks_login: Option<Failure>,
+    counted: u32,
+}
+
+pub async fn run(
+    connection: &mut Connection,
+    smtp: &Smtp,
+    envelope: &Envelope,
+    recipients: &[&Recipient],
+    outgoing: &Outgoing,
+    around: Circumstances,
+) -> Session {
+    let verdicts = vec![None; recipients.len()];
+    let mut transaction = Transaction { connection, around, verdicts, unanswered: 0, lacks_login: None, counted: 0 };
+    let end = match transaction.commands(smtp, envelope, recipients, outgoing) {
+        Ok(commands) => transaction.send(&commands, outgoing).await,
+        Err(failure) => Err(failure),
+    };
+    transaction.conclude(end).await
+}
+
+impl Transaction<'_> {
+    async fn send(&mut self, commands: &[Command], outgoing: &Outgoing) -> Result<End, Failure> {
+        if self.verdicts.iter().all(Option::is_some) {
+            return Ok(End::NoRecipientLeft);
+        }
+        if self.connection.needs_reset {
+            let reply = self.connection.wire.ask(Step::Mail, &Rset.to_string()).await?;
+            accepted(Step::Mail, reply).map_err(|failure| Failure { trouble: Trouble::Broken, ..failure })?;
+        }
+        self.connection.needs_reset = true;
+        for group in commands.chunks(if self.connection.features.pipelining { PIPELINE } else { 1 }) {
+            if group[0].step == Step::Data && !self.around.has_recipient {
+                return Ok(End::NoRecipientLeft);
+            }
+            let text: String = group.iter().map(|command| command.line.as_str()).collect();
+            self.connection.wire.write(group[0].step, text.as_bytes()).await?;
+            self.unanswered = group.len();
+            for command in group {
+                if command.step == Step::Data && !self.around.has_recipient {
+                    return Ok(End::NoRecipientLeft);
+                }
+                let reply = self.connection.wire.reply(command.step).await?;
+                self.unanswered -= 1;
+                self.read_answer(command, reply)?;
+            }
+        }
+        self.send_body(outgoing).await.map(End::Taken)
+    }
+
+    fn read_answer(&mut self, command: &Command, reply: Reply) -> Result<(), Failure> {
+        match command.step {
+            Step::Data if reply.code == 354 => return Ok(()),
+            Step::Mail if reply.is_success() => return Ok(()),
+            Step::Rcpt if reply.is_success() => {
+                self.around.has_recipient = true;
+                self.counted += 1;
+                return Ok(());
+            }
+            Step::Rcpt => {}
+            step => return Err(Failure::refused(step, reply)),
+        }
+        let failure = Failure::refused(Step::Rcpt, reply);
+        let Ruling { mut verdict, evidence } = judge(&failure, self.around);
+        match evidence {
+            Evidence::Works => self.counted += u32::from(verdict.disposition != Disposition::Untried),
+            Evidence::Fault(symptom) if symptom.fault() == Fault::Setup => {
+                verdict.is_evidence = true;
+                self.lacks_login = Some(failure);
+            }
+            _ => return Err(failure),
+        }
+        self.verdicts[command.recipient] = Some(verdict);
+        Ok(())
+    }
+
+    /// Any failure here leaves without the dot, so the hop never takes half a message for whole.
+    async fn send_body(&mut self, outgoing: &Outgoing) -> Result<Reply, Failure> {
+        let wire = &mut self.connection.wire;
+        self.connection.is_usable = false;
+        let (mut content, mut stuffed) = (outgoing.content.clone(), Vec::new());
+        stuff_dots(&outgoing.header, &mut stuffed);
+        while let Some(lines) =
+            content.next().await.map_err(|error| Failure::at(Step::Data, Setback::reading(error)))?
+        {
+            stuff_dots(&lines, &mut stuffed);
+            if content.is_finished() {
+                stuffed.extend_from_slice(b".\r\n");
+            }
+            if let Err(failure) = wire.write(Step::Data, &stuffed).await {
+                // A server that refuses early and hangs up has left its reason behind.
+                return Err(match tokio::time::timeout(BRIEF, wire.reply(Step::Data)).await {
+                    Ok(Ok(reason)) if reason.code >= 400 => Failure::refused(Step::Data, reason),
+                    _ => failure,
+                });
+            }
+            stuffed.clear();
+        }
+        drop(stuffed);
+        let reply = wire.reply(Step::Dot).await?;
+        self.connection.is_usable = true;
+        self.connection.needs_reset = !reply.is_success();
+        accepted(Step::Dot, reply)
+    }
+
+    async fn conclude(mut self, mut end: Result<End, Failure>) -> Session {
+        if let Some(failure) = self.lacks_login.take().filter(|_| !self.around.has_recipient) {
+            self.connection.is_usable = false;
+            end = Err(failure);
+        }
+        let mut may_try_elsewhere = true;
+        let mut was_stale = false;
+        let (shared, evidence) = match end {
+            Ok(End::Taken(reply)) => (Verdict::new(Disposition::Delivered, Some(reply.to_string())), Evidence::Works),
+            Ok(End::NoRecipientLeft) => (Verdict::new(Disposition::Untried, None), Evidence::Works),
+            Err(failure) => {
+                let Ruling { verdict, evidence } = judge(&failure, self.around);
+                let is_refusal = matches!(failure.trouble, Trouble::Refused(_));
+                let will_hang_up = matches!(failure.trouble, Trouble::Refused(Reply { code: ..400 | 421, .. }));
+                self.connection.is_usable &= (is_refusal && !will_hang_up) || failure.trouble == Trouble::Impossible;
+                may_try_elsewhere = (is_refusal || failure.step != Step::Dot) && evidence != Evidence::Nothing;
+                was_stale = self.around.is_reused && failure.step == Step::Mail && evidence == Evidence::Nothing;
+                (Verdict { is_evidence: true, ..verdict }, evidence)
+            }
+        };
+        self.tidy().await;
+        self.connection.messages += 1;
+
+        let Connection { wire, features, .. } = &*self.connection;
+        let verdict = |own: Option<Verdict>| Verdict {
+            remote: Some(wire.patience.peer.clone()),
+            hop_reports: features.dsn,
+            ..own.unwrap_or_else(|| shared.clone())
+        };
+        let verdicts = self.verdicts.into_iter().map(verdict).collect();
+        let (error, rate_use) = (shared.reply.unwrap_or_default(), RateUse::Message { recipients: self.counted });
+        Session { attempt: Attempt { verdicts, evidence, error, rate_use, lease: None }, may_try_elsewhere, was_stale }
+    }
+
+    /// Reads what pipelining left unread, so that the connection can be used again.
+    async fn tidy(&mut self) {
+        let Connection { wire, is_usable, .. } = &mut *self.connection;
+        while *is_usable && self.unanswered > 0 {
+            let reply = tokio::time::timeout(BRIEF, wire.reply(Step::Data)).await;
+            *is_usable = matches!(reply, Ok(Ok(Reply { code, .. })) if code != 354 && code != 421);
+            self.unanswered -= 1;
+        }
+        *is_usable &= !wire.is_out_of_step();
+    }
+
+    /// Rejects what this hop cannot be given.
+    fn commands(
+        &mut self,
+        smtp: &Smtp,
+        envelope: &Envelope,
+        recipients: &[&Recipient],
+        content: &Outgoing,
+    ) -> Result<Vec<Command>, Failure> {
+        let (features, peer) = (&self.connection.features, &self.connection.wire.patience.peer);
+        let impossible = |text: String| Failure::new(Step::Mail, Trouble::Impossible, text);
+        let needs_utf8 =
+            |address: &Address| format!("5.6.7 {peer} does not offer SMTPUTF8, which the address {address} needs");
+        if let Some(limit) = features.size.filter(|limit| (1..content.size).contains(limit)) {
+            return Err(impossible(format!(
+                "5.3.4 the message has {} bytes, and {peer} takes at most {limit}",
+                content.size
+            )));
+        }
+
+        let sender = envelope.sender.as_ref().map(|own| smtp.rewrite_sender.as_ref().unwrap_or(own));
+        let mut addresses = recipients.iter().map(|recipient| &recipient.address).chain(sender);
+        // Asking for SMTPUTF8 without need would only narrow where the mail can go next.
+        let is_utf8 = features.has(Extension::SmtpUtfEight)
+            && (addresses.any(|address| address.to_ascii().is_none())
+                || (envelope.smtputf8 && !content.header.is_ascii()));
+        let sender = sender
+            .map(|sender| for_lettre(sender, is_utf8).ok_or_else(|| impossible(needs_utf8(sender))))
+            .transpose()?;
+
+        let line = Mail::new(sender, mail_parameters(envelope, features, content.size, is_utf8)).to_string();
+        let mut commands = vec![Command { step: Step::Mail, recipient: 0, line }];
+        for (index, recipient) in recipients.iter().enumerate() {
+            let Some(address) = for_lettre(&recipient.address, is_utf8) else {
+                self.verdicts[index] = Some(Verdict::new(Disposition::Rejected, Some(needs_utf8(&recipient.address))));
+                continue;
+            };
+            let line = Rcpt::new(address, rcpt_parameters(recipient, features, is_utf8)).to_string();
+            commands.push(Command { step: Step::Rcpt, recipient: index, line });
+        }
+        commands.push(Command { step: Step::Data, recipient: 0, line: Data.to_string() });
+        Ok(commands)
+    }
+}
+
+/// Our grammar has checked the address, and allows forms that lettre's does not.
+pub fn for_lettre(address: &Address, is_utf8: bool) -> Option<lettre::Address> {
+    let address = if is_utf8 { std::borrow::Cow::Borrowed(address) } else { address.to_ascii()? };
+    Some(lettre::Address::new_dangerous(address.local_part(), address.domain()))
+}
+
+fn mail_parameters(envelope: &Envelope, features: &Features, size: u64, is_utf8: bool) -> Vec<MailParameter> {
+    let dsn = |keyword: &str, value: Option<&str>| {
+        value
+            .filter(|_| features.dsn)
+            .map(|value| MailParameter::Other { keyword: keyword.into(), value: Some(value.into()) })
+    };
+    let parameters = [
+        features.size.and(usize::try_from(size).ok()).map(MailParameter::Size),
+        (envelope.eight_bit && features.has(Extension::EightBitMime))
+            .then_some(MailParameter::Body(MailBodyParameter::EightBitMime)),
+        is_utf8.then_some(MailParameter::SmtpUtfEight),
+        dsn("RET", envelope.ret.map(|ret| ret.as_str())),
+        dsn("ENVID", envelope.envid.as_deref()),
+    ];
+    parameters.into_iter().flatten().collect()
+}
+
+fn rcpt_parameters(recipient: &Recipient, features: &Features, is_utf8: bool) -> Vec<RcptParameter> {
+    let parameters = [
+        ("NOTIFY", recipient.notify.map(|notify| notify.to_string())),
+        ("ORCPT", recipient.orcpt.clone().filter(|orcpt| is_utf8 || orcpt.is_ascii())),
+    ];
+    let wanted = parameters.into_iter().filter(|(_, value)| features.dsn && value.is_some());
+    wanted.map(|(keyword, value)| RcptParameter::Other { keyword: keyword.into(), value }).collect()
+}
+
+/// Doubles a dot at the start of a line (RFC 5321 §4.5.2).
+fn stuff_dots(lines: &[u8], output: &mut Vec<u8>) {
+    static LINE_WITH_DOT: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\n."));
+    output.reserve(lines.len() + 16);
+    let mut copied = 0;
+    for dot in lines.starts_with(b".").then_some(0).into_iter().chain(LINE_WITH_DOT.find_iter(lines).map(|at| at + 1)) {
+        output.extend_from_slice(&lines[copied..=dot]);
+        copied = dot;
+    }
+    output.extend_from_slice(&lines[copied..]);
+}

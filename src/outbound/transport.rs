@@ -1,0 +1,39 @@
+//! The boundary between the scheduler and whatever carries the mail.
+
+use crate::repository::{Delivery, RateUse};
+use crate::retry::{Disposition, Evidence, Verdict};
+
+/// A simulation stands in for the network here.
+#[async_trait::async_trait]
+pub trait Transport: Send + Sync {
+    /// Makes one attempt, at as many of the destination's hosts as it takes.
+    async fn send(&self, delivery: &Delivery, receipts: &dyn Receipts) -> Attempt;
+}
+
+/// For a transport that has delivered to some recipients and is not done with the rest.
+#[async_trait::async_trait]
+pub trait Receipts: Send + Sync {
+    /// Returns once these are recorded, so that a crash does not repeat them. Each has the index of its recipient.
+    async fn delivered(&self, verdicts: Vec<(usize, Verdict)>);
+}
+
+pub struct Attempt {
+    /// One for each recipient of the delivery, those with a receipt too.
+    pub verdicts: Vec<Verdict>,
+    pub evidence: Evidence,
+    /// The words behind `evidence`.
+    pub error: String,
+    pub rate_use: RateUse,
+    /// Keeps the connection from other mail. Drop it once the result is recorded, so that a
+    /// crash repeats at most one message per connection.
+    pub lease: Option<Box<dyn Send + Sync>>,
+}
+
+impl Attempt {
+    /// The same verdict for all `recipients`, none of whom the hop was asked about.
+    pub fn uniform(recipients: usize, verdict: Verdict, evidence: Evidence) -> Self {
+        let error = verdict.reply.clone().unwrap_or_default();
+        let verdict = Verdict { is_evidence: verdict.disposition != Disposition::Delivered, ..verdict };
+        Self { verdicts: vec![verdict; recipients], evidence, error, rate_use: RateUse::Nothing, lease: None }
+    }
+}

@@ -1,0 +1,46 @@
+//! What can go wrong on the way out, whatever the transport.
+
+use std::fmt::Display;
+
+use crate::mail::Reply;
+use crate::repository;
+use crate::retry::Symptom;
+use crate::text::printable;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Trouble {
+    Refused(Reply),
+    TimedOut,
+    /// The connection or lookup failed, or the other side made no sense.
+    Broken,
+    /// A bad certificate, a refused token, or TLS or a login that we need and it lacks.
+    Misconfigured(Symptom),
+    /// No retry can help: the domain takes no mail, or the hop cannot take this message.
+    Impossible,
+    /// The relay is stopping or reloading.
+    Interrupted,
+    /// Our own repository failed.
+    Unreadable,
+    /// Something is wrong with this one message on our side.
+    Poisoned,
+}
+
+/// Trouble, with its words for the operator.
+#[derive(Clone, Debug)]
+pub struct Setback {
+    pub trouble: Trouble,
+    pub text: String,
+}
+
+impl Setback {
+    pub fn new(trouble: Trouble, text: impl Display) -> Self {
+        Self { trouble, text: printable(&text.to_string(), 1000) }
+    }
+
+    pub fn reading(error: repository::Error) -> Self {
+        match error {
+            repository::Error::Missing => Self::new(Trouble::Poisoned, error),
+            _ => Self::new(Trouble::Unreadable, format!("cannot read the message: {error}")),
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! A recipient's life, from acceptance to its end. No I/O.
+//!
+//! Every change of state is made here: [`transition`] takes a row and an input, and gives the new
+//! row and its events. The repository stores the row, and logs, metrics, history and reports are
+//! all made from the events.
+
+mod event;
+mod input;
+mod placement;
+mod progress;
+mod recipient;
+#[cfg(test)]
+mod tests;
+mod transition;
+
+pub use event::{AttemptRecord, Event, Fate, Notice, NoticeKind, Outcome};
+pub use input::{AttemptResult, Command, Context, Input};
+pub use placement::{may_send, place, placement_signature};
+pub use progress::{Deferral, Progress};
+pub use recipient::{Claim, DeadLetter, GiveUp, Hold, NodeId, QueuedRecipient, Row, Token, WaitCause};
+pub use transition::{Transition, transition};

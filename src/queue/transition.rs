@@ -1,0 +1,339 @@
+//! The one function that moves a recipient from state to state.
+
+use super::event::{AttemptRecord, Event, Fate, Notice, NoticeKind, Outcome};
+use super::input::{AttemptResult, Command, Context, Input};
+use super::placement::{is_misplaced, place, reroute};
+use super::progress::Deferral;
+use super::recipient::{DeadLetter, GiveUp, Hold, QueuedRecipient, Row};
+use crate::clock::earliest;
+use crate::config::{Ending, EndingKind};
+use crate::retry::{Destination, Disposition, Name, Policy, Verdict};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Transition {
+    /// `None` if the input does not apply to the row, which then stays as it is.
+    pub row: Option<Row>,
+    pub events: Vec<Event>,
+}
+
+pub fn transition(row: &Row, input: &Input, context: Context<'_>) -> Transition {
+    let mut step = Step { context, events: Vec::new() };
+    let mut new = match (row, input) {
+        (Row::Queued(row), Input::Result(result)) if row.claim.is_some_and(|claim| claim.token == result.token) => {
+            Some(step.apply_result(row.clone(), result))
+        }
+        (_, Input::Result(result)) => step.void(result),
+        (Row::Queued(row), Input::GiveBack { claim, destination_error }) if row.claim == Some(*claim) => {
+            Some(step.give_back(row.clone(), destination_error.as_deref()))
+        }
+        (Row::Queued(row), Input::Alarm { destination_error }) if row.is_waiting() => {
+            Some(step.expire_or_warn(row.clone(), destination_error.as_deref()))
+        }
+        (Row::Queued(row), Input::ProbeFailed { destination, probed_at, error }) if waits_at(row, destination) => {
+            let is_over = row.progress.gives_up_at.is_some_and(|at| at < *probed_at);
+            is_over.then(|| step.exhaust(row.clone(), error))
+        }
+        (Row::Queued(row), Input::Divert { from, error }) if waits_at(row, from) => {
+            Some(step.divert(row.clone(), error.as_deref()))
+        }
+        (Row::Queued(row), Input::Reconfigure) if row.claim.is_none() => {
+            let progress = reroute(row, context);
+            (progress != row.progress).then(|| Row::Queued(QueuedRecipient { progress, ..row.clone() }))
+        }
+        (Row::Queued(row), Input::Operator { command, .. }) => step.obey(row.clone(), *command),
+        (Row::Dead(letter), Input::Operator { command, processor }) => {
+            step.obey_for_dead(letter, *command, processor.as_ref())
+        }
+        _ => None,
+    };
+    if let Some(Row::Queued(changed)) = &mut new {
+        changed.version += 1;
+    }
+    Transition { row: new, events: step.events }
+}
+
+fn waits_at(row: &QueuedRecipient, destination: &Destination) -> bool {
+    row.is_waiting() && row.progress.destination == *destination
+}
+
+/// A transition in the making.
+struct Step<'a> {
+    context: Context<'a>,
+    events: Vec<Event>,
+}
+
+impl<'a> Step<'a> {
+    fn policy(&self, row: &QueuedRecipient) -> &'a Policy {
+        self.context.config.policy(&row.progress.policy)
+    }
+
+    fn apply_result(&mut self, mut row: QueuedRecipient, result: &AttemptResult) -> Row {
+        let verdict = &result.verdict;
+        row.claim = None;
+        for (host, earlier) in verdict.earlier.iter().enumerate() {
+            let attempt = self.record(result, host, earlier);
+            row.progress.note_error(&attempt.reply);
+            self.events.push(Event::PassedOn { attempt });
+        }
+        let attempt = self.record(result, verdict.earlier.len(), verdict);
+        match verdict.disposition {
+            Disposition::Delivered => self.deliver(&row, attempt, verdict.hop_reports),
+            Disposition::Rejected => {
+                row.progress.note_error(&attempt.reply);
+                row.progress.attempts += 1;
+                self.give_up(row, GiveUp::Rejected, Some(attempt))
+            }
+            Disposition::Deferred => {
+                row.progress.note_error(&attempt.reply);
+                let policy = self.policy(&row);
+                if row.progress.defer(policy, self.context.now, result.chance).is_none() {
+                    return self.give_up(row, GiveUp::Exhausted, Some(attempt));
+                }
+                let retrying = self.context.config.smtp_or_outbound(&policy.retry_processor);
+                row.progress.destination = retrying.destination_of(&row.recipient.address);
+                self.wait(row, result, Some(attempt))
+            }
+            Disposition::Untried if verdict.reply.is_some() => {
+                row.progress.note_error(&attempt.reply);
+                self.wait(row, result, Some(attempt))
+            }
+            Disposition::Untried => self.wait(row, result, None),
+        }
+    }
+
+    fn void(&mut self, result: &AttemptResult) -> Option<Row> {
+        let verdict = &result.verdict;
+        if verdict.reply.is_some() {
+            let attempt = self.record(result, verdict.earlier.len(), verdict);
+            self.events.push(Event::Void { attempt });
+        }
+        None
+    }
+
+    fn record(&self, result: &AttemptResult, host: usize, verdict: &Verdict) -> AttemptRecord {
+        AttemptRecord {
+            token: result.token,
+            host,
+            at: self.context.now,
+            processor: result.destination.processor.clone(),
+            remote: verdict.remote.clone(),
+            outcome: match verdict.disposition {
+                Disposition::Delivered => Outcome::Delivered,
+                Disposition::Deferred | Disposition::Untried => Outcome::Deferred,
+                Disposition::Rejected => Outcome::Failed,
+            },
+            reply: verdict.reply.clone().unwrap_or_default(),
+        }
+    }
+
+    fn deliver(&mut self, row: &QueuedRecipient, attempt: AttemptRecord, hop_reports: bool) -> Row {
+        if row.recipient.wants().success && !hop_reports {
+            let notice = notice(NoticeKind::Relayed, row, Some(&attempt));
+            self.tell_sender(notice);
+        }
+        let delay = self.context.now.since(self.context.message.received_at);
+        self.events.push(Event::Delivered { attempt, delay });
+        Row::Gone
+    }
+
+    /// Puts a recipient back in the queue after an attempt.
+    fn wait(&mut self, mut row: QueuedRecipient, result: &AttemptResult, attempt: Option<AttemptRecord>) -> Row {
+        if attempt.is_some() && row.progress.destination == result.destination {
+            row.progress.deferral = Some(result.deferral);
+        }
+        let not_before = result.verdict.not_before.map(|wait| self.context.now + wait);
+        if let Some(at) = not_before.filter(|at| *at > row.progress.due_at) {
+            let policy = self.policy(&row);
+            row.progress.make_due(at.max(row.progress.scheduled_at));
+            row.progress.follow(policy);
+        }
+        // The config may have been reloaded during the attempt.
+        if is_misplaced(&row, self.context) {
+            row.progress = reroute(&row, self.context);
+        }
+        if let Some(attempt) = attempt {
+            let (attempts, policy, next_at) = (row.progress.attempts, row.progress.policy.clone(), row.progress.due_at);
+            self.events.push(Event::Deferred { attempt, attempts, policy, next_at });
+        }
+        Row::Queued(row)
+    }
+
+    fn give_back(&mut self, mut row: QueuedRecipient, destination_error: Option<&str>) -> Row {
+        row.claim = None;
+        // A pass over the queue for a new config leaves out what is claimed.
+        if is_misplaced(&row, self.context) {
+            row.progress = reroute(&row, self.context);
+        }
+        if row.is_waiting() { self.expire_or_warn(row, destination_error) } else { Row::Queued(row) }
+    }
+
+    /// `destination_error` explains mail that only ever waited.
+    fn expire_or_warn(&mut self, mut row: QueuedRecipient, destination_error: Option<&str>) -> Row {
+        let policy = self.policy(&row);
+        let error = destination_error.map(str::to_owned).or_else(|| row.progress.last_error.clone());
+        row.progress.follow(policy);
+        if row.progress.is_expired(policy, self.context.now) {
+            row.progress.note_error(error.as_deref().unwrap_or("expired before it could be tried"));
+            return self.give_up(row, GiveUp::Expired, None);
+        }
+        if row.progress.warn_at.is_some_and(|at| at <= self.context.now) {
+            row.progress.is_warned = true;
+            row.progress.follow(policy);
+            if row.recipient.wants().delay {
+                let retry_until = earliest(row.progress.gives_up_at, row.progress.expires_at);
+                self.tell_sender(Notice { reply: error, retry_until, ..notice(NoticeKind::Delayed, &row, None) });
+            }
+        }
+        Row::Queued(row)
+    }
+
+    fn exhaust(&mut self, mut row: QueuedRecipient, error: &str) -> Row {
+        row.progress.note_error(error);
+        self.give_up(row, GiveUp::Exhausted, None)
+    }
+
+    fn divert(&mut self, mut row: QueuedRecipient, error: Option<&str>) -> Row {
+        let retrying = self.context.config.smtp_or_outbound(&self.policy(&row).retry_processor);
+        row.progress.destination = retrying.destination_of(&row.recipient.address);
+        if let Some(error) = error {
+            row.progress.note_error(error);
+        }
+        self.events.push(Event::Diverted { processor: retrying.name().clone() });
+        Row::Queued(row)
+    }
+
+    fn obey(&mut self, mut row: QueuedRecipient, command: Command) -> Option<Row> {
+        let (now, policy) = (self.context.now, self.policy(&row));
+        let new = match command {
+            Command::Retry if row.is_waiting() => {
+                row.progress.make_due(now);
+                row.progress.follow(policy);
+                Row::Queued(row)
+            }
+            Command::Hold if row.hold.is_none() => Row::Queued(QueuedRecipient { hold: Some(Hold::Operator), ..row }),
+            Command::Release => {
+                // What a processor held has no attempts or time left, so it starts afresh.
+                if let Hold::Processor(_) = row.hold.take()? {
+                    let destination = row.progress.destination.clone();
+                    row.progress.started_at = now;
+                    row.progress.start_over(policy, destination, now);
+                }
+                Row::Queued(row)
+            }
+            Command::Delete => Row::Gone,
+            // The sender of mail in flight would be told that it failed while it arrived.
+            Command::Fail if row.claim.is_none() => {
+                if row.progress.last_error.is_none() {
+                    row.progress.note_error("given up by the operator");
+                }
+                // Held mail that goes to a fallback is meant to be sent.
+                row.hold = None;
+                self.give_up(row, GiveUp::Operator, None)
+            }
+            Command::Retry | Command::Hold | Command::Fail | Command::Replay => return None,
+        };
+        self.events.insert(0, Event::Commanded(command));
+        Some(new)
+    }
+
+    fn obey_for_dead(&mut self, letter: &DeadLetter, command: Command, processor: Option<&Name>) -> Option<Row> {
+        let Context { config, message, now } = self.context;
+        let new = match command {
+            Command::Delete => Row::Gone,
+            Command::Replay => {
+                let address = &letter.recipient.address;
+                let mut progress = place(config, &message.envelope, address, now);
+                if let Some(smtp) = processor.map(|name| config.smtp_or_outbound(name)) {
+                    progress.start_over(&smtp.policy, smtp.destination_of(address), now);
+                }
+                progress.original_error = letter.original_error.clone();
+                Row::Queued(QueuedRecipient::new(letter.ordinal, letter.recipient.clone(), progress))
+            }
+            Command::Retry | Command::Hold | Command::Release | Command::Fail => return None,
+        };
+        self.events.push(Event::Commanded(command));
+        Some(new)
+    }
+
+    /// Hands a recipient to its error processor.
+    fn give_up(&mut self, mut row: QueuedRecipient, cause: GiveUp, mut attempt: Option<AttemptRecord>) -> Row {
+        let Context { config, message, now } = self.context;
+        let processor = self.error_processor(&row, cause);
+        let fallback = config.smtp.get(processor);
+        let ending = config.endings.get(processor).unwrap_or(&Ending::DEFAULT);
+        // A report about a report could loop (RFC 5321 §4.5.5). With nobody to tell, it is kept.
+        let is_untold = ending.bounce && message.envelope.sender.is_none();
+        let fate = match ending.kind {
+            _ if fallback.is_some() => Fate::Fallback,
+            EndingKind::Hold => Fate::Held,
+            EndingKind::Drop if !is_untold => Fate::Dropped,
+            EndingKind::Drop | EndingKind::DeadLetter => Fate::DeadLetter,
+        };
+        if fate != Fate::Fallback {
+            attempt = attempt.map(|attempt| AttemptRecord { outcome: Outcome::Failed, ..attempt });
+        }
+        let notice = Notice { cause: Some(cause), ..notice(NoticeKind::Failed, &row, attempt.as_ref()) };
+        self.events.push(Event::GivenUp {
+            attempt,
+            cause,
+            fate,
+            policy: row.progress.policy.clone(),
+            processor: processor.clone(),
+            attempts: row.progress.attempts,
+            original_error: row.progress.original_error.clone(),
+            last_error: row.progress.last_error.clone(),
+        });
+        if let Some(fallback) = fallback {
+            row.progress.start_over(&fallback.policy, fallback.destination_of(&row.recipient.address), now);
+            row.progress.deferral = Some(Deferral::Own);
+            return Row::Queued(row);
+        }
+        if ending.bounce && row.recipient.wants().failure {
+            self.tell_sender(notice);
+        }
+        match fate {
+            Fate::Held => Row::Queued(QueuedRecipient { hold: Some(Hold::Processor(processor.clone())), ..row }),
+            Fate::Dropped => Row::Gone,
+            Fate::DeadLetter | Fate::Fallback => Row::Dead(DeadLetter {
+                ordinal: row.ordinal,
+                recipient: row.recipient,
+                processor: processor.clone(),
+                source: row.progress.destination,
+                cause,
+                attempts: row.progress.attempts,
+                failed_at: now,
+                original_error: row.progress.original_error,
+                last_error: row.progress.last_error,
+            }),
+        }
+    }
+
+    fn error_processor(&self, row: &QueuedRecipient, cause: GiveUp) -> &'a Name {
+        let mut name = &self.policy(row).error_processor;
+        // Another relay cannot help mail that was refused or is too old. The config has no loop of fallbacks.
+        if matches!(cause, GiveUp::Rejected | GiveUp::Expired) {
+            while let Some(fallback) = self.context.config.smtp.get(name) {
+                name = &fallback.policy.error_processor;
+            }
+        }
+        name
+    }
+
+    fn tell_sender(&mut self, notice: Notice) {
+        if self.context.message.envelope.sender.is_some() {
+            self.events.push(Event::Notice(notice));
+        }
+    }
+}
+
+fn notice(kind: NoticeKind, row: &QueuedRecipient, attempt: Option<&AttemptRecord>) -> Notice {
+    Notice {
+        kind,
+        recipient: row.recipient.clone(),
+        cause: None,
+        attempts: row.progress.attempts,
+        remote: attempt.and_then(|attempt| attempt.remote.clone()),
+        reply: attempt.map(|attempt| attempt.reply.clone()).or_else(|| row.progress.last_error.clone()),
+        retry_until: None,
+    }
+}

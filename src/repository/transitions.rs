@@ -1,0 +1,328 @@
+//! Applying the queue's transitions. A row, its history and the reports that follow from it are
+//! stored together, and only over the row that they were computed from.
+
+use std::sync::Arc;
+
+use super::bodies::{self, Body};
+use super::error::{Error, Result};
+use super::intake::{self, NewMail};
+use super::rates::{self, RateUse};
+use super::rows::{self, Delivery, Key};
+use super::sql::{Sql, params};
+use super::writer::Urgency;
+use super::{Repository, destinations, history};
+use crate::clock::Timestamp;
+use crate::config::Config;
+use crate::mail::{Address, Message, QueueId};
+use crate::queue::{Command, Context, Event, Input, Notice, QueuedRecipient, Row, Transition, transition};
+use crate::retry::Health;
+
+/// What transitions go by.
+#[derive(Clone)]
+pub struct Terms {
+    pub config: Arc<Config>,
+    /// Writes the reports that give a sender these notices.
+    pub reports: fn(&Config, &Original<'_>, &[Notice], Timestamp) -> Vec<NewMail>,
+}
+
+/// The message that a report is about.
+pub struct Original<'a> {
+    pub message: &'a Message,
+    /// All of it if it has at most `MAX_WHOLE` bytes, and otherwise at least its header.
+    pub start: &'a [u8],
+}
+
+impl Original<'_> {
+    pub const MAX_WHOLE: u64 = 256 * 1024;
+}
+
+/// What became of claimed recipients.
+#[derive(Debug)]
+pub struct Results {
+    pub delivery: Delivery,
+    /// One for each of its recipients.
+    pub inputs: Vec<Input>,
+    pub at: Timestamp,
+    /// Of its destination, if the attempt changed that.
+    pub health: Option<Health>,
+    /// For a processor with a rate, once the claim is over.
+    pub rate_use: Option<RateUse>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Store {
+    Queue,
+    DeadLetters,
+}
+
+/// One input for any number of recipients, whatever state they turn out to be in.
+pub struct Revision {
+    pub store: Store,
+    /// In order.
+    pub keys: Vec<Key>,
+    pub input: Box<dyn Fn(&Row) -> Input + Send + Sync>,
+    /// The caller logs the events. If not, a relay is left to.
+    pub is_logged: bool,
+}
+
+/// What was stored.
+#[derive(Debug, Default)]
+pub struct Applied {
+    pub events: Vec<RecipientEvent>,
+    /// The changed and new rows that now wait.
+    pub waiting: Vec<QueuedRecipient>,
+    /// Each with the id of the message that it is about.
+    pub reports: Vec<(QueueId, Arc<Message>, Address)>,
+    pub changed: u64,
+    /// Of those changed, how many were being sent.
+    pub in_flight: u64,
+}
+
+#[derive(Debug)]
+pub struct RecipientEvent {
+    pub key: Key,
+    pub recipient: Address,
+    pub event: Event,
+}
+
+impl Repository {
+    /// Storing the same results twice does no harm: the second time they are void.
+    pub async fn record(&self, results: Arc<[Results]>, terms: &Terms) -> Result<Applied> {
+        // The rows are nearly always as they were claimed, so they are read only if they prove not to be.
+        match self.record_once(results.clone(), terms, Rows::AsClaimed).await {
+            Err(Error::Overtaken) => self.record_once(results, terms, Rows::ReadAgain).await,
+            recorded => recorded,
+        }
+    }
+
+    async fn record_once(&self, results: Arc<[Results]>, terms: &Terms, source: Rows) -> Result<Applied> {
+        let (terms, clock) = (terms.clone(), self.clock.clone());
+        self.writer
+            .grouped(Urgency::Riding, move |sql| {
+                let mut applied = Applied::default();
+                for results in results.iter() {
+                    record(sql, results, &terms, source, clock.now(), &mut applied)?;
+                }
+                Ok(applied)
+            })
+            .await
+    }
+
+    pub async fn revise(&self, revision: Revision, terms: &Terms) -> Result<Applied> {
+        let revision = Arc::new(revision);
+        let mut tries_left = 3;
+        loop {
+            let (revision, terms, clock) = (revision.clone(), terms.clone(), self.clock.clone());
+            match self.write(move |sql| revise(sql, &revision, &terms, clock.now())).await {
+                // PostgreSQL broke a deadlock at our cost.
+                Err(Error::Overtaken) if tries_left > 0 => tries_left -= 1,
+                Ok(applied) if applied.has_commands() => {
+                    self.note_change();
+                    return Ok(applied);
+                }
+                revised => return revised,
+            }
+        }
+    }
+
+    /// Counts what `revise` would change.
+    pub async fn preview(&self, revision: Revision, config: Arc<Config>) -> Result<Applied> {
+        let now = self.clock.now();
+        self.read(move |sql| {
+            let mut applied = Applied::default();
+            for keys in revision.keys.chunk_by(|a, b| a.id == b.id) {
+                let Some((message, _, rows)) = read_rows(sql, revision.store, keys, "")? else { continue };
+                let context = Context { config: &config, message: &message, now };
+                for row in &rows {
+                    applied.count(row, &transition(row, &(revision.input)(row), context));
+                }
+            }
+            Ok(applied)
+        })
+        .await
+    }
+}
+
+impl Applied {
+    fn count(&mut self, old: &Row, transition: &Transition) {
+        if transition.row.is_some() {
+            self.changed += 1;
+            self.in_flight += u64::from(matches!(old, Row::Queued(QueuedRecipient { claim: Some(_), .. })));
+        }
+    }
+
+    fn has_commands(&self) -> bool {
+        self.events.iter().any(|about| matches!(about.event, Event::Commanded(_)))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Rows {
+    AsClaimed,
+    ReadAgain,
+}
+
+const LOCK: &str = "/*pg FOR UPDATE */";
+
+fn record(
+    sql: &mut dyn Sql,
+    results: &Results,
+    terms: &Terms,
+    source: Rows,
+    now: Timestamp,
+    applied: &mut Applied,
+) -> Result<()> {
+    let Delivery { message, body, destination, recipients, .. } = &results.delivery;
+    if let Some(health) = &results.health {
+        destinations::write_health(sql, destination, health, now)?;
+    }
+    if let Some(rate_use) = results.rate_use {
+        rates::settle(sql, &results.delivery, rate_use, now)?;
+    }
+    let mut change = MessageChange::new(message, body, terms, results.at);
+    for (claimed, input) in recipients.iter().zip(&results.inputs) {
+        let row = match source {
+            Rows::AsClaimed => Some(claimed.clone()),
+            Rows::ReadAgain => {
+                let rest = format!("WHERE id = ?1 AND ordinal = ?2 {LOCK}");
+                rows::all_queued(sql, &rest, params![message.id, claimed.ordinal])?.pop().map(|(_, row)| row)
+            }
+        };
+        let row = row.map_or(Row::Gone, Row::Queued);
+        change.apply(sql, (claimed.ordinal, &claimed.recipient.address), &row, input, applied)?;
+    }
+    change.finish(sql, applied)
+}
+
+fn revise(sql: &mut dyn Sql, revision: &Revision, terms: &Terms, now: Timestamp) -> Result<Applied> {
+    let mut applied = Applied::default();
+    for keys in revision.keys.chunk_by(|a, b| a.id == b.id) {
+        let Some((message, body, rows)) = read_rows(sql, revision.store, keys, LOCK)? else { continue };
+        let mut change = MessageChange::new(&message, &body, terms, now);
+        for row in &rows {
+            let Some(recipient) = row.recipient() else { continue };
+            change.apply(sql, recipient, row, &(revision.input)(row), &mut applied)?;
+        }
+        change.finish(sql, &mut applied)?;
+    }
+    if applied.has_commands() {
+        history::log_commands(sql, &applied.events, revision.is_logged, now)?;
+        sql.announce()?;
+    }
+    Ok(applied)
+}
+
+/// One message, with those of its rows that `keys` name.
+fn read_rows(sql: &mut dyn Sql, store: Store, keys: &[Key], lock: &str) -> Result<Option<(Message, Body, Vec<Row>)>> {
+    let (Some(first), Some(last)) = (keys.first(), keys.last()) else { return Ok(None) };
+    let rest = format!("WHERE id = ?1 AND ordinal BETWEEN ?2 AND ?3 ORDER BY ordinal {lock}");
+    let range = params![first.id, first.ordinal, last.ordinal];
+    let mut found: Vec<Row> = match store {
+        Store::Queue => rows::all_queued(sql, &rest, range)?.into_iter().map(|(_, row)| Row::Queued(row)).collect(),
+        Store::DeadLetters => {
+            let query = format!("SELECT {} FROM spool_dead x {rest}", rows::DEAD);
+            sql.all(&query, range, |row| rows::dead(row).map(Row::Dead))?
+        }
+    };
+    let is_named = |ordinal: u32| keys.binary_search_by_key(&ordinal, |key| key.ordinal).is_ok();
+    found.retain(|row| row.recipient().is_some_and(|(ordinal, _)| is_named(ordinal)));
+    Ok(rows::read_message(sql, &first.id)?.map(|(message, body)| (message, body, found)))
+}
+
+/// The transitions of one message's recipients within one transaction.
+struct MessageChange<'a> {
+    context: Context<'a>,
+    body: &'a Body,
+    terms: &'a Terms,
+    notices: Vec<Notice>,
+    removed: u32,
+}
+
+impl<'a> MessageChange<'a> {
+    fn new(message: &'a Message, body: &'a Body, terms: &'a Terms, now: Timestamp) -> Self {
+        Self { context: Context { config: &terms.config, message, now }, body, terms, notices: Vec::new(), removed: 0 }
+    }
+
+    fn apply(
+        &mut self,
+        sql: &mut dyn Sql,
+        (ordinal, recipient): (u32, &Address),
+        old: &Row,
+        input: &Input,
+        applied: &mut Applied,
+    ) -> Result<()> {
+        let Context { message, now, .. } = self.context;
+        let transition = transition(old, input, self.context);
+        applied.count(old, &transition);
+        if let Some(new) = &transition.row {
+            replace(sql, &message.id, old, new)?;
+        }
+        let key = Key { id: message.id.clone(), ordinal };
+        for event in transition.events {
+            if let Some(attempt) = event.attempt() {
+                history::log_attempt(sql, message, ordinal, recipient, attempt)?;
+            }
+            // "Now" would mean nothing behind a running failure timer.
+            if let (Event::Commanded(Command::Retry), Row::Queued(row)) = (&event, old) {
+                destinations::end_pause(sql, &row.progress.destination, now)?;
+            }
+            match event {
+                Event::Notice(notice) => self.notices.push(notice),
+                event => applied.events.push(RecipientEvent { key: key.clone(), recipient: recipient.clone(), event }),
+            }
+        }
+        match transition.row {
+            Some(Row::Queued(row)) if row.is_waiting() => applied.waiting.push(row),
+            Some(Row::Gone) => self.removed += 1,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn finish(self, sql: &mut dyn Sql, applied: &mut Applied) -> Result<()> {
+        let message = self.context.message;
+        if !self.notices.is_empty() {
+            self.queue_reports(sql, applied)?;
+        }
+        if (1..message.recipients).contains(&self.removed) {
+            rows::lock_message(sql, &message.id)?;
+        }
+        if self.removed > 0 {
+            rows::delete_message_if_finished(sql, &message.id)?;
+        }
+        Ok(())
+    }
+
+    fn queue_reports(&self, sql: &mut dyn Sql, applied: &mut Applied) -> Result<()> {
+        let Context { config, message, now } = self.context;
+        let start = match bodies::read_start(sql, self.body, message.size, Original::MAX_WHOLE) {
+            // A body that cannot be read must not keep its sender from being told.
+            Err(Error::Missing) => Vec::new(),
+            read => read?,
+        };
+        for report in (self.terms.reports)(config, &Original { message, start: &start }, &self.notices, now) {
+            intake::insert(sql, &report)?;
+            for row in report.recipients {
+                applied.reports.push((message.id.clone(), report.message.clone(), row.recipient.address.clone()));
+                applied.waiting.extend(Some(row).filter(QueuedRecipient::is_waiting));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn replace(sql: &mut dyn Sql, id: &QueueId, old: &Row, new: &Row) -> Result<()> {
+    match old {
+        Row::Queued(old) => match new {
+            Row::Queued(new) => return rows::update_queued(sql, id, old, new),
+            Row::Dead(_) | Row::Gone => rows::delete_queued(sql, id, old)?,
+        },
+        Row::Dead(letter) => rows::delete_dead(sql, id, letter.ordinal)?,
+        Row::Gone => {}
+    }
+    match new {
+        Row::Queued(row) => rows::insert_queued(sql, id, row),
+        Row::Dead(letter) => rows::insert_dead(sql, id, letter),
+        Row::Gone => Ok(()),
+    }
+}

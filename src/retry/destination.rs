@@ -1,0 +1,19 @@
+//! What has a queue and a failure timer of its own.
+
+use std::sync::Arc;
+
+/// A processor's name or a domain; cheap to copy.
+pub type Name = Arc<str>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Destination {
+    pub processor: Name,
+    /// Empty for a gateway, so that changing the gateway rewrites no queued mail.
+    pub domain: Name,
+}
+
+impl Destination {
+    pub fn is_gateway(&self) -> bool {
+        self.domain.is_empty()
+    }
+}

@@ -1,0 +1,366 @@
+//! The scheduler's view of one destination. Its size does not depend on how much mail waits there.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::window::Window;
+use crate::clock::{Moment, Timestamp, earliest};
+use crate::config::Config;
+use crate::queue::Deferral;
+use crate::repository::{Delivery, DestinationState, Taken};
+use crate::retry::{Destination, Evidence, Fault, Health, Policy};
+
+/// The wall clock has jumped if it strays this far from the steady one.
+const JUMP: Duration = Duration::from_secs(60);
+/// Mail that has been due for this long is a backlog.
+const BEHIND: Duration = Duration::from_secs(1);
+/// New mail comes in bursts of one commit, so it needs room for several times what is read ahead.
+const BURST: usize = 4;
+
+/// What the config says of a destination.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Settings {
+    pub connections: usize,
+    /// Then only the repository may decide when mail goes, so none is claimed ahead.
+    pub has_rate: bool,
+    /// Its retries belong to another processor.
+    pub diverts: bool,
+}
+
+impl Settings {
+    pub fn of(config: &Config, destination: &Destination) -> Self {
+        let smtp = config.smtp_or_outbound(&destination.processor);
+        Self {
+            connections: smtp.connections,
+            has_rate: !smtp.rates.is_empty(),
+            diverts: smtp.policy.retry_processor != *smtp.name(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Want {
+    Nothing,
+    WakeAt(Timestamp),
+    Take(usize),
+    Send,
+    Divert,
+}
+
+/// The use of one thread by one destination.
+#[derive(Clone, Debug)]
+pub struct Turn {
+    pub destination: Destination,
+    /// As it was when the turn began.
+    pub health: Health,
+    pub started: Moment,
+}
+
+impl Turn {
+    pub fn is_probe(&self) -> bool {
+        self.health.timer.is_some()
+    }
+}
+
+/// What an attempt found out about its destination.
+pub struct Observation<'a> {
+    pub evidence: Evidence,
+    pub error: &'a str,
+    pub policy: &'a Policy,
+    /// The wait that a deferral gives its mail.
+    pub delay: Duration,
+}
+
+/// What follows from an observation.
+#[derive(Debug)]
+pub struct Judgement {
+    /// If it changed.
+    pub health: Option<Health>,
+    pub deferral: Deferral,
+    /// If waiting mail is to be checked for the end of its schedule: how long this process has
+    /// seen the destination fail.
+    pub sweep: Option<Duration>,
+}
+
+impl Judgement {
+    fn blaming(deferral: Deferral) -> Self {
+        Self { health: None, deferral, sweep: None }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Source {
+    #[default]
+    Repository,
+    Client,
+}
+
+#[derive(Default)]
+pub struct DestinationQueue {
+    settings: Settings,
+    health: Health,
+    is_paused: bool,
+    window: Window,
+    /// No mail in the repository is due before this.
+    due: Option<Timestamp>,
+    not_before: Option<Timestamp>,
+    /// Claimed mail, straight from a client or out of the repository. The two take turns.
+    fresh: VecDeque<Delivery>,
+    backlog: VecDeque<Delivery>,
+    last_source: Source,
+    /// Fresh mail that is being committed.
+    promised: usize,
+    sending: usize,
+    /// Its mail in the repository is being claimed or diverted.
+    is_taking: bool,
+    is_probing: bool,
+    is_sweeping: bool,
+    may_have_mail_to_divert: bool,
+    strikes: Option<(Fault, u32)>,
+    failing_since: Option<Moment>,
+}
+
+impl DestinationQueue {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
+    }
+
+    pub fn health(&self) -> &Health {
+        &self.health
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.health.timer.is_some()
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.sending > 0
+    }
+
+    /// How many deliveries it holds in memory, or soon will.
+    pub fn claimed_ahead(&self) -> usize {
+        self.fresh.len() + self.backlog.len() + self.promised
+    }
+
+    /// Whether it has no mail, no work under way and no recent fault.
+    pub fn may_be_forgotten(&self, now: Timestamp) -> bool {
+        let is_at_work = self.claimed_ahead() + self.sending > 0 || self.is_taking || self.is_sweeping;
+        let last_failure = self.health.timer.as_ref().map(|timer| timer.next_probe_at);
+        let has_failed_lately = last_failure.is_some_and(|at| now.since(at) < Duration::from_hours(24));
+        !is_at_work && !has_failed_lately && !self.is_paused && self.due.is_none()
+    }
+
+    fn free_connections(&self) -> usize {
+        if self.is_failing() {
+            usize::from(!self.is_probing && self.sending < self.settings.connections)
+        } else {
+            self.window.size(self.settings.connections).saturating_sub(self.sending)
+        }
+    }
+
+    /// How much mail to claim before a connection is free for it.
+    fn read_ahead(&self) -> usize {
+        if self.settings.has_rate { 0 } else { self.window.read_ahead(self.settings.connections) }
+    }
+
+    pub fn want(&self, now: Timestamp) -> Want {
+        let paused_until = self.health.paused_until(now);
+        if self.is_paused {
+            return Want::Nothing;
+        }
+        let is_blocked = paused_until.is_some() || self.is_probing;
+        if self.settings.diverts && is_blocked && self.may_have_mail_to_divert && !self.is_taking {
+            return Want::Divert;
+        }
+        let unfilled = self.free_connections().saturating_sub(self.fresh.len());
+        let wanted = (unfilled + self.read_ahead()).saturating_sub(self.backlog.len());
+        // Waiting until half is gone makes for fewer, larger claims.
+        let is_low = self.backlog.len() <= self.read_ahead() / 2;
+        let may_take = wanted > 0 && is_low && !self.is_taking;
+        let take_at = self.due.filter(|_| may_take).and(self.due.max(paused_until).max(self.not_before));
+        let has_claimed = !self.fresh.is_empty() || !self.backlog.is_empty();
+        match take_at {
+            Some(at) if at <= now => Want::Take(wanted),
+            _ if has_claimed && self.free_connections() > 0 && paused_until.is_none() => Want::Send,
+            Some(at) => Want::WakeAt(at),
+            None => Want::Nothing,
+        }
+    }
+
+    pub fn reconfigure(&mut self, settings: Settings) {
+        self.settings = settings;
+        self.not_before = None;
+        self.may_have_mail_to_divert = true;
+    }
+
+    /// Takes in what the repository says of it.
+    pub fn catch_up(&mut self, stored: DestinationState) {
+        self.is_paused = stored.is_paused;
+        self.adopt(stored.health);
+        if let Some(due) = stored.next_due {
+            self.note_due(due);
+        }
+    }
+
+    pub fn note_due(&mut self, due: Timestamp) {
+        self.due = earliest(self.due, Some(due));
+        self.may_have_mail_to_divert = true;
+    }
+
+    /// Whether new mail may skip the repository's queue, and so any backlog in it. If so, `arrive` must follow.
+    pub fn admit(&mut self, now: Timestamp) -> bool {
+        // Behind a backlog, new mail has a little room even while every connection is in use.
+        let is_behind = self.due.is_some_and(|due| now.since(due) > BEHIND);
+        let waiting_room = BURST * self.read_ahead().max(usize::from(is_behind));
+        let has_room = self.fresh.len() + self.promised < self.free_connections() + waiting_room;
+        let is_admitted = has_room && !self.is_paused && !self.is_failing() && !self.settings.has_rate;
+        self.promised += usize::from(is_admitted);
+        is_admitted
+    }
+
+    /// `None` if the admitted mail could not be stored. Gives back mail that may not be sent after all.
+    pub fn arrive(&mut self, delivery: Option<Delivery>) -> Option<Delivery> {
+        self.promised -= 1;
+        if self.is_failing() || self.is_paused {
+            return delivery;
+        }
+        self.fresh.extend(delivery);
+        None
+    }
+
+    pub fn start_claim(&mut self) {
+        self.is_taking = true;
+        self.due = None;
+    }
+
+    /// Gives back mail that may not be sent after all.
+    pub fn finish_claim(&mut self, turn: &Turn, taken: Taken) -> Vec<Delivery> {
+        self.is_taking = false;
+        self.due = earliest(self.due, taken.next_due);
+        self.not_before = taken.not_before;
+        self.adopt(taken.health);
+        self.backlog.extend(taken.deliveries);
+        let has_failed_since = self.is_failing() && self.health.version != turn.health.version;
+        if has_failed_since || self.is_paused { self.give_back() } else { Vec::new() }
+    }
+
+    pub fn give_back(&mut self) -> Vec<Delivery> {
+        self.fresh.drain(..).chain(self.backlog.drain(..)).collect()
+    }
+
+    pub fn start_send(&mut self) -> Option<Delivery> {
+        let is_clients_turn = self.last_source == Source::Repository || self.backlog.is_empty();
+        let delivery = if is_clients_turn && !self.fresh.is_empty() {
+            self.last_source = Source::Client;
+            self.fresh.pop_front()
+        } else {
+            self.last_source = Source::Repository;
+            self.backlog.pop_front()
+        }?;
+        self.sending += 1;
+        self.is_probing |= self.is_failing();
+        Some(delivery)
+    }
+
+    pub fn finish_send(&mut self, turn: &Turn) {
+        self.sending -= 1;
+        if turn.is_probe() {
+            self.is_probing = false;
+        }
+    }
+
+    pub fn start_diverting(&mut self) {
+        self.is_taking = true;
+        self.may_have_mail_to_divert = false;
+    }
+
+    pub fn finish_diverting(&mut self) {
+        self.is_taking = false;
+    }
+
+    pub fn finish_sweep(&mut self) {
+        self.is_sweeping = false;
+    }
+
+    pub fn observe(&mut self, turn: &Turn, seen: &Observation<'_>, now: Moment) -> Judgement {
+        let is_current = turn.health.timer == self.health.timer;
+        let symptom = match seen.evidence {
+            Evidence::Nothing => return Judgement::blaming(Deferral::Own),
+            Evidence::Works => return self.worked(now.steady - turn.started.steady, now.wall),
+            Evidence::Crowded(open) => {
+                self.window.shrink_to(open, now.wall);
+                // A probe has no connection to give up, and must not be repeated in a tight loop.
+                self.not_before = self.is_failing().then(|| now.wall + Duration::from_secs(1));
+                return Judgement::blaming(Deferral::Own);
+            }
+            // It began before the pause, so it tells nothing new.
+            Evidence::Strike(..) | Evidence::Fault(_) if !is_current => {
+                return Judgement::blaming(Deferral::Destination);
+            }
+            Evidence::Strike(symptom, needed) => {
+                let fault = symptom.fault();
+                let count = 1 + self.strikes.filter(|(kind, _)| *kind == fault).map_or(0, |(_, count)| count);
+                self.strikes = Some((fault, count));
+                let is_known = self.health.timer.as_ref().is_some_and(|timer| timer.symptom.fault() == fault);
+                if count < needed && !is_known {
+                    return Judgement::blaming(if fault == Fault::Network {
+                        Deferral::Destination
+                    } else {
+                        Deferral::Own
+                    });
+                }
+                symptom
+            }
+            Evidence::Fault(symptom) => symptom,
+        };
+        let cut_to = seen.policy.schedule.is_written.then_some(seen.delay);
+        self.health.fail(symptom, seen.error, seen.policy.timer(symptom.fault()), cut_to, now.wall);
+        self.start_slowly();
+        let sweep = self.start_sweep(now);
+        Judgement { health: Some(self.health.clone()), deferral: Deferral::Destination, sweep }
+    }
+
+    fn worked(&mut self, took: Duration, now: Timestamp) -> Judgement {
+        let has_recovered = self.is_failing();
+        if has_recovered {
+            self.health.recover(now);
+            self.start_slowly();
+        }
+        self.strikes = None;
+        self.window.grow(self.settings.connections, took, now);
+        Judgement { health: has_recovered.then(|| self.health.clone()), ..Judgement::blaming(Deferral::Own) }
+    }
+
+    /// Takes over what the repository says, if that is newer.
+    fn adopt(&mut self, health: Health) {
+        if health.version > self.health.version {
+            self.health = health;
+            self.start_slowly();
+        }
+    }
+
+    fn start_slowly(&mut self) {
+        self.window.reset();
+        self.may_have_mail_to_divert = true;
+        if !self.is_failing() {
+            self.strikes = None;
+            self.failing_since = None;
+        }
+    }
+
+    /// Gives how long the destination has been seen to fail, unless a sweep is under way.
+    fn start_sweep(&mut self, now: Moment) -> Option<Duration> {
+        // After a jump of the clock, the deadlines prove nothing until it has been watched anew.
+        let is_steady = |since: &Moment| now.wall.since(since.wall).abs_diff(now.steady - since.steady) < JUMP;
+        let since = self.failing_since.filter(is_steady).unwrap_or(now);
+        self.failing_since = Some(since);
+        if self.is_sweeping {
+            return None;
+        }
+        self.is_sweeping = true;
+        Some(now.steady - since.steady)
+    }
+}

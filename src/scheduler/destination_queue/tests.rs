@@ -1,0 +1,80 @@
+use super::*;
+use crate::retry::Symptom;
+use crate::scheduler::dispatcher::tests::{at, delivery, domain};
+
+fn queue() -> DestinationQueue {
+    DestinationQueue::new(Settings { connections: 4, ..Settings::default() })
+}
+
+fn turn(queue: &DestinationQueue, now: Moment) -> Turn {
+    Turn { destination: domain("a"), health: queue.health().clone(), started: now }
+}
+
+fn observe(queue: &mut DestinationQueue, turn: &Turn, evidence: Evidence, now: Moment) -> Judgement {
+    let config = Config::from_text("").unwrap();
+    let seen = Observation { evidence, error: "said", policy: &config.outbound.policy, delay: Duration::MAX };
+    queue.observe(turn, &seen, now)
+}
+
+#[test]
+fn connections_grow_with_each_success_and_shrink_when_the_host_is_crowded() {
+    let mut queue = queue();
+    let turn = turn(&queue, at(0));
+    let mut after = |evidence: Evidence, now: Moment| {
+        observe(&mut queue, &turn, evidence, now);
+        queue.free_connections()
+    };
+
+    assert_eq!([0; 5].map(|_| after(Evidence::Works, at(0))), [2, 3, 4, 4, 4]);
+    assert_eq!([after(Evidence::Crowded(2), at(0)), after(Evidence::Works, at(29))], [2, 2]);
+    assert_eq!(after(Evidence::Works, at(30)), 3);
+}
+
+#[test]
+fn a_failure_that_began_before_the_pause_does_not_lengthen_it() {
+    let mut queue = queue();
+    let (early, down) = (turn(&queue, at(0)), Evidence::Fault(Symptom::Unreachable));
+    queue.note_due(at(0).wall);
+
+    assert!(observe(&mut queue, &early, down, at(0)).health.is_some());
+    let late = observe(&mut queue, &early, down, at(5));
+
+    assert_eq!((late.health, late.deferral), (None, Deferral::Destination));
+    assert_eq!(queue.want(at(5).wall), Want::WakeAt(at(10).wall));
+    assert_eq!(queue.want(at(10).wall), Want::Take(1));
+    assert!(!queue.admit(at(10).wall));
+}
+
+#[test]
+fn fresh_mail_and_the_backlog_take_turns() {
+    let mut queue = queue();
+    let turn = turn(&queue, at(0));
+    observe(&mut queue, &turn, Evidence::Works, at(0));
+    queue.start_claim();
+    queue.finish_claim(&turn, Taken { deliveries: vec![delivery(&domain("old")); 3], ..Taken::default() });
+    for _ in 0..2 {
+        assert!(queue.admit(at(0).wall));
+        queue.arrive(Some(delivery(&domain("new"))));
+    }
+
+    let order: Vec<_> = std::iter::from_fn(|| queue.start_send()).map(|next| next.destination.domain).collect();
+
+    assert_eq!(order.join(" "), "new old new old old");
+}
+
+#[test]
+fn mail_that_was_claimed_before_a_pause_is_given_back() {
+    let mut queue = queue();
+    let turn = turn(&queue, at(0));
+    assert!(queue.admit(at(0).wall));
+    queue.start_claim();
+
+    queue.catch_up(DestinationState { is_paused: true, ..DestinationState::default() });
+
+    assert!(queue.arrive(Some(delivery(&domain("a")))).is_some());
+    assert_eq!(
+        queue.finish_claim(&turn, Taken { deliveries: vec![delivery(&domain("a"))], ..Taken::default() }).len(),
+        1
+    );
+    assert_eq!((queue.want(at(0).wall), queue.claimed_ahead()), (Want::Nothing, 0));
+}

@@ -1,0 +1,125 @@
+//! What happens to waiting mail without an attempt. Each task works in short batches.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Scheduler;
+use super::destination_queue::Turn;
+use crate::config::Config;
+use crate::mail::QueueId;
+use crate::queue::{Input, Row, placement_signature};
+use crate::repository::{self, Pick, Revision, Store};
+use crate::retry::Destination;
+use crate::spool;
+
+/// The setting that names the config by which the whole queue is placed.
+const PLACED_BY: &str = "placement";
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+impl Scheduler {
+    /// Also behind a failure timer or a pause.
+    pub(super) async fn expire_and_warn(self: Arc<Self>, config: Arc<Config>) {
+        let scheduler = self.clone();
+        let alarm = move |row: &Row| Input::Alarm {
+            destination_error: match row {
+                Row::Queued(row) => scheduler.error_of(&row.progress.destination),
+                Row::Dead(_) | Row::Gone => None,
+            },
+        };
+        let next = match self.revise(&config, Pick::Alarms, alarm).await {
+            Ok(_) => self.repository.next_alarm().await,
+            Err(error) => Err(error),
+        };
+        let next = next.unwrap_or_else(|error| {
+            tracing::error!(%error, "cannot look for expired mail");
+            Some(self.clock.now() + AFTER_FAILURE)
+        });
+        self.update(|dispatcher, _| dispatcher.expired_and_warned(next));
+    }
+
+    /// After a failed probe, gives up on waiting mail whose schedule would have run out by now.
+    pub(super) async fn sweep(self: Arc<Self>, probe: Turn, watched: Duration) {
+        // Until the queue is placed by the config in force, its deadlines may be those of a shorter schedule.
+        drop(self.rerouting.lock().await);
+        let (config, destination, probed_at) = (self.config(), &probe.destination, probe.started.wall);
+        for policy in config.smtp.values().map(|smtp| &smtp.policy).filter(|policy| watched >= policy.patience()) {
+            let pick =
+                Pick::GivenUp { destination: destination.clone(), policy: policy.name.clone(), before: probed_at };
+            while let Some(error) = self.error_of(destination) {
+                let input = Input::ProbeFailed { destination: destination.clone(), probed_at, error };
+                // After an error, the next failed probe sweeps again.
+                if !matches!(self.revise(&config, pick.clone(), move |_| input.clone()).await, Ok(Some(_))) {
+                    break;
+                }
+            }
+        }
+        self.update(|dispatcher, now| dispatcher.swept(destination, now));
+    }
+
+    /// Moves mail that meets a running failure timer to its retry processor, uncharged.
+    pub(super) async fn divert(self: Arc<Self>, config: Arc<Config>, from: Destination) {
+        let input = Input::Divert { from: from.clone(), error: self.error_of(&from) };
+        let moved = self.revise(&config, Pick::Due(from.clone()), move |_| input.clone()).await;
+        if moved.is_err() {
+            tokio::time::sleep(AFTER_FAILURE).await;
+        }
+        let may_have_more = !matches!(moved, Ok(None));
+        self.update(|dispatcher, now| {
+            dispatcher.diverted(&from, now);
+            if may_have_more {
+                dispatcher.note_due(&from, now.wall, now);
+            }
+        });
+    }
+
+    /// Applies changed routes and schedules to the mail that is already queued.
+    pub(super) async fn reroute(self: Arc<Self>) {
+        let _one_at_a_time = self.rerouting.lock().await;
+        while let Err(error) = self.try_reroute(&self.config()).await {
+            tracing::error!(%error, "cannot apply the config to queued mail");
+            if self.stopping.run_until_cancelled(tokio::time::sleep(5 * AFTER_FAILURE)).await.is_none() {
+                break;
+            }
+        }
+    }
+
+    async fn try_reroute(self: &Arc<Self>, config: &Arc<Config>) -> repository::Result<()> {
+        let signature = placement_signature(config);
+        match self.repository.setting(PLACED_BY).await? {
+            Some(placed_by) if placed_by == signature => return Ok(()),
+            Some(_) => tracing::info!("applying changed routes and schedules to queued mail"),
+            None => {}
+        }
+        // If this pass is cut short, the queue is placed by no one config.
+        self.repository.set(PLACED_BY, String::new()).await?;
+        let mut after = QueueId::stored("");
+        while let Some(last) = self.revise(config, Pick::After(after), |_| Input::Reconfigure).await? {
+            after = last;
+        }
+        if self.stopping.is_cancelled() { Ok(()) } else { self.repository.set(PLACED_BY, signature).await }
+    }
+
+    pub(super) fn error_of(&self, destination: &Destination) -> Option<String> {
+        self.state.lock().dispatcher.error_of(destination)
+    }
+
+    /// Gives one batch its input. Gives its last message, or `None` if there is no more to do.
+    async fn revise(
+        self: &Arc<Self>,
+        config: &Arc<Config>,
+        pick: Pick,
+        input: impl Fn(&Row) -> Input + Send + Sync + 'static,
+    ) -> repository::Result<Option<QueueId>> {
+        if self.stopping.is_cancelled() {
+            return Ok(None);
+        }
+        let keys = self.repository.find(pick).await?;
+        let Some(last) = keys.last().map(|key| key.id.clone()) else { return Ok(None) };
+        let revision = Revision { store: Store::Queue, keys, input: Box::new(input), is_logged: true };
+        let revised = self.repository.revise(revision, &spool::terms(config.clone())).await;
+        // A commit whose answer was lost may have queued mail.
+        let applied = revised.inspect_err(|_| self.repository.note_change())?;
+        self.note(&applied, config);
+        Ok(Some(last))
+    }
+}

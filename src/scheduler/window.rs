@@ -1,0 +1,52 @@
+//! How many connections a destination gets: one at first, and one more with each success.
+
+use std::time::Duration;
+
+use crate::clock::Timestamp;
+
+/// A destination that takes mail faster than this is worth claiming mail ahead for.
+const QUICK: Duration = Duration::from_millis(250);
+/// How long to stay at the number of connections that a crowded destination took.
+const CROWDED: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Window {
+    beyond_first: usize,
+    crowded_until: Option<Timestamp>,
+    /// How long the last success took.
+    pace: Option<Duration>,
+}
+
+impl Window {
+    pub fn size(&self, most: usize) -> usize {
+        (1 + self.beyond_first).min(most)
+    }
+
+    /// How much mail is worth claiming before a connection is free for it.
+    pub fn read_ahead(&self, most: usize) -> usize {
+        match self.pace {
+            // A claim takes about as long as two sends.
+            Some(pace) if pace < QUICK => 2 * self.size(most),
+            Some(_) => 1,
+            None => 0,
+        }
+    }
+
+    pub fn grow(&mut self, most: usize, took: Duration, now: Timestamp) {
+        self.pace = Some(took);
+        if self.crowded_until.is_none_or(|until| until <= now) {
+            self.beyond_first = self.size(most);
+        }
+    }
+
+    /// The destination has turned a connection away while `open` others work.
+    pub fn shrink_to(&mut self, open: usize, now: Timestamp) {
+        self.beyond_first = open.min(self.beyond_first).saturating_sub(1);
+        self.crowded_until = Some(now + CROWDED);
+    }
+
+    pub fn reset(&mut self) {
+        self.beyond_first = 0;
+        self.pace = None;
+    }
+}

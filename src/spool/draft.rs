@@ -1,0 +1,128 @@
+//! A message on its way in: its limits, its repairs and its place in the queue. No I/O.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::origin::Origin;
+use crate::clock::Timestamp;
+use crate::config::Config;
+use crate::mail::header::{self, Summary};
+use crate::mail::{Envelope, LineMender, Message, QueueId, Recipient};
+use crate::queue::{QueuedRecipient, place};
+use crate::repository::{NewMail, Upload};
+
+const MAX_HEADER: usize = 256 * 1024;
+/// RFC 5321 §6.3.
+const MAX_HOPS: usize = 100;
+/// Blind copies must stay blind, and the other two are for the last server to write.
+const MUST_NOT_TRAVEL: [&str; 4] = ["Bcc", "Resent-Bcc", "Return-Path", "Content-Length"];
+
+/// Why a message is not taken. Each reads as an SMTP reply.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("552 5.3.4 The message is larger than this relay accepts")]
+    TooLarge,
+    #[error("552 5.3.4 The header is larger than 256 KiB")]
+    HeaderTooLarge,
+    #[error("554 5.4.6 Too many Received headers; this mail is in a loop")]
+    Loop,
+    #[error("452 4.3.1 The relay is short of disk space; try again later")]
+    DiskFull,
+    #[error("451 4.3.0 The relay cannot store mail just now; try again later")]
+    CannotStore,
+}
+
+pub struct Draft {
+    id: QueueId,
+    origin: Origin,
+    envelope: Envelope,
+    recipients: Vec<Recipient>,
+    mender: LineMender,
+    /// `None` until the header has been read.
+    summary: Option<Summary>,
+    /// Of what has been taken out to be stored.
+    size: u64,
+}
+
+impl Draft {
+    pub fn begin(id: QueueId, origin: Origin, envelope: Envelope, recipients: Vec<Recipient>) -> Self {
+        Self { id, origin, envelope, recipients, mender: LineMender::default(), summary: None, size: 0 }
+    }
+
+    pub fn write(&mut self, text: &[u8]) {
+        self.mender.push(text);
+    }
+
+    /// The lines so far, once they are enough to be worth storing.
+    pub(super) fn take_piece(&mut self, config: &Config, now: Timestamp) -> Result<Option<Bytes>, Refusal> {
+        if self.mender.ready() < Upload::PIECE.max(MAX_HEADER) {
+            return Ok(None);
+        }
+        let lines = self.mender.take();
+        self.prepare(lines, config, now).map(Some)
+    }
+
+    /// `upload` has the pieces that were taken.
+    pub fn finish(mut self, upload: Upload, config: &Config, now: Timestamp) -> Result<NewMail, Refusal> {
+        let lines = self.mender.finish();
+        let last_lines = self.prepare(lines, config, now)?;
+        let Self { id, envelope, recipients, summary, size, .. } = self;
+        let queue = |(ordinal, recipient): (u32, Recipient)| {
+            let progress = place(config, &envelope, &recipient.address, now);
+            QueuedRecipient::new(ordinal, recipient, progress)
+        };
+        let recipients: Vec<QueuedRecipient> = (0..).zip(recipients).map(queue).collect();
+        let Summary { subject, message_id, .. } = summary.unwrap_or_default();
+        let count = recipients.len() as u32;
+        let message = Message { id, envelope, subject, message_id, size, recipients: count, received_at: now };
+        Ok(NewMail { message: Arc::new(message), recipients, upload, last_lines })
+    }
+
+    fn prepare(&mut self, mut lines: Vec<u8>, config: &Config, now: Timestamp) -> Result<Bytes, Refusal> {
+        if self.summary.is_none() {
+            lines = self.mend_header(lines, config, now)?;
+        }
+        self.size += lines.len() as u64;
+        self.envelope.eight_bit = self.envelope.eight_bit || !lines.is_ascii();
+        Ok(lines.into())
+    }
+
+    fn mend_header(&mut self, mut lines: Vec<u8>, config: &Config, now: Timestamp) -> Result<Vec<u8>, Refusal> {
+        header::mend_start(&mut lines);
+        let mut summary = header::summarize(&lines);
+        if summary.length >= MAX_HEADER {
+            return Err(Refusal::HeaderTooLarge);
+        }
+        if summary.hops >= MAX_HOPS {
+            return Err(Refusal::Loop);
+        }
+        let (id, hostname, date) = (&self.id, &config.hostname, now.rfc5322());
+        let mut fields = self.origin.received_field(&self.envelope, hostname, id, &date);
+        // Gmail and others refuse mail that lacks these two.
+        if !summary.has_message_id {
+            let message_id = format!("{id}@{hostname}");
+            fields += &format!("Message-ID: <{message_id}>\r\n");
+            summary.message_id = Some(message_id);
+        }
+        if !summary.has_date {
+            fields += &format!("Date: {date}\r\n");
+        }
+        // Text with no header of its own must not run on from ours.
+        if summary.length == 0 && !lines.starts_with(b"\r\n") {
+            fields += "\r\n";
+        }
+        self.summary = Some(summary);
+        Ok([fields.as_bytes(), &header::edit(&lines, &MUST_NOT_TRAVEL, b"")].concat())
+    }
+}
+
+/// A short message, placed by `config` and ready to be stored.
+#[cfg(test)]
+pub fn example_mail(config: &Config, envelope: Envelope, to: &[&str], text: &str, now: Timestamp) -> NewMail {
+    let recipient = |to: &&str| Recipient::plain(crate::mail::Address::parse(to, "").unwrap());
+    let id = QueueId::new(now);
+    let mut draft = Draft::begin(id.clone(), Origin::Relay, envelope, to.iter().map(recipient).collect());
+    draft.write(text.as_bytes());
+    draft.finish(Upload::new(id), config, now).unwrap()
+}

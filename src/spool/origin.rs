@@ -1,0 +1,56 @@
+//! Where a message came from, and the `Received` field that says so.
+
+use std::net::IpAddr;
+
+use crate::mail::{Envelope, QueueId};
+
+#[derive(Clone, Debug)]
+pub enum Origin {
+    Smtp(SmtpClient),
+    /// One of our own reports.
+    Relay,
+}
+
+#[derive(Clone, Debug)]
+pub struct SmtpClient {
+    pub ip: IpAddr,
+    /// Whatever it chose to call itself.
+    pub name: String,
+    pub is_extended: bool,
+    pub is_encrypted: bool,
+}
+
+impl Origin {
+    /// Empty for mail that begins here.
+    pub(super) fn received_field(&self, envelope: &Envelope, hostname: &str, id: &QueueId, date: &str) -> String {
+        let Self::Smtp(client) = self else { return String::new() };
+        let (name, address, protocol) = (client.safe_name(), literal(client.ip), client.protocol(envelope));
+        format!(
+            "Received: from {name} ({address})\r\n\tby {hostname} (respool) with {protocol} id {id};\r\n\t{date}\r\n"
+        )
+    }
+}
+
+impl SmtpClient {
+    /// Keeps only what a name may hold.
+    fn safe_name(&self) -> String {
+        match self.name.trim_matches(['[', ']']).trim_start_matches("IPv6:").parse() {
+            Ok(ip) => literal(ip),
+            Err(_) => self.name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._".contains(c), "_"),
+        }
+    }
+
+    /// RFC 3848 and RFC 6531 §4.3.
+    fn protocol(&self, envelope: &Envelope) -> String {
+        let base = match self {
+            _ if envelope.smtputf8 => "UTF8SMTP",
+            Self { is_extended: false, is_encrypted: false, .. } => "SMTP",
+            _ => "ESMTP",
+        };
+        [base, if self.is_encrypted { "S" } else { "" }, if envelope.user.is_some() { "A" } else { "" }].concat()
+    }
+}
+
+fn literal(ip: IpAddr) -> String {
+    if ip.is_ipv6() { format!("[IPv6:{ip}]") } else { format!("[{ip}]") }
+}

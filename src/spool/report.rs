@@ -1,0 +1,167 @@
+//! A delivery status notification (RFC 3464).
+
+use mail_builder::MessageBuilder;
+use mail_builder::headers::content_type::ContentType;
+use mail_builder::headers::date::Date;
+use mail_builder::headers::raw::Raw;
+use mail_builder::mime::MimePart;
+
+use super::draft::Draft;
+use super::origin::Origin;
+use crate::clock::Timestamp;
+use crate::config::Config;
+use crate::mail::{Envelope, Message, QueueId, Recipient, Return, header, status_in};
+use crate::queue::{GiveUp, Notice, NoticeKind};
+use crate::repository::{NewMail, Original, Upload};
+use crate::text::counted;
+
+/// Larger mail is returned whole only if the sender asked for that.
+const USUAL_RETURN: u64 = 64 * 1024;
+
+/// One report for each kind among `notices`, from `<>` and routed like any mail.
+pub fn drafts(config: &Config, original: &Original<'_>, notices: &[Notice], now: Timestamp) -> Vec<NewMail> {
+    let draft = |kind: NoticeKind| {
+        let notices: Vec<&Notice> = notices.iter().filter(|notice| notice.kind == kind).collect();
+        let to = original.message.envelope.sender.clone().filter(|_| !notices.is_empty())?;
+        let id = QueueId::new(now);
+        let mut draft = Draft::begin(id.clone(), Origin::Relay, Envelope::default(), vec![Recipient::plain(to)]);
+        draft.write(&write(&config.hostname, &id, original, kind, &notices, now));
+        draft.finish(Upload::new(id), config, now).ok()
+    };
+    NoticeKind::ALL.into_iter().filter_map(draft).collect()
+}
+
+fn write(
+    hostname: &str,
+    id: &QueueId,
+    original: &Original<'_>,
+    action: NoticeKind,
+    notices: &[&Notice],
+    now: Timestamp,
+) -> Vec<u8> {
+    let about = original.message;
+    let message_id = format!("{id}@{hostname}");
+    let subject = match action {
+        NoticeKind::Failed => "Undelivered mail returned to sender",
+        NoticeKind::Delayed => "Delayed mail (still being retried)",
+        NoticeKind::Relayed => "Mail relayed",
+    };
+    let status = status_part(hostname, about, action, notices);
+    // RFC 6533 has types of its own for addresses and text beyond ASCII.
+    let status_type = if status.is_ascii() { "delivery-status" } else { "global-delivery-status" };
+    let parts = vec![
+        MimePart::new("text/plain", explanation(hostname, about, action, notices)),
+        verbatim(format!("message/{status_type}"), status.into_bytes()),
+        returned_part(original, action, notices),
+    ];
+    let mut builder = MessageBuilder::new()
+        .from(("Mail Delivery System".to_owned(), format!("MAILER-DAEMON@{hostname}")))
+        .to(about.envelope.sender_text())
+        .subject(subject)
+        .date(Date::new(now.millis() / 1000))
+        .message_id(message_id.as_str())
+        .header("Auto-Submitted", Raw::new("auto-replied"))
+        .body(MimePart::new(ContentType::new("multipart/report").attribute("report-type", status_type), parts));
+    if let Some(original) = about.message_id.as_deref().filter(|id| id.bytes().all(|b| b.is_ascii_graphic())) {
+        builder = builder.in_reply_to(original).references(original);
+    }
+    let mut written = Vec::new();
+    builder.serialize(&mut written);
+    written
+}
+
+/// A `message/*` part may not be encoded (RFC 2046 §5.2).
+fn verbatim(content_type: String, bytes: Vec<u8>) -> MimePart<'static> {
+    let encoding = if bytes.is_ascii() { "7bit" } else { "8bit" };
+    MimePart::new(ContentType::new(content_type), bytes).transfer_encoding(encoding)
+}
+
+fn returned_part(original: &Original<'_>, action: NoticeKind, notices: &[&Notice]) -> MimePart<'static> {
+    let Original { message: about, start } = *original;
+    // A report goes the same way, so with the message inside it would be too large as well.
+    let is_too_large = notices.iter().any(|notice| notice.reply.as_deref().and_then(status_in) == Some("5.3.4"));
+    let is_wanted = about.envelope.ret.map_or(about.size <= USUAL_RETURN, |ret| ret == Return::Full);
+    if action == NoticeKind::Failed && is_wanted && !is_too_large && start.len() as u64 == about.size {
+        verbatim("message/rfc822".into(), start.to_vec())
+    } else {
+        verbatim("text/rfc822-headers".into(), start[..header::length(start)].to_vec())
+    }
+}
+
+fn explanation(hostname: &str, about: &Message, action: NoticeKind, notices: &[&Notice]) -> String {
+    let news = match action {
+        NoticeKind::Failed => "could not be delivered to the recipients below.\nIt will not be tried again.",
+        NoticeKind::Delayed => {
+            "has not yet reached the recipients below.\nIt is still being tried, so there is no need to send it again."
+        }
+        NoticeKind::Relayed => {
+            "was passed on for the recipients below.\nThe next server does not confirm deliveries, so you may hear no more."
+        }
+    };
+    let mut text = format!("This is the mail relay at {hostname}.\n\nYour message (queue id {}) {news}\n", about.id);
+    for Notice { recipient, cause, attempts, reply, .. } in notices {
+        let why = match cause {
+            Some(GiveUp::Rejected) => " was refused".into(),
+            Some(GiveUp::Exhausted) if *attempts > 0 => {
+                format!(" was given up after {}", counted(*attempts, "attempt"))
+            }
+            Some(GiveUp::Exhausted | GiveUp::Expired) => " could not be reached in time".into(),
+            Some(GiveUp::Operator) => " was given up by the relay's operator".into(),
+            None => String::new(),
+        };
+        text += &format!("\n<{}>{why}\n", recipient.address);
+        text.extend(reply.iter().map(|reply| format!("    {reply}\n")));
+    }
+    text
+}
+
+fn status_part(hostname: &str, about: &Message, action: NoticeKind, notices: &[&Notice]) -> String {
+    let field =
+        |name: &str, value: Option<String>| value.map(|value| format!("{name}: {value}\r\n")).unwrap_or_default();
+    let mut text = field("Original-Envelope-Id", about.envelope.envid.clone());
+    text += &format!("Reporting-MTA: dns; {hostname}\r\nArrival-Date: {}\r\n", about.received_at.rfc5322());
+    for notice @ Notice { remote, reply, retry_until, .. } in notices {
+        let address = &notice.recipient.address;
+        let recipient =
+            address.to_ascii().map_or_else(|| format!("utf-8; {address}"), |ascii| format!("rfc822; {ascii}"));
+        let diagnostic = reply.as_ref().map(|reply| {
+            let kind = if reply_code(reply).is_some() { "smtp" } else { "X-Respool" };
+            format!("{kind}; {}", reply.replace(|c: char| !c.is_ascii(), "?"))
+        });
+        text += "\r\n";
+        text += &field("Original-Recipient", notice.recipient.orcpt.clone());
+        text += &format!("Final-Recipient: {recipient}\r\nAction: {}\r\n", action.as_str());
+        text += &field("Status", Some(status(action, notice)));
+        text += &field("Remote-MTA", remote.as_deref().map(|remote| format!("dns; {}", host_of(remote))));
+        text += &field("Diagnostic-Code", diagnostic);
+        text += &field("Will-Retry-Until", retry_until.map(Timestamp::rfc5322));
+    }
+    text
+}
+
+/// The remote's own status where it gave one. Mail that ran out of time keeps its 4.x.x, as
+/// RFC 3464 §2.3.4 allows.
+fn status(action: NoticeKind, notice: &Notice) -> String {
+    let reply = notice.reply.as_deref().unwrap_or_default();
+    let (class, unexplained) = match (action, notice.cause) {
+        (NoticeKind::Relayed, _) => ('2', "2.0.0"),
+        (NoticeKind::Delayed, _) => ('4', "4.4.1"),
+        (_, Some(GiveUp::Rejected | GiveUp::Operator)) => ('5', "5.0.0"),
+        _ => (if reply.starts_with('5') { '5' } else { '4' }, "4.4.7"),
+    };
+    match status_in(reply) {
+        Some(status) if status.starts_with(class) => status.to_owned(),
+        _ if reply_code(reply).is_some() => format!("{class}.0.0"),
+        _ => unexplained.to_owned(),
+    }
+}
+
+fn reply_code(reply: &str) -> Option<u16> {
+    reply.split(' ').next()?.parse().ok()
+}
+
+/// From `name[address]:port`, `address:port` or `[address]:port`.
+fn host_of(remote: &str) -> &str {
+    let host = remote.rsplit_once(':').map_or(remote, |(host, _)| host);
+    host.split(['[', ']']).find(|part| !part.is_empty()).unwrap_or(host)
+}

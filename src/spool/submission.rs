@@ -1,0 +1,141 @@
+//! Storing a draft as it arrives, so that only a piece of it is ever in memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::draft::{Draft, Refusal};
+use super::origin::Origin;
+use crate::config::Config;
+use crate::journal::Journal;
+use crate::mail::{Envelope, QueueId, Recipient};
+use crate::repository::{self, NewMail, Repository, Upload};
+
+/// Stores finished mail, and sees that it is sent.
+#[async_trait::async_trait]
+pub trait Handover: Send + Sync {
+    /// Returns once the message is on disk.
+    async fn enqueue(&self, mail: NewMail) -> repository::Result<()>;
+}
+
+pub struct Spool {
+    config: watch::Receiver<Arc<Config>>,
+    repository: Arc<Repository>,
+    handover: Box<dyn Handover>,
+    journal: Arc<Journal>,
+    has_space: AtomicBool,
+}
+
+impl Spool {
+    pub fn new(
+        config: watch::Receiver<Arc<Config>>,
+        repository: Arc<Repository>,
+        handover: impl Handover + 'static,
+        journal: Arc<Journal>,
+    ) -> Self {
+        Self { config, repository, handover: Box::new(handover), journal, has_space: AtomicBool::new(true) }
+    }
+
+    pub fn begin(&self, origin: Origin, envelope: Envelope, recipients: Vec<Recipient>) -> Submission<'_> {
+        let id = QueueId::new(self.repository.clock().now());
+        Submission {
+            spool: self,
+            config: self.config.borrow().clone(),
+            upload: Upload::new(id.clone()),
+            draft: Ok(Draft::begin(id.clone(), origin, envelope, recipients)),
+            id,
+            received: 0,
+        }
+    }
+
+    /// Whether the disk has room for new mail.
+    pub fn has_space(&self) -> bool {
+        self.has_space.load(Ordering::Relaxed)
+    }
+
+    pub fn set_has_space(&self, has_space: bool) {
+        self.has_space.store(has_space, Ordering::Relaxed);
+    }
+}
+
+/// If it is dropped before it is committed, what it has stored is removed.
+pub struct Submission<'a> {
+    spool: &'a Spool,
+    config: Arc<Config>,
+    id: QueueId,
+    upload: Upload,
+    /// Once it is refused, the rest of the message is dropped as it comes.
+    draft: Result<Draft, Refusal>,
+    received: u64,
+}
+
+impl Submission<'_> {
+    /// Call `flush` between writes, or the whole message stays in memory.
+    pub fn write(&mut self, text: &[u8]) {
+        self.expect(text.len() as u64);
+        self.received += text.len() as u64;
+        if let Ok(draft) = &mut self.draft {
+            draft.write(text);
+        }
+    }
+
+    /// Refuses the message if `size` more bytes would be too many.
+    pub fn expect(&mut self, size: u64) {
+        if self.draft.is_ok() && self.received.saturating_add(size) > self.config.limits.message_size {
+            self.draft = Err(Refusal::TooLarge);
+        }
+    }
+
+    pub fn refusal(&self) -> Option<&Refusal> {
+        self.draft.as_ref().err()
+    }
+
+    /// Stores what has been written, if that is enough to be worth it.
+    pub async fn flush(&mut self) {
+        if let Err(refusal) = self.store_piece().await {
+            self.draft = Err(refusal);
+        }
+    }
+
+    async fn store_piece(&mut self) -> Result<(), Refusal> {
+        let (Ok(draft), repository) = (&mut self.draft, &self.spool.repository) else { return Ok(()) };
+        let Some(lines) = draft.take_piece(&self.config, repository.clock().now())? else { return Ok(()) };
+        if !self.spool.has_space() {
+            return Err(Refusal::DiskFull);
+        }
+        repository.append(&mut self.upload, lines).await.map_err(|error| refusal_for(&self.id, &error))
+    }
+
+    /// Gives the queue id once the message is on disk.
+    pub async fn commit(mut self) -> Result<QueueId, Refusal> {
+        let (spool, started) = (self.spool, Instant::now());
+        let draft = std::mem::replace(&mut self.draft, Err(Refusal::CannotStore))?;
+        // The routes are those in force now, since a reload looks only at mail that is queued.
+        let config = spool.config.borrow().clone();
+        let mail = draft.finish(self.upload.clone(), &config, spool.repository.clock().now())?;
+        spool.handover.enqueue(mail).await.map_err(|error| refusal_for(&self.id, &error))?;
+        spool.journal.metrics.accept_seconds.observe(started.elapsed().as_secs_f64());
+        self.upload = Upload::new(self.id.clone());
+        Ok(self.id.clone())
+    }
+}
+
+impl Drop for Submission<'_> {
+    fn drop(&mut self) {
+        if !self.upload.is_empty() {
+            let (repository, upload) = (self.spool.repository.clone(), self.upload.clone());
+            // If this fails, the next start does it.
+            tokio::spawn(async move { repository.discard(upload).await });
+        }
+    }
+}
+
+fn refusal_for(id: &QueueId, error: &repository::Error) -> Refusal {
+    tracing::error!(%id, %error, "cannot store a message; the client is told to try again");
+    match error {
+        repository::Error::Full => Refusal::DiskFull,
+        _ => Refusal::CannotStore,
+    }
+}
