@@ -59,6 +59,21 @@ impl serde::Serialize for Timestamp {
     }
 }
 
+/// For `#[serde(with)]`, where a time is stored and not shown.
+pub mod as_millis {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::Timestamp;
+
+    pub fn serialize<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_i64(time.millis())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Timestamp, D::Error> {
+        i64::deserialize(deserializer).map(Timestamp::from_millis)
+    }
+}
+
 impl Add<Duration> for Timestamp {
     type Output = Self;
 

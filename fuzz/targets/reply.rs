@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
 
     for step in [Step::Greeting, Step::Login, Step::Mail, Step::Rcpt, Step::Data, Step::Dot] {
-        let disposition = judge(&Failure::refused(step, reply.clone()), Circumstances::default()).verdict.disposition;
+        let disposition = judge(&Failure::refused(step, reply.clone()), &Default::default(), Circumstances::default()).verdict.disposition;
         assert!(disposition != Disposition::Delivered);
         assert!(disposition != Disposition::Rejected || (reply.code >= 500 && step >= Step::Mail));
     }

@@ -10,13 +10,22 @@ ALTER TABLE spool_recipient ADD COLUMN claim BIGINT;
 UPDATE spool_recipient SET held_by = coalesce(held_by, ''), node = NULL WHERE state = 'held';
 UPDATE spool_recipient SET state = 'waiting', node = NULL WHERE state = 'sending';
 
--- Whose fault the last failure was: own or destination.
+-- The address in the From field.
+ALTER TABLE spool_message ADD COLUMN author TEXT;
+
+-- Whose fault the last failure was, and whether the recipient was ever refused while other mail got through.
+ALTER TABLE spool_recipient ADD COLUMN is_at_fault BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE spool_recipient ADD COLUMN deferral TEXT;
 UPDATE spool_recipient SET deferral = CASE blames_destination WHEN 1 THEN 'destination' ELSE 'own' END
 WHERE last_error IS NOT NULL;
 DROP INDEX spool_by_blame;
 ALTER TABLE spool_recipient DROP COLUMN blames_destination;
-CREATE INDEX spool_by_blame ON spool_recipient (processor, domain) WHERE deferral = 'destination';
+CREATE INDEX spool_by_blame ON spool_recipient (processor, domain) WHERE deferral IN ('destination', 'suspected');
+
+-- As JSON: who has been refused during a suspected pause, and whose mail is known to be at fault.
+ALTER TABLE spool_destination ADD COLUMN suspicion TEXT;
+ALTER TABLE spool_destination ADD COLUMN culprits TEXT;
+ALTER TABLE spool_destination ADD COLUMN refusals BIGINT NOT NULL DEFAULT 0;
 
 -- Format 1 kept only the words of a fault.
 ALTER TABLE spool_destination ADD COLUMN symptom TEXT;
@@ -53,11 +62,12 @@ CREATE VIEW spool_waits AS
 SELECT w.*,
        CASE WHEN w.cause = 'failing' AND w.gives_up_at IS NOT NULL THEN greatest(w.gives_up_at, w.earliest_at)
             ELSE w.gives_up_at + greatest(0, w.earliest_at - w.scheduled_at) END AS schedule_ends_at
-FROM (SELECT r.*, p.gateway, p.rate, d.fault, d.last_error AS destination_error,
+FROM (SELECT r.*, p.gateway, p.rate, d.fault, d.refusals, d.last_error AS destination_error,
              CASE WHEN r.held_by IS NOT NULL THEN 'held'
                   WHEN d.paused = 1 THEN 'paused'
                   WHEN d.fault IS NOT NULL THEN 'failing'
                   WHEN r.state = 'waiting' AND p.rate_until / 1000 >= CAST(floor(extract(epoch FROM now())) AS BIGINT) AND r.due_at <= p.rate_until THEN 'rate'
+                  WHEN r.deferral IN ('message', 'sender', 'domain') THEN r.deferral
                   WHEN r.deferral IS NOT NULL THEN 'deferred' END AS cause,
              greatest(r.due_at, coalesce(d.next_probe_at, 0), coalesce(p.rate_until, 0),
                  CASE WHEN d.paused = 1 THEN CAST(floor(extract(epoch FROM now())) AS BIGINT) * 1000 ELSE 0 END) AS earliest_at
@@ -81,7 +91,12 @@ SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_i
             WHEN 'held' THEN 'held by ' || coalesce('processor ' || nullif(w.held_by, ''), 'the operator')
                              || coalesce(': ' || w.last_error, '')
             WHEN 'paused' THEN 'destination paused by the operator'
-            WHEN 'failing' THEN 'destination failing (' || w.fault || '): ' || w.destination_error
+            WHEN 'failing' THEN 'destination failing (' || w.fault || '): '
+                 || CASE WHEN w.refusals > 1 THEN 'has refused the last ' || w.refusals || ' messages: ' ELSE '' END
+                 || w.destination_error
+            WHEN 'message' THEN 'deferred: ' || w.last_error || ' (the hop refuses this message, and takes others)'
+            WHEN 'sender' THEN 'deferred: ' || w.last_error || ' (the hop refuses mail from this sender)'
+            WHEN 'domain' THEN 'deferred: ' || w.last_error || ' (the hop refuses mail to this domain)'
             WHEN 'rate' THEN 'waiting for the rate limit of ' || w.rate
             WHEN 'deferred' THEN 'deferred: ' || w.last_error END AS reason
 FROM spool_waits w

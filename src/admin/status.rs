@@ -8,7 +8,7 @@ use super::{Admin, Result};
 use crate::clock::Timestamp;
 use crate::queue::WaitCause;
 use crate::repository::{Activity, Selection, StuckGroup, View};
-use crate::retry::Symptom;
+use crate::retry::{Suspicion, Symptom};
 use crate::text::{counted, roughly};
 
 const MAX_PROBLEMS: u32 = 20;
@@ -141,13 +141,24 @@ fn explain(group: &StuckGroup, now: Timestamp) -> Problem {
         }
         (WaitCause::Failing, Some(symptom)) => {
             cause = symptom.fault().as_str();
-            let (what, check) = diagnose(symptom);
+            let (what, check) = match &group.suspicion {
+                Some(suspicion) => diagnose_suspicion(symptom, suspicion),
+                None => (diagnose(symptom).0.into(), diagnose(symptom).1.into()),
+            };
             let lasted = roughly(now.since(since.unwrap_or(now)));
             let error = group.last_error.as_deref().unwrap_or_default();
             (
                 format!("{what} for {lasted} ({error})"),
                 format!("{check}, then run {probe}. The next try is {next_try}."),
             )
+        }
+        (WaitCause::MessageRefused | WaitCause::SenderRefused | WaitCause::DomainRefused, _) => {
+            cause = WaitCause::Deferred.as_str();
+            let advice = format!(
+                "Other mail gets through, so ask the hop's operator about this mail. The next try is {next_try}; \
+                 `respool queue fail` returns it to its sender instead."
+            );
+            (example.clone(), advice)
         }
         (WaitCause::Rate, _) => {
             (example.clone(), format!("The next one goes {next_try}. Raise `rate` if the provider allows more."))
@@ -177,12 +188,41 @@ fn explain(group: &StuckGroup, now: Timestamp) -> Problem {
     }
 }
 
+/// The same, for a pause that rests on refusals of mail.
+fn diagnose_suspicion(symptom: Symptom, suspicion: &Suspicion) -> (String, String) {
+    let (what, check) = diagnose(symptom);
+    let sender = suspicion.only_sender().filter(|sender| !sender.is_empty());
+    let from = sender.map(|sender| format!(" from {sender}")).unwrap_or_default();
+    let what = match suspicion.refusals {
+        1 => format!("has refused the last message{from}; {what}"),
+        count => format!(
+            "has refused the last {count} messages{}; {what}",
+            sender.map_or(String::new(), |_| format!(", all{from}"))
+        ),
+    };
+    // With a setup that has just worked, the words may well be about that mail alone.
+    let check = match symptom {
+        Symptom::LoginRequired if suspicion.follows_success => {
+            "It took mail just before; ask its operator what it wants"
+        }
+        _ => check,
+    };
+    (what, format!("Mail unlike the refused is still tried, and ends the pause if it gets through. {check}"))
+}
+
 /// The trouble in plain words, and what to look at.
 fn diagnose(symptom: Symptom) -> (&'static str, &'static str) {
     match symptom {
         Symptom::NotInDns => ("not found in DNS", "Check the name and the nameserver"),
         Symptom::Unreachable => ("unreachable", "Check that the host is up and that no firewall blocks the port"),
-        Symptom::TurnedAway => ("turning us away", "This usually passes; if not, lower `connections` or `rate`"),
+        Symptom::TurnedAway => ("turning us away", "This usually passes; if not, ask the hop's operator"),
+        Symptom::Throttled => ("throttling us", "This usually passes; if not, set a lower `rate`"),
+        Symptom::Blocked => ("account blocked", "Ask the provider to let the account send"),
+        Symptom::HangingUp => ("hanging up or timing out", "Check the host, and any firewall or proxy on the way"),
+        Symptom::Deferring => ("deferring everything", "This usually passes; if not, ask the hop's operator"),
+        Symptom::Refusing => {
+            ("refusing everything", "Ask the provider, or say what its words mean with a `reply` rule")
+        }
         Symptom::QuotaUsed => ("quota used up", "Wait for the provider's quota to renew, or raise it"),
         Symptom::TokenRefused => ("token refused", "Check the oauth2 settings"),
         Symptom::UntrustedCertificate => ("certificate not trusted", "Check the host name, `ca_file` or `fingerprint`"),

@@ -4,7 +4,7 @@ use super::output::{Colour, Output, remark};
 use crate::config::{Config, Credentials, EndingKind, Listener, Loader, Location, Smtp};
 use crate::daemon::Prepared;
 use crate::repository;
-use crate::retry::{Fault, Jitter};
+use crate::retry::{Fault, Jitter, ProviderReply};
 use crate::text::exact;
 
 pub fn run(loader: &Loader) -> anyhow::Result<()> {
@@ -84,6 +84,10 @@ fn describe_hop(smtp: &Smtp) -> Vec<(&'static str, String)> {
     }));
     lines.push(("connections", format!("{} per destination", smtp.connections)));
     lines.extend(smtp.rates.iter().map(|rate| ("rate", rate.to_string())));
+    let (own, preset) = (&smtp.vocabulary.rules, smtp.vocabulary.provider);
+    lines.extend(own.iter().map(|rule| ("reply", format!("\"{}\" means {}", rule.pattern, rule.meaning))));
+    let known = |reply: &ProviderReply| format!("\"{} *{}*\" means {}", reply.code, reply.mentions, reply.meaning);
+    lines.extend(preset.iter().map(|reply| ("preset's reply", known(reply))));
     lines.extend(smtp.rewrite_sender.iter().map(|sender| ("rewrite_sender", sender.to_string())));
     lines
 }

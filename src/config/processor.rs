@@ -10,12 +10,12 @@ use super::reader::{Result, Table, Value};
 use super::retry::{POLICY_KEYS, Written, schedule_from_argument};
 use super::{Gateway, OAuth, Overrides, Secret, oauth, secret};
 use crate::mail::Address;
-use crate::retry::{Name, Policy, ProviderReply, Rate};
+use crate::retry::{Name, Policy, Rate, ReplyRule, Vocabulary};
 use crate::text::{hex, sha256};
 
 const SMTP_KEYS: &str = "type gateway provider region tls ca_file fingerprint username password password_file \
     password_env connections rate timeout mx_port rewrite_sender recipients_per_message \
-    messages_per_connection oauth2 retry";
+    messages_per_connection oauth2 retry reply";
 
 #[derive(Debug)]
 pub struct Smtp {
@@ -32,7 +32,7 @@ pub struct Smtp {
     pub rewrite_sender: Option<Address>,
     pub recipients_per_message: usize,
     pub messages_per_connection: usize,
-    pub provider_replies: &'static [ProviderReply],
+    pub vocabulary: Vocabulary,
     pub policy: Policy,
 }
 
@@ -137,7 +137,8 @@ impl Smtp {
             &self.rewrite_sender,
             secrets,
         );
-        hex(&sha256(format!("{settings:?}").as_bytes()).as_ref()[..3])
+        let rules: String = self.vocabulary.rules.iter().map(|rule| format!("{rule:?}")).collect();
+        hex(&sha256(format!("{settings:?}{rules}").as_bytes()).as_ref()[..3])
     }
 }
 
@@ -250,7 +251,10 @@ fn read_smtp(
         rewrite_sender: table.read("rewrite_sender", sender)?,
         recipients_per_message: count("recipients_per_message", preset.recipients_per_message)?,
         messages_per_connection: count("messages_per_connection", preset.messages_per_connection)?,
-        provider_replies: preset.replies,
+        vocabulary: Vocabulary {
+            rules: table.list("reply", |value| reply_rule(value.table()?))?.unwrap_or_default(),
+            provider: preset.replies,
+        },
         policy,
     };
     if smtp.login.is_some() && smtp.gateways.is_empty() {
@@ -270,6 +274,27 @@ fn read_smtp(
         _ => {}
     }
     Ok(smtp)
+}
+
+fn reply_rule(table: Table<'_>) -> Result<ReplyRule> {
+    let table = table.only("match means")?;
+    let pattern = |value: &Value<'_>| {
+        // Replies are matched with their white space made single.
+        let text = value.text()?.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase();
+        if !text.starts_with(['*', '?', '2', '3', '4', '5']) {
+            return Err(
+                value.error(format!("it must match the whole reply, which begins with a code; write \"*{text}*\""))
+            );
+        }
+        if text.contains('@') {
+            return Err(value.error("addresses are removed from a reply before it is matched; write * for one"));
+        }
+        Ok(wildmatch::WildMatch::new(&text))
+    };
+    Ok(ReplyRule {
+        pattern: table.need("match", pattern)?,
+        meaning: table.need("means", |value| value.word(&ReplyRule::MEANINGS))?,
+    })
 }
 
 fn preset_gateway(table: &Table<'_>, preset: &Provider) -> Result<Vec<Gateway>> {

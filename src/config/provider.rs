@@ -1,6 +1,6 @@
 //! Defaults for well-known providers, from their published limits. Any key overrides them.
 
-use crate::retry::{ProviderReply, Symptom};
+use crate::retry::{Meaning, ProviderReply, Symptom};
 
 #[derive(Debug)]
 pub struct Provider {
@@ -53,7 +53,12 @@ pub const NONE: Provider = Provider {
 };
 
 const fn reply(code: u16, mentions: &'static str, symptom: Symptom) -> ProviderReply {
-    ProviderReply { code, mentions, symptom }
+    ProviderReply { code, mentions, meaning: Meaning::Account(symptom) }
+}
+
+/// It is about one message, however often it comes.
+const fn rejection(code: u16, mentions: &'static str) -> ProviderReply {
+    ProviderReply { code, mentions, meaning: Meaning::Reject }
 }
 
 const MICROSOFT: Provider = Provider {
@@ -67,6 +72,12 @@ const MICROSOFT: Provider = Provider {
         // On submission this is the sender's own mailbox, where a copy is kept.
         reply(554, "5.2.2 ", Symptom::QuotaUsed),
         reply(550, "5.7.30 ", Symptom::LoginRefused),
+        reply(550, "sender throttled", Symptom::QuotaUsed),
+        reply(554, "refusequota", Symptom::QuotaUsed),
+        reply(554, "outboundspamexception", Symptom::Blocked),
+        reply(550, "5.1.8 ", Symptom::Blocked),
+        reply(550, "5.7.705 ", Symptom::Blocked),
+        rejection(554, "sendasdenied"),
     ],
     oauth: OAuthEndpoints {
         token_url: Some("https://login.microsoftonline.com/{tenant}/oauth2/v2.0/token"),
@@ -86,9 +97,11 @@ const GMAIL: Provider = Provider {
     replies: &[
         reply(550, "5.4.5 ", Symptom::QuotaUsed),
         reply(550, "relay limit", Symptom::QuotaUsed),
-        // With its space, so that it is not part of a quoted address.
+        reply(550, "email quota exceeded", Symptom::QuotaUsed),
+        reply(550, "mail sending denied", Symptom::Blocked),
         reply(550, "daily ", Symptom::QuotaUsed),
-        reply(550, "invalid credentials for relay", Symptom::LoginRefused),
+        reply(550, "invalid credentials for relay", Symptom::Blocked),
+        reply(550, "mail relay denied", Symptom::Blocked),
         reply(421, "4.7.", Symptom::TurnedAway),
         reply(454, "too many login attempts", Symptom::TurnedAway),
     ],
@@ -110,8 +123,12 @@ const SES: Provider = Provider {
     recipients_per_message: 50,
     replies: &[
         reply(454, "quota", Symptom::QuotaUsed),
-        reply(454, "throttling", Symptom::TurnedAway),
-        reply(454, "rate exceeded", Symptom::TurnedAway),
+        reply(454, "throttling", Symptom::Throttled),
+        reply(454, "rate exceeded", Symptom::Throttled),
+        reply(554, "sending paused", Symptom::Blocked),
+        reply(554, "access denied", Symptom::Blocked),
+        rejection(554, "not verified"),
+        rejection(501, "invalid mail from address"),
     ],
     ..NONE
 };
@@ -120,6 +137,10 @@ const SENDGRID: Provider = Provider {
     gateway: Some("smtp.sendgrid.net:587"),
     username: Some("apikey"),
     messages_per_connection: 100,
-    replies: &[reply(451, "credits", Symptom::QuotaUsed), reply(550, "unauthenticated", Symptom::LoginRefused)],
+    replies: &[
+        reply(451, "credits", Symptom::QuotaUsed),
+        reply(550, "unauthenticated", Symptom::LoginRequired),
+        reply(550, "temporarily blocked", Symptom::Blocked),
+    ],
     ..NONE
 };

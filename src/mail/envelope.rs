@@ -13,6 +13,8 @@ pub struct Message {
     pub envelope: Envelope,
     pub subject: Option<String>,
     pub message_id: Option<String>,
+    /// The address in its From field.
+    pub author: Option<String>,
     pub size: u64,
     pub recipients: u32,
     pub received_at: Timestamp,
@@ -21,7 +23,7 @@ pub struct Message {
 #[cfg(test)]
 impl Message {
     pub fn example(id: QueueId, envelope: Envelope, recipients: u32, received_at: Timestamp) -> Self {
-        Self { id, envelope, subject: None, message_id: None, size: 4, recipients, received_at }
+        Self { id, envelope, subject: None, message_id: None, author: None, size: 4, recipients, received_at }
     }
 }
 

@@ -72,6 +72,7 @@ pub struct Summary {
     pub length: usize,
     pub subject: Option<String>,
     pub message_id: Option<String>,
+    pub author: Option<String>,
     pub has_message_id: bool,
     pub has_date: bool,
     pub hops: usize,
@@ -85,6 +86,8 @@ pub fn summarize(message: &[u8]) -> Summary {
         summary.has_date |= field.is("Date");
         if field.is("Subject") && summary.subject.is_none() {
             summary.subject = field.parsed().and_then(|f| Some(printable(f.subject()?, 250)));
+        } else if field.is("From") && summary.author.is_none() {
+            summary.author = author(field.raw).and_then(|(address, _)| Some(address?.to_string()));
         } else if field.is("Message-ID") && !summary.has_message_id {
             summary.has_message_id = true;
             summary.message_id = field.parsed().and_then(|f| Some(printable(f.message_id()?, 250)));

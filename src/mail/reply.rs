@@ -18,10 +18,6 @@ impl Reply {
     pub fn status(&self) -> Option<&str> {
         self.lines.first()?.split(' ').next().filter(|word| is_status(word))
     }
-
-    pub fn mentions(&self, lower_case: &str) -> bool {
-        self.to_string().to_lowercase().contains(lower_case)
-    }
 }
 
 /// One line, with the status that servers repeat on every line given once.

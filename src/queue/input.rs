@@ -1,11 +1,10 @@
 //! What can happen to a recipient.
 
-use super::progress::Deferral;
 use super::recipient::{Claim, Token};
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::mail::Message;
-use crate::retry::{Destination, Name, Verdict};
+use crate::retry::{Deferral, Destination, Name, Verdict};
 use crate::words::words;
 
 /// What a transition depends on, beyond the row and the input.

@@ -16,6 +16,6 @@ mod transition;
 pub use event::{AttemptRecord, Event, Fate, Notice, NoticeKind, Outcome};
 pub use input::{AttemptResult, Command, Context, Input};
 pub use placement::{may_send, place, placement_signature};
-pub use progress::{Deferral, Progress};
+pub use progress::Progress;
 pub use recipient::{Claim, DeadLetter, GiveUp, Hold, NodeId, QueuedRecipient, Row, Token, WaitCause};
 pub use transition::{Transition, transition};

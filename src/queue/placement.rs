@@ -43,6 +43,7 @@ pub(super) fn reroute(row: &QueuedRecipient, Context { config, message, now }: C
 
     let mut new = old.clone();
     new.destination = config.smtp_or_outbound(sender).destination_of(recipient);
+    new.is_at_fault &= new.destination == old.destination;
     new.routed_to = routed.name().clone();
     // Another hop is worth trying at once, and a schedule that became shorter applies.
     let delay = policy.schedule.delay(old.attempts).unwrap_or_default();

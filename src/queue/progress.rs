@@ -3,18 +3,7 @@
 use std::time::Duration;
 
 use crate::clock::{Timestamp, earliest};
-use crate::retry::{Destination, Name, Policy};
-use crate::words::words;
-
-words! {
-    /// Whose fault the last failure was.
-    pub enum Deferral {
-        /// It keeps its schedule.
-        Own = "own",
-        /// It is due as soon as the destination recovers.
-        Destination = "destination",
-    }
-}
+use crate::retry::{Deferral, Destination, Name, Policy, Record};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Progress {
@@ -38,6 +27,8 @@ pub struct Progress {
     pub is_warned: bool,
     /// `None` until a try has failed.
     pub deferral: Option<Deferral>,
+    /// Its destination has refused it while taking other mail, so it never pauses that again.
+    pub is_at_fault: bool,
     pub original_error: Option<String>,
     pub last_error: Option<String>,
 }
@@ -58,6 +49,7 @@ impl Progress {
             warn_at: None,
             is_warned: false,
             deferral: None,
+            is_at_fault: false,
             original_error: None,
             last_error: None,
         };
@@ -82,6 +74,7 @@ impl Progress {
     pub fn start_over(&mut self, policy: &Policy, destination: Destination, now: Timestamp) {
         self.attempts = 0;
         self.failed_at = None;
+        self.is_at_fault = false;
         self.destination = destination;
         self.make_due(now);
         self.follow(policy);
@@ -91,6 +84,21 @@ impl Progress {
         self.original_error.get_or_insert_with(|| error.to_owned());
         self.last_error = Some(error.to_owned());
         self.deferral = Some(Deferral::Own);
+    }
+
+    pub fn note_blame(&mut self, deferral: Deferral) {
+        self.is_at_fault |= deferral.is_proven_own();
+        // Mail that is at fault itself has had its free try.
+        let keeps_schedule = self.is_at_fault && deferral.waits_for_recovery();
+        self.deferral = Some(if keeps_schedule { Deferral::Own } else { deferral });
+    }
+
+    pub fn record(&self) -> Record {
+        match self.deferral {
+            _ if self.is_at_fault => Record::AtFault,
+            Some(Deferral::Suspected) => Record::Suspected,
+            _ => Record::Clean,
+        }
     }
 
     /// Charges a failed attempt and gives the wait before the next, or `None` if there is none.

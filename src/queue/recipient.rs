@@ -3,10 +3,10 @@
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use super::progress::{Deferral, Progress};
+use super::progress::Progress;
 use crate::clock::{Clock, Timestamp};
 use crate::mail::{Address, Recipient};
-use crate::retry::{Destination, Name};
+use crate::retry::{Deferral, Destination, Name};
 use crate::words::words;
 
 /// Names one run of one relay.
@@ -57,6 +57,10 @@ words! {
         Paused = "paused",
         Failing = "failing",
         Rate = "rate",
+        /// The hop takes other mail, but not this message, this sender's, or this domain's.
+        MessageRefused = "message",
+        SenderRefused = "sender",
+        DomainRefused = "domain",
         Deferred = "deferred",
     }
 }
@@ -95,7 +99,8 @@ impl QueuedRecipient {
 
     /// The row once its destination works again. `None` if that is not what it waits for.
     pub fn freed(&self, now: Timestamp) -> Option<Self> {
-        let waits_for_it = self.progress.deferral == Some(Deferral::Destination) && self.progress.due_at > now;
+        let waits_for_it =
+            self.progress.deferral.is_some_and(Deferral::waits_for_recovery) && self.progress.due_at > now;
         let progress = Progress { due_at: now, ..self.progress.clone() };
         (self.is_waiting() && waits_for_it).then(|| Self { progress, version: self.version + 1, ..self.clone() })
     }

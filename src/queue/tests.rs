@@ -8,7 +8,7 @@ use super::*;
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::mail::{Address, Envelope, Message, QueueId, Recipient};
-use crate::retry::{Disposition, Verdict};
+use crate::retry::{Deferral, Disposition, Verdict};
 
 const CONFIGS: [&str; 5] = [
     "[retry]\ndelay_time = '2*1m'",

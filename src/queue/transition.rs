@@ -3,11 +3,11 @@
 use super::event::{AttemptRecord, Event, Fate, Notice, NoticeKind, Outcome};
 use super::input::{AttemptResult, Command, Context, Input};
 use super::placement::{is_misplaced, place, reroute};
-use super::progress::Deferral;
+
 use super::recipient::{DeadLetter, GiveUp, Hold, QueuedRecipient, Row};
 use crate::clock::earliest;
 use crate::config::{Ending, EndingKind};
-use crate::retry::{Destination, Disposition, Name, Policy, Verdict};
+use crate::retry::{Deferral, Destination, Disposition, Name, Policy, Verdict};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Transition {
@@ -139,7 +139,7 @@ impl<'a> Step<'a> {
     /// Puts a recipient back in the queue after an attempt.
     fn wait(&mut self, mut row: QueuedRecipient, result: &AttemptResult, attempt: Option<AttemptRecord>) -> Row {
         if attempt.is_some() && row.progress.destination == result.destination {
-            row.progress.deferral = Some(result.deferral);
+            row.progress.note_blame(result.deferral);
         }
         let not_before = result.verdict.not_before.map(|wait| self.context.now + wait);
         if let Some(at) = not_before.filter(|at| *at > row.progress.due_at) {

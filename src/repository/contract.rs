@@ -10,8 +10,8 @@ use super::*;
 use crate::clock::Timestamp;
 use crate::config::{Config, Secret};
 use crate::mail::{Address, Envelope, Notify, QueueId, Return};
-use crate::queue::{AttemptResult, Command, Deferral, Input, QueuedRecipient};
-use crate::retry::{Destination, Disposition, Fault, Health, Name, Symptom, Timer, Verdict};
+use crate::queue::{AttemptResult, Command, Input, QueuedRecipient};
+use crate::retry::{Deferral, Destination, Disposition, Fault, Health, Name, Symptom, Timer, Verdict};
 use crate::spool::{self, example_mail};
 
 /// Runs each case against a fresh repository of each kind.
@@ -88,7 +88,8 @@ async fn enqueue(repository: &Repository, to: &[&str]) -> QueueId {
 async fn take(repository: &Repository, rates: &[&str]) -> Taken {
     let (rates, health) = (rates.iter().map(|rate| rate.parse().unwrap()).collect(), Health::default());
     let claim = repository.new_claim();
-    let wanted = Wanted { destination: gateway(), health, deliveries: 10, recipients_each: 10, rates, claim };
+    let wanted =
+        Wanted { destination: gateway(), health, deliveries: 10, recipients_each: 10, rates, claim, search_from: None };
     repository.take(wanted).await.unwrap()
 }
 

@@ -1,6 +1,10 @@
 //! The state of each destination, and what the repository keeps of the config.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::Repository;
 use super::error::Result;
@@ -9,7 +13,7 @@ use super::sql::{Fields, Sql, params};
 use crate::clock::Timestamp;
 use crate::retry::{Destination, FailureTimer, Health, Name};
 
-const STATE: &str = "paused, version, symptom, failures, failing_since, next_probe_at, last_error";
+const STATE: &str = "paused, version, culprits, symptom, failures, failing_since, next_probe_at, last_error, suspicion";
 
 /// All that a scheduler needs to know of the queue. Its cost grows with destinations, not mail.
 #[derive(Debug, Default)]
@@ -138,6 +142,7 @@ fn next_alarm(sql: &mut dyn Sql) -> Result<Option<Timestamp>> {
 
 fn state(row: &mut Fields<'_>) -> Result<DestinationState> {
     let (is_paused, version) = (row.get()?, row.get()?);
+    let culprits = from_json(row.get()?);
     let timer = match row.get()? {
         Some(symptom) => Some(FailureTimer {
             symptom,
@@ -145,10 +150,20 @@ fn state(row: &mut Fields<'_>) -> Result<DestinationState> {
             since: row.get()?,
             next_probe_at: row.get()?,
             last_error: row.get()?,
+            suspicion: from_json(row.get()?),
         }),
         None => None,
     };
-    Ok(DestinationState { is_paused, health: Health { timer, version }, next_due: None })
+    Ok(DestinationState { is_paused, health: Health { timer, culprits, version }, next_due: None })
+}
+
+/// What cannot be read is forgotten, which costs only a few more tries.
+pub fn from_json<T: DeserializeOwned>(text: Option<String>) -> Option<Arc<T>> {
+    serde_json::from_str(&text?).ok()
+}
+
+fn to_json(value: Option<&impl Serialize>) -> Option<String> {
+    serde_json::to_string(value?).ok()
 }
 
 /// Locks the row, if there is one.
@@ -162,9 +177,11 @@ pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: T
     let timer = health.timer.as_ref();
     sql.run(
         "INSERT INTO spool_destination AS d
-             (processor, domain, version, fault, symptom, failures, failing_since, next_probe_at, last_error)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9) ON CONFLICT (processor, domain) DO UPDATE
-         SET version = ?3, fault = ?4, symptom = ?5, failures = ?6, failing_since = ?7, next_probe_at = ?8, last_error = ?9
+             (processor, domain, version, fault, symptom, failures, failing_since, next_probe_at, last_error,
+              suspicion, refusals, culprits)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12) ON CONFLICT (processor, domain) DO UPDATE
+         SET version = ?3, fault = ?4, symptom = ?5, failures = ?6, failing_since = ?7, next_probe_at = ?8, last_error = ?9,
+             suspicion = ?10, refusals = ?11, culprits = ?12
          WHERE d.version < ?3",
         params![
             at.processor,
@@ -176,6 +193,9 @@ pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: T
             timer.map(|timer| timer.since),
             timer.map(|timer| timer.next_probe_at),
             timer.map(|timer| &timer.last_error),
+            to_json(health.suspicion()),
+            health.suspicion().map_or(0, |suspicion| suspicion.refusals),
+            to_json(health.culprits.as_ref()),
         ],
     )?;
     if timer.is_none() {
@@ -186,8 +206,8 @@ pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: T
 
 /// Makes due the mail whose last failure was the destination's fault.
 fn free_backlog(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<()> {
-    let rest = "INDEXED BY spool_by_blame WHERE deferral = 'destination' AND processor = ?1 AND domain = ?2
-                AND due_at > ?3 /*pg FOR UPDATE */";
+    let rest = "INDEXED BY spool_by_blame WHERE deferral IN ('destination', 'suspected')
+                AND processor = ?1 AND domain = ?2 AND due_at > ?3 /*pg FOR UPDATE */";
     for (id, row) in rows::all_queued(sql, rest, params![at.processor, at.domain, now])? {
         if let Some(freed) = row.freed(now) {
             rows::update_queued(sql, &id, &row, &freed)?;

@@ -23,6 +23,7 @@ mod transfer;
 mod transitions;
 mod upgrade;
 mod views;
+mod witnesses;
 mod writer;
 
 use std::sync::Arc;
@@ -46,6 +47,7 @@ pub use take::{Pick, Taken, Wanted};
 pub use transitions::{Applied, Original, RecipientEvent, Results, Revision, Store, Terms};
 pub use upgrade::LOG_TARGET as UPGRADE_LOG_TARGET;
 pub use views::{Cell, StuckGroup, ViewRow};
+pub use witnesses::Position;
 
 use crate::clock::Clock;
 use crate::config::Location;

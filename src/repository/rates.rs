@@ -43,6 +43,10 @@ impl Allowance {
         Ok(allowance)
     }
 
+    pub fn is_spent(&self) -> bool {
+        self.messages == 0 || self.recipients == 0
+    }
+
     /// Leaves in `delivery` only the recipients that fit.
     pub fn spend(&mut self, delivery: &mut Delivery) {
         delivery.recipients.truncate(self.recipients as usize);
@@ -58,7 +62,7 @@ impl Allowance {
         rates: &[Rate],
         now: Timestamp,
     ) -> Result<Option<Timestamp>> {
-        if self.messages > 0 && self.recipients > 0 {
+        if !self.is_spent() {
             // A share that was given back ends a noted wait early.
             let clear = "UPDATE spool_processor SET rate_until = NULL WHERE name = ?1 AND rate_until > ?2";
             return if rates.is_empty() { Ok(None) } else { sql.run(clear, params![processor, now]).map(|()| None) };

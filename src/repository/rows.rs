@@ -10,10 +10,10 @@ use crate::queue::{Claim, DeadLetter, Hold, Progress, QueuedRecipient};
 use crate::retry::{Destination, Name};
 
 pub const MESSAGE: &str = "m.id, m.sender, m.eight_bit, m.smtputf8, m.ret, m.envid, m.client, m.login, \
-    m.subject, m.message_id, m.size, m.recipients, m.received_at, m.chunks";
+    m.subject, m.message_id, m.author, m.size, m.recipients, m.received_at, m.chunks";
 pub const QUEUED: &str = "r.ordinal, r.address, r.notify, r.orcpt, r.token, r.node, r.claim, r.held_by, r.routed_to, \
     r.policy, r.processor, r.domain, r.attempts, r.started_at, r.failed_at, r.scheduled_at, r.due_at, r.gives_up_at, \
-    r.expires_at, r.warn_at, r.is_warned, r.deferral, r.original_error, r.last_error";
+    r.expires_at, r.warn_at, r.is_warned, r.deferral, r.is_at_fault, r.original_error, r.last_error";
 pub const DEAD: &str = "x.ordinal, x.address, x.notify, x.orcpt, x.processor, x.source_processor, x.domain, x.cause, \
     x.attempts, x.failed_at, x.original_error, x.last_error";
 
@@ -43,7 +43,7 @@ pub fn destination(row: &mut Fields<'_>) -> Result<Destination> {
 }
 
 pub fn insert_message(sql: &mut dyn Sql, message: &Message, body: &Body) -> Result<()> {
-    let Message { id, envelope, subject, message_id, size, recipients, received_at } = message;
+    let Message { id, envelope, subject, message_id, author, size, recipients, received_at } = message;
     let Envelope { eight_bit, smtputf8, envid, user, .. } = envelope;
     let sender = envelope.sender_text();
     let ret = envelope.ret.map(Return::as_str);
@@ -52,12 +52,12 @@ pub fn insert_message(sql: &mut dyn Sql, message: &Message, body: &Body) -> Resu
     #[rustfmt::skip]
     let values = params![
         id, sender, eight_bit, smtputf8, ret, envid, client, user,
-        subject, message_id, size, recipients, received_at, chunks
+        subject, message_id, author, size, recipients, received_at, chunks
     ];
     sql.run(
         "INSERT INTO spool_message (id, sender, eight_bit, smtputf8, ret, envid, client, login,
-             subject, message_id, size, recipients, received_at, chunks)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)",
+             subject, message_id, author, size, recipients, received_at, chunks)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)",
         values,
     )
 }
@@ -77,6 +77,7 @@ pub fn message(row: &mut Fields<'_>) -> Result<(Message, Body)> {
         },
         subject: row.get()?,
         message_id: row.get()?,
+        author: row.get()?,
         size: row.get()?,
         recipients: row.get()?,
         received_at: row.get()?,
@@ -120,6 +121,7 @@ pub fn queued(row: &mut Fields<'_>) -> Result<QueuedRecipient> {
             warn_at: row.get()?,
             is_warned: row.get()?,
             deferral: row.get()?,
+            is_at_fault: row.get()?,
             original_error: row.get()?,
             last_error: row.get()?,
         },
@@ -135,9 +137,10 @@ pub fn all_queued(sql: &mut dyn Sql, rest: &str, params: &[Value<'_>]) -> Result
 pub fn insert_queued(sql: &mut dyn Sql, id: &QueueId, row: &QueuedRecipient) -> Result<()> {
     const INSERT: &str = "INSERT INTO spool_recipient (token, state, node, claim, held_by, routed_to, policy,
             processor, domain, attempts, started_at, failed_at, scheduled_at, due_at, gives_up_at, expires_at,
-            warn_at, is_warned, deferral, original_error, last_error, alarm_at, id, ordinal, address, notify, orcpt)
+            warn_at, is_warned, deferral, original_error, last_error, alarm_at, is_at_fault,
+            id, ordinal, address, notify, orcpt)
         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22,
-            ?23, ?24, ?25, ?26, ?27)";
+            ?23, ?24, ?25, ?26, ?27, ?28)";
     let Recipient { address, notify, orcpt } = &row.recipient;
     let notify = notify.map(|notify| notify.to_string());
     with_state(row, params![id, row.ordinal, address.as_str(), notify, orcpt], |values| sql.run(INSERT, values))
@@ -148,8 +151,8 @@ pub fn update_queued(sql: &mut dyn Sql, id: &QueueId, old: &QueuedRecipient, new
     const UPDATE: &str = "UPDATE spool_recipient SET token = ?1, state = ?2, node = ?3, claim = ?4, held_by = ?5,
             routed_to = ?6, policy = ?7, processor = ?8, domain = ?9, attempts = ?10, started_at = ?11,
             failed_at = ?12, scheduled_at = ?13, due_at = ?14, gives_up_at = ?15, expires_at = ?16, warn_at = ?17,
-            is_warned = ?18, deferral = ?19, original_error = ?20, last_error = ?21, alarm_at = ?22
-        WHERE id = ?23 AND ordinal = ?24 AND token = ?25 AND claim IS NOT DISTINCT FROM ?26";
+            is_warned = ?18, deferral = ?19, original_error = ?20, last_error = ?21, alarm_at = ?22, is_at_fault = ?23
+        WHERE id = ?24 AND ordinal = ?25 AND token = ?26 AND claim IS NOT DISTINCT FROM ?27";
     let claim = old.claim.map(|claim| claim.token);
     with_state(new, params![id, old.ordinal, old.version, claim], |values| sql.run_on_one(UPDATE, values))
 }
@@ -162,7 +165,7 @@ pub fn delete_queued(sql: &mut dyn Sql, id: &QueueId, old: &QueuedRecipient) -> 
     )
 }
 
-/// Gives `run` the 22 values of a row that can change, and then `rest`.
+/// Gives `run` the 23 values of a row that can change, and then `rest`.
 fn with_state(row: &QueuedRecipient, rest: &[Value<'_>], run: impl FnOnce(&[Value<'_>]) -> Result<()>) -> Result<()> {
     let state = match (&row.claim, &row.hold) {
         (Some(_), _) => "sending",
@@ -180,7 +183,7 @@ fn with_state(row: &QueuedRecipient, rest: &[Value<'_>], run: impl FnOnce(&[Valu
     let values: &[Value<'_>] = params![
         row.version, state, node, claim, held_by, p.routed_to, p.policy, p.destination.processor, p.destination.domain,
         p.attempts, p.started_at, p.failed_at, p.scheduled_at, p.due_at, p.gives_up_at, p.expires_at, p.warn_at,
-        p.is_warned, p.deferral, p.original_error, p.last_error, alarm_at
+        p.is_warned, p.deferral, p.original_error, p.last_error, alarm_at, p.is_at_fault
     ];
     run(&[values, rest].concat())
 }

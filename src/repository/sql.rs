@@ -6,8 +6,8 @@
 use super::error::{Error, Result};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
-use crate::queue::{Command, Deferral, GiveUp, NodeId, NoticeKind, Outcome, Token, WaitCause};
-use crate::retry::{Fault, Name, Symptom};
+use crate::queue::{Command, GiveUp, NodeId, NoticeKind, Outcome, Token, WaitCause};
+use crate::retry::{Deferral, Fault, Name, Symptom};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Value<'a> {
@@ -193,6 +193,12 @@ macro_rules! stored_as_word {
 }
 
 stored_as_word!(Command, Deferral, Fault, GiveUp, NoticeKind, Outcome, Symptom, WaitCause);
+
+impl ToValue for Value<'_> {
+    fn to_value(&self) -> Value<'_> {
+        *self
+    }
+}
 
 impl ToValue for &str {
     fn to_value(&self) -> Value<'_> {

@@ -8,7 +8,8 @@ use super::destinations::read_state;
 use super::error::Result;
 use super::rates::{self, Allowance};
 use super::rows::{self, Delivery, Key};
-use super::sql::{Sql, Value, params};
+use super::sql::{Sql, ToValue, Value, params};
+use super::witnesses::{self, Position};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
 use crate::queue::Claim;
@@ -26,6 +27,8 @@ pub struct Wanted {
     pub recipients_each: usize,
     pub rates: Vec<Rate>,
     pub claim: Claim,
+    /// Where to look for a witness, if the destination is in a suspected pause.
+    pub search_from: Option<Position>,
 }
 
 #[derive(Debug, Default)]
@@ -35,6 +38,8 @@ pub struct Taken {
     pub next_due: Option<Timestamp>,
     /// Asking again before this would be in vain.
     pub not_before: Option<Timestamp>,
+    /// Where to look for a witness next time.
+    pub search_from: Option<Position>,
     pub health: Health,
 }
 
@@ -109,13 +114,25 @@ fn take(sql: &mut dyn Sql, wanted: &Wanted, now: Timestamp) -> Result<Taken> {
     let stored = read_state(sql, &wanted.destination)?;
     let health = if stored.health.version > wanted.health.version { stored.health } else { wanted.health.clone() };
     let is_probe = health.timer.is_some();
-    let mut taken = Taken::default();
+    let mut taken = Taken { search_from: wanted.search_from.clone(), ..Taken::default() };
+    let is_in_pause = health.paused_until(now).is_some();
+    let search = health.suspicion().zip(wanted.search_from.as_ref()).filter(|_| is_in_pause);
     if stored.is_paused || (is_probe && is_being_probed(sql, &wanted.destination)?) {
-        taken.not_before = Some(now + Duration::from_millis(500));
-    } else if health.paused_until(now).is_none() {
+        taken.not_before = Some(now + Duration::from_millis(if search.is_some() { 100 } else { 500 }));
+    } else if !is_in_pause || search.is_some() {
         let mut allowance = Allowance::read(sql, processor, &wanted.rates, now)?;
-        let limit = if is_probe { 1 } else { wanted.deliveries };
-        for mut delivery in due_deliveries(sql, wanted, limit.min(allowance.messages), now)? {
+        let choice = match search {
+            _ if allowance.is_spent() => None,
+            Some((suspicion, from)) => {
+                let search = witnesses::find_witness(sql, &wanted.destination, suspicion, from, now)?;
+                taken.search_from = search.resume_at;
+                search.found.map(Choice::Message)
+            }
+            None if is_probe => witnesses::find_probe(sql, &wanted.destination, now)?.map(Choice::Message),
+            None => Some(Choice::LongestDue(wanted.deliveries.min(allowance.messages))),
+        };
+        let deliveries = choice.map(|choice| due_deliveries(sql, wanted, &choice, now)).transpose()?;
+        for mut delivery in deliveries.unwrap_or_default() {
             delivery.recipients.truncate(wanted.recipients_each);
             allowance.spend(&mut delivery);
             if !delivery.recipients.is_empty() {
@@ -131,28 +148,36 @@ fn take(sql: &mut dyn Sql, wanted: &Wanted, now: Timestamp) -> Result<Taken> {
          WHERE state = 'waiting' AND processor = ?1 AND domain = ?2",
         params![processor, domain],
     )?;
-    if taken.deliveries.is_empty() && taken.next_due.is_some_and(|due| due <= now) {
+    if taken.deliveries.is_empty() && !is_in_pause && taken.next_due.is_some_and(|due| due <= now) {
         // If nothing else explains it, another relay is claiming that mail right now.
-        taken.not_before = taken.not_before.or(health.paused_until(now)).or(Some(now + Duration::from_millis(50)));
+        taken.not_before = taken.not_before.or(Some(now + Duration::from_millis(50)));
     }
     Ok(Taken { health, ..taken })
 }
 
+enum Choice {
+    LongestDue(u32),
+    Message(QueueId),
+}
+
 /// Their rows are locked, and not yet claimed.
-fn due_deliveries(sql: &mut dyn Sql, wanted: &Wanted, limit: u32, now: Timestamp) -> Result<Vec<Delivery>> {
+fn due_deliveries(sql: &mut dyn Sql, wanted: &Wanted, choice: &Choice, now: Timestamp) -> Result<Vec<Delivery>> {
     // A small body comes along, which saves a read.
     const SMALL_BODY: &str = "CASE WHEN m.size <= 32768 AND m.recipients <= 4
         THEN (SELECT data FROM spool_chunk c WHERE c.id = m.id AND seq = 0) END";
     let due = "processor = ?2 AND domain = ?3 AND due_at <= ?4";
+    let (condition, chosen) = match choice {
+        Choice::LongestDue(limit) => (first_waiting(BY_DUE, due, "/*pg FOR UPDATE SKIP LOCKED */"), limit.to_value()),
+        Choice::Message(id) => (format!("r.id = ?1 AND state || '' = 'waiting' AND {due}"), id.to_value()),
+    };
     let query = format!(
         "SELECT {}, {}, {SMALL_BODY} FROM spool_recipient r JOIN spool_message m ON m.id = r.id
-         WHERE {} ORDER BY r.id, r.ordinal /*pg FOR UPDATE OF r SKIP LOCKED */",
+         WHERE {condition} ORDER BY r.id, r.ordinal /*pg FOR UPDATE OF r SKIP LOCKED */",
         rows::QUEUED,
         rows::MESSAGE,
-        first_waiting(BY_DUE, due, "/*pg FOR UPDATE SKIP LOCKED */"),
     );
     let (destination, mut deliveries) = (&wanted.destination, Vec::<Delivery>::new());
-    sql.each(&query, params![limit, destination.processor, destination.domain, now], &mut |fields| {
+    sql.each(&query, params![chosen, destination.processor, destination.domain, now], &mut |fields| {
         let row = rows::queued(fields)?;
         let (message, mut body) = rows::message(fields)?;
         if let Some(last) = deliveries.last_mut().filter(|last| last.message.id == message.id) {

@@ -10,7 +10,7 @@ use super::sql::{Fields, Sql, Value, borrowed, params};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
 use crate::queue::WaitCause;
-use crate::retry::{Destination, Fault, Symptom};
+use crate::retry::{Destination, Fault, Suspicion, Symptom};
 
 /// Those of `stuck_mail`. `queue` lacks the last two.
 const STUCK: &[&str] = &[
@@ -85,7 +85,8 @@ pub struct StuckGroup {
     pub cause: WaitCause,
     /// The reason of one of them.
     pub example: String,
-    /// These three are the destination's, if it is failing.
+    /// These four are the destination's, if it is failing.
+    pub suspicion: Option<std::sync::Arc<Suspicion>>,
     pub symptom: Option<Symptom>,
     pub failing_since: Option<Timestamp>,
     pub last_error: Option<String>,
@@ -193,7 +194,8 @@ impl Repository {
 
     /// The largest groups first.
     pub async fn stuck_groups(&self, limit: u32) -> Result<Vec<StuckGroup>> {
-        let query = "SELECT g.processor, g.domain, label, cause, example, symptom, failing_since, last_error,
+        let query =
+            "SELECT g.processor, g.domain, label, cause, example, suspicion, symptom, failing_since, last_error,
                          messages, next_attempt_at, gives_up_at
                      FROM (SELECT processor, domain, destination AS label, cause, min(reason) AS example,
                                count(DISTINCT id) AS messages, min(next_attempt_at) AS next_attempt_at,
@@ -207,6 +209,7 @@ impl Repository {
                 label: row.get()?,
                 cause: row.get()?,
                 example: row.get()?,
+                suspicion: super::destinations::from_json(row.get()?),
                 symptom: row.get()?,
                 failing_since: row.get()?,
                 last_error: row.get()?,

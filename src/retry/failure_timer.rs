@@ -1,8 +1,9 @@
 //! The pause that a fault puts on a whole destination.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Backoff, Fault, Symptom};
+use super::{Backoff, Culprits, Fault, Suspicion, Symptom};
 use crate::clock::Timestamp;
 
 /// The pauses for one class of fault.
@@ -33,12 +34,15 @@ pub struct FailureTimer {
     pub since: Timestamp,
     pub next_probe_at: Timestamp,
     pub last_error: String,
+    /// `None` if the fault is the destination's for sure.
+    pub suspicion: Option<Arc<Suspicion>>,
 }
 
 /// Whether a destination works. Of two copies, the one with the higher version is right.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {
     pub timer: Option<FailureTimer>,
+    pub culprits: Option<Arc<Culprits>>,
     pub version: i64,
 }
 
@@ -52,19 +56,43 @@ impl Health {
         let pause = cut_to.filter(|_| !timer.is_written).map_or(pause, |delay| pause.min(delay));
         let since = running.map_or(now, |old| old.since);
         let last_error = error.to_owned();
-        self.set(Some(FailureTimer { symptom, failures, since, next_probe_at: now + pause, last_error }), now);
+        let next_probe_at = now + pause;
+        self.timer = Some(FailureTimer { symptom, failures, since, next_probe_at, last_error, suspicion: None });
+        self.touch(now);
     }
 
     pub fn recover(&mut self, now: Timestamp) {
-        self.set(None, now);
+        self.timer = None;
+        self.touch(now);
+    }
+
+    pub fn revise_suspicion(&mut self, suspicion: Suspicion, now: Timestamp) {
+        if let Some(timer) = &mut self.timer {
+            timer.suspicion = Some(Arc::new(suspicion));
+        }
+        self.touch(now);
+    }
+
+    pub fn revise_culprits(&mut self, culprits: Option<Arc<Culprits>>, now: Timestamp) {
+        self.culprits = culprits;
+        self.touch(now);
+    }
+
+    pub fn suspicion(&self) -> Option<&Suspicion> {
+        self.timer.as_ref()?.suspicion.as_deref()
+    }
+
+    /// Tells one pause from another, by when it ends.
+    pub fn pause(&self) -> Option<Timestamp> {
+        self.timer.as_ref().map(|timer| timer.next_probe_at)
     }
 
     pub fn paused_until(&self, now: Timestamp) -> Option<Timestamp> {
-        self.timer.as_ref().map(|timer| timer.next_probe_at).filter(|until| *until > now)
+        self.pause().filter(|until| *until > now)
     }
 
-    fn set(&mut self, timer: Option<FailureTimer>, now: Timestamp) {
-        *self = Self { timer, version: now.millis().max(self.version + 1) };
+    fn touch(&mut self, now: Timestamp) {
+        self.version = now.millis().max(self.version + 1);
     }
 }
 

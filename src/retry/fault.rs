@@ -24,26 +24,24 @@ words! {
         LoginRefused = "login_refused",
         TokenRefused = "token_refused",
         QuotaUsed = "quota",
+        Throttled = "throttled",
+        /// The account is suspended, or may not send.
+        Blocked = "blocked",
+        /// These three are known only from a run of messages that all met the same end.
+        HangingUp = "hanging_up",
+        Deferring = "deferring",
+        Refusing = "refusing",
     }
 }
 
 impl Symptom {
     pub fn fault(self) -> Fault {
         match self {
-            Self::NotInDns | Self::Unreachable => Fault::Network,
-            Self::TurnedAway => Fault::Busy,
-            Self::NoTls | Self::UntrustedCertificate => Fault::Setup,
+            Self::NotInDns | Self::Unreachable | Self::HangingUp => Fault::Network,
+            Self::TurnedAway | Self::Throttled | Self::Deferring | Self::Refusing => Fault::Busy,
+            Self::NoTls | Self::UntrustedCertificate | Self::Blocked => Fault::Setup,
             Self::LoginRequired | Self::LoginRefused | Self::TokenRefused => Fault::Setup,
             Self::QuotaUsed => Fault::Quota,
         }
     }
-}
-
-/// A reply with which a provider speaks of the account, whatever its code suggests.
-#[derive(Debug, PartialEq)]
-pub struct ProviderReply {
-    pub code: u16,
-    /// In lower case.
-    pub mentions: &'static str,
-    pub symptom: Symptom,
 }

@@ -9,9 +9,8 @@ use std::time::Duration;
 use super::window::Window;
 use crate::clock::{Moment, Timestamp, earliest};
 use crate::config::Config;
-use crate::queue::Deferral;
-use crate::repository::{Delivery, DestinationState, Taken};
-use crate::retry::{Destination, Evidence, Fault, Health, Policy};
+use crate::repository::{Delivery, DestinationState, Position, Taken};
+use crate::retry::{Blame, Case, Destination, Errand, Evidence, Health, HealthChange, Judgement};
 
 /// The wall clock has jumped if it strays this far from the steady one.
 const JUMP: Duration = Duration::from_secs(60);
@@ -19,6 +18,8 @@ const JUMP: Duration = Duration::from_secs(60);
 const BEHIND: Duration = Duration::from_secs(1);
 /// New mail comes in bursts of one commit, so it needs room for several times what is read ahead.
 const BURST: usize = 4;
+/// Mail that another process has just queued became due at most this long ago.
+const LATELY: Duration = Duration::from_secs(6);
 
 /// What the config says of a destination.
 #[derive(Clone, Copy, Debug, Default)]
@@ -57,38 +58,25 @@ pub struct Turn {
     /// As it was when the turn began.
     pub health: Health,
     pub started: Moment,
+    pub errand: Errand,
 }
 
 impl Turn {
-    pub fn is_probe(&self) -> bool {
-        self.health.timer.is_some()
+    /// Whether it is a probe or a witness.
+    pub fn is_test(&self) -> bool {
+        self.errand != Errand::Normal
     }
 }
 
-/// What an attempt found out about its destination.
-pub struct Observation<'a> {
-    pub evidence: Evidence,
-    pub error: &'a str,
-    pub policy: &'a Policy,
-    /// The wait that a deferral gives its mail.
-    pub delay: Duration,
-}
-
-/// What follows from an observation.
+/// What follows from an attempt.
 #[derive(Debug)]
-pub struct Judgement {
+pub struct Sequel {
+    pub judgement: Judgement,
     /// If it changed.
     pub health: Option<Health>,
-    pub deferral: Deferral,
     /// If waiting mail is to be checked for the end of its schedule: how long this process has
     /// seen the destination fail.
     pub sweep: Option<Duration>,
-}
-
-impl Judgement {
-    fn blaming(deferral: Deferral) -> Self {
-        Self { health: None, deferral, sweep: None }
-    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -101,12 +89,14 @@ enum Source {
 #[derive(Default)]
 pub struct DestinationQueue {
     settings: Settings,
-    health: Health,
+    blame: Blame,
     is_paused: bool,
     window: Window,
     /// No mail in the repository is due before this.
     due: Option<Timestamp>,
     not_before: Option<Timestamp>,
+    /// During a suspected pause, no mail before this can be a witness. `None` if none can at all.
+    search_from: Option<Position>,
     /// Claimed mail, straight from a client or out of the repository. The two take turns.
     fresh: VecDeque<Delivery>,
     backlog: VecDeque<Delivery>,
@@ -119,7 +109,7 @@ pub struct DestinationQueue {
     is_probing: bool,
     is_sweeping: bool,
     may_have_mail_to_divert: bool,
-    strikes: Option<(Fault, u32)>,
+
     failing_since: Option<Moment>,
 }
 
@@ -129,11 +119,20 @@ impl DestinationQueue {
     }
 
     pub fn health(&self) -> &Health {
-        &self.health
+        self.blame.health()
     }
 
     pub fn is_failing(&self) -> bool {
-        self.health.timer.is_some()
+        self.health().timer.is_some()
+    }
+
+    pub fn turn(&self, destination: &Destination, now: Moment) -> Turn {
+        let errand = match self.health().pause() {
+            None => Errand::Normal,
+            Some(until) if until > now.wall => Errand::Witness,
+            Some(_) => Errand::Probe,
+        };
+        Turn { destination: destination.clone(), health: self.health().clone(), started: now, errand }
     }
 
     pub fn is_sending(&self) -> bool {
@@ -148,9 +147,9 @@ impl DestinationQueue {
     /// Whether it has no mail, no work under way and no recent fault.
     pub fn may_be_forgotten(&self, now: Timestamp) -> bool {
         let is_at_work = self.claimed_ahead() + self.sending > 0 || self.is_taking || self.is_sweeping;
-        let last_failure = self.health.timer.as_ref().map(|timer| timer.next_probe_at);
-        let has_failed_lately = last_failure.is_some_and(|at| now.since(at) < Duration::from_hours(24));
-        !is_at_work && !has_failed_lately && !self.is_paused && self.due.is_none()
+        let has_failed_lately = self.health().pause().is_some_and(|at| now.since(at) < Duration::from_hours(24));
+        let knows_of_refusals = self.blame.knows_of_refusals(now);
+        !is_at_work && !has_failed_lately && !knows_of_refusals && !self.is_paused && self.due.is_none()
     }
 
     fn free_connections(&self) -> usize {
@@ -167,11 +166,14 @@ impl DestinationQueue {
     }
 
     pub fn want(&self, now: Timestamp) -> Want {
-        let paused_until = self.health.paused_until(now);
+        let paused_until = self.health().paused_until(now);
         if self.is_paused {
             return Want::Nothing;
         }
-        let is_blocked = paused_until.is_some() || self.is_probing;
+        let witness_at = self.search_from.as_ref().map(|position| position.due_at);
+        let is_suspected = self.health().suspicion().is_some();
+        let may_be_cleared = is_suspected && (self.is_probing || witness_at.is_some_and(|at| at <= now));
+        let is_blocked = (paused_until.is_some() || self.is_probing) && !may_be_cleared && self.backlog.is_empty();
         if self.settings.diverts && is_blocked && self.may_have_mail_to_divert && !self.is_taking {
             return Want::Divert;
         }
@@ -180,11 +182,12 @@ impl DestinationQueue {
         // Waiting until half is gone makes for fewer, larger claims.
         let is_low = self.backlog.len() <= self.read_ahead() / 2;
         let may_take = wanted > 0 && is_low && !self.is_taking;
-        let take_at = self.due.filter(|_| may_take).and(self.due.max(paused_until).max(self.not_before));
+        let due_at = earliest(self.due.and(self.due.max(paused_until)), witness_at.filter(|_| paused_until.is_some()));
+        let take_at = due_at.filter(|_| may_take).and(due_at.max(self.not_before));
         let has_claimed = !self.fresh.is_empty() || !self.backlog.is_empty();
         match take_at {
             Some(at) if at <= now => Want::Take(wanted),
-            _ if has_claimed && self.free_connections() > 0 && paused_until.is_none() => Want::Send,
+            _ if has_claimed && self.free_connections() > 0 && (paused_until.is_none() || is_suspected) => Want::Send,
             Some(at) => Want::WakeAt(at),
             None => Want::Nothing,
         }
@@ -197,17 +200,28 @@ impl DestinationQueue {
     }
 
     /// Takes in what the repository says of it.
-    pub fn catch_up(&mut self, stored: DestinationState) {
+    pub fn catch_up(&mut self, stored: DestinationState, now: Timestamp) {
         self.is_paused = stored.is_paused;
         self.adopt(stored.health);
         if let Some(due) = stored.next_due {
-            self.note_due(due);
+            self.due = earliest(self.due, Some(due));
+            self.may_have_mail_to_divert = true;
+            // Not from the front, or every change would have the whole queue read again.
+            self.search_also_from(Some(Position::at(due.max(now - LATELY))));
         }
     }
 
     pub fn note_due(&mut self, due: Timestamp) {
         self.due = earliest(self.due, Some(due));
         self.may_have_mail_to_divert = true;
+        if self.is_failing() {
+            self.search_also_from(Some(Position::at(due)));
+        }
+    }
+
+    fn search_also_from(&mut self, position: Option<Position>) {
+        let earliest = self.search_from.take().into_iter().chain(position).min();
+        self.search_from = earliest.filter(|_| self.health().suspicion().is_some());
     }
 
     /// Whether new mail may skip the repository's queue, and so any backlog in it. If so, `arrive` must follow.
@@ -231,9 +245,11 @@ impl DestinationQueue {
         None
     }
 
-    pub fn start_claim(&mut self) {
+    /// Gives where to look for a witness.
+    pub fn start_claim(&mut self) -> Option<Position> {
         self.is_taking = true;
         self.due = None;
+        self.search_from.take()
     }
 
     /// Gives back mail that may not be sent after all.
@@ -242,8 +258,9 @@ impl DestinationQueue {
         self.due = earliest(self.due, taken.next_due);
         self.not_before = taken.not_before;
         self.adopt(taken.health);
+        self.search_also_from(taken.search_from);
         self.backlog.extend(taken.deliveries);
-        let has_failed_since = self.is_failing() && self.health.version != turn.health.version;
+        let has_failed_since = self.is_failing() && self.health().pause() != turn.health.pause();
         if has_failed_since || self.is_paused { self.give_back() } else { Vec::new() }
     }
 
@@ -267,7 +284,7 @@ impl DestinationQueue {
 
     pub fn finish_send(&mut self, turn: &Turn) {
         self.sending -= 1;
-        if turn.is_probe() {
+        if turn.is_test() {
             self.is_probing = false;
         }
     }
@@ -285,68 +302,45 @@ impl DestinationQueue {
         self.is_sweeping = false;
     }
 
-    pub fn observe(&mut self, turn: &Turn, seen: &Observation<'_>, now: Moment) -> Judgement {
-        let is_current = turn.health.timer == self.health.timer;
-        let symptom = match seen.evidence {
-            Evidence::Nothing => return Judgement::blaming(Deferral::Own),
-            Evidence::Works => return self.worked(now.steady - turn.started.steady, now.wall),
+    /// `took` is how long the attempt took.
+    pub fn judge(&mut self, case: &Case<'_>, took: Duration, now: Moment) -> Sequel {
+        let before = self.health().clone();
+        let judgement = self.blame.judge(case, now.wall);
+        self.follow_health(&before);
+        match case.evidence {
             Evidence::Crowded(open) => {
-                self.window.shrink_to(open, now.wall);
+                self.window.shrink_to(*open, now.wall);
                 // A probe has no connection to give up, and must not be repeated in a tight loop.
                 self.not_before = self.is_failing().then(|| now.wall + Duration::from_secs(1));
-                return Judgement::blaming(Deferral::Own);
             }
-            // It began before the pause, so it tells nothing new.
-            Evidence::Strike(..) | Evidence::Fault(_) if !is_current => {
-                return Judgement::blaming(Deferral::Destination);
+            _ if self.is_failing() => {}
+            Evidence::Works | Evidence::Answers(_) => self.window.grow(self.settings.connections, took, now.wall),
+            Evidence::Refusal(_) if judgement.deferral.is_proven_own() || !case.is_gateway => {
+                self.window.grow(self.settings.connections, took, now.wall)
             }
-            Evidence::Strike(symptom, needed) => {
-                let fault = symptom.fault();
-                let count = 1 + self.strikes.filter(|(kind, _)| *kind == fault).map_or(0, |(_, count)| count);
-                self.strikes = Some((fault, count));
-                let is_known = self.health.timer.as_ref().is_some_and(|timer| timer.symptom.fault() == fault);
-                if count < needed && !is_known {
-                    return Judgement::blaming(if fault == Fault::Network {
-                        Deferral::Destination
-                    } else {
-                        Deferral::Own
-                    });
-                }
-                symptom
-            }
-            Evidence::Fault(symptom) => symptom,
-        };
-        let cut_to = seen.policy.schedule.is_written.then_some(seen.delay);
-        self.health.fail(symptom, seen.error, seen.policy.timer(symptom.fault()), cut_to, now.wall);
-        self.start_slowly();
-        let sweep = self.start_sweep(now);
-        Judgement { health: Some(self.health.clone()), deferral: Deferral::Destination, sweep }
-    }
-
-    fn worked(&mut self, took: Duration, now: Timestamp) -> Judgement {
-        let has_recovered = self.is_failing();
-        if has_recovered {
-            self.health.recover(now);
-            self.start_slowly();
+            Evidence::Nothing | Evidence::Fault(_) | Evidence::Refusal(_) => {}
         }
-        self.strikes = None;
-        self.window.grow(self.settings.connections, took, now);
-        Judgement { health: has_recovered.then(|| self.health.clone()), ..Judgement::blaming(Deferral::Own) }
+        let has_failed = judgement.change == Some(HealthChange::Failed);
+        let sweep = if has_failed { self.start_sweep(now) } else { None };
+        Sequel { judgement, health: judgement.change.map(|_| self.health().clone()), sweep }
     }
 
-    /// Takes over what the repository says, if that is newer.
     fn adopt(&mut self, health: Health) {
-        if health.version > self.health.version {
-            self.health = health;
-            self.start_slowly();
-        }
+        let before = self.health().clone();
+        self.blame.adopt(health);
+        self.follow_health(&before);
     }
 
-    fn start_slowly(&mut self) {
-        self.window.reset();
-        self.may_have_mail_to_divert = true;
+    fn follow_health(&mut self, before: &Health) {
+        let round = |health: &Health| health.suspicion().map(|suspicion| suspicion.round_began_at);
+        if round(self.health()) != round(before) {
+            self.search_also_from(Some(Position::at(Timestamp::MIN)));
+        }
+        if self.health().pause() != before.pause() {
+            self.window.reset();
+            self.may_have_mail_to_divert = true;
+        }
         if !self.is_failing() {
-            self.strikes = None;
             self.failing_since = None;
         }
     }

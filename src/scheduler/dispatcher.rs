@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::destination_queue::{DestinationQueue, Judgement, Observation, Settings, Turn, Want};
+use super::destination_queue::{DestinationQueue, Sequel, Settings, Turn, Want};
 use super::waiting_list::{Line, Place, Priority, WaitingList};
 use crate::clock::{Moment, Timestamp, earliest};
 use crate::config::Config;
 use crate::queue::Progress;
-use crate::repository::{Delivery, Survey, Taken};
-use crate::retry::Destination;
+use crate::repository::{Delivery, Position, Survey, Taken};
+use crate::retry::{Case, Destination, HealthChange};
 
 /// The most deliveries to hold in memory ahead of their turn, and of those, with large bodies.
 const MAX_AHEAD: usize = 1024;
@@ -23,7 +23,11 @@ const LARGE: usize = 16 * 1024;
 
 #[derive(Debug)]
 pub enum Job {
-    Take(Turn, usize),
+    Take {
+        turn: Turn,
+        count: usize,
+        search_from: Option<Position>,
+    },
     Send(Turn, Delivery),
     /// Move its due mail to the retry processor.
     Divert(Destination),
@@ -89,7 +93,7 @@ impl Dispatcher {
             self.change(destination, now, |_| ());
         }
         self.change_all(now, |queue, destination| {
-            queue.catch_up(survey.destinations.remove(destination).unwrap_or_default())
+            queue.catch_up(survey.destinations.remove(destination).unwrap_or_default(), now.wall)
         });
     }
 
@@ -175,12 +179,13 @@ impl Dispatcher {
         }
     }
 
-    pub fn observe(&mut self, turn: &Turn, seen: &Observation<'_>, now: Moment) -> Judgement {
-        let judgement = self.change(&turn.destination, now, |queue| queue.observe(turn, seen, now));
-        if judgement.health.as_ref().is_some_and(|health| health.timer.is_some()) {
+    pub fn judge(&mut self, turn: &Turn, case: &Case<'_>, now: Moment) -> Sequel {
+        let took = now.steady - turn.started.steady;
+        let sequel = self.change(&turn.destination, now, |queue| queue.judge(case, took, now));
+        if sequel.judgement.change == Some(HealthChange::Failed) {
             self.give_back(&turn.destination, now);
         }
-        judgement
+        sequel
     }
 
     /// The result of a `Send` is recorded.
@@ -260,11 +265,11 @@ impl Dispatcher {
         self.waiting.move_to(destination, &mut entry.place, Place::Nowhere);
         let room = MAX_AHEAD.saturating_sub(self.claimed_ahead).max(1);
         let job = self.change(destination, now, |queue| {
-            let turn = Turn { destination: destination.clone(), health: queue.health().clone(), started: now };
+            let turn = queue.turn(destination, now);
             match queue.want(now.wall) {
                 Want::Take(count) => {
-                    queue.start_claim();
-                    Some(Job::Take(turn, count.min(room)))
+                    let search_from = queue.start_claim();
+                    Some(Job::Take { turn, count: count.min(room), search_from })
                 }
                 Want::Send => queue.start_send().map(|delivery| Job::Send(turn, delivery)),
                 Want::Divert => {
@@ -274,16 +279,16 @@ impl Dispatcher {
                 Want::Nothing | Want::WakeAt(_) => None,
             }
         });
-        if let Some(Job::Take(turn, _) | Job::Send(turn, _)) = &job {
+        if let Some(Job::Take { turn, .. } | Job::Send(turn, _)) = &job {
             self.busy += 1;
-            self.probing += usize::from(turn.is_probe());
+            self.probing += usize::from(turn.is_test());
         }
         job
     }
 
     fn end_turn(&mut self, turn: &Turn) {
         self.busy -= 1;
-        self.probing -= usize::from(turn.is_probe());
+        self.probing -= usize::from(turn.is_test());
     }
 
     fn give_back(&mut self, destination: &Destination, now: Moment) {

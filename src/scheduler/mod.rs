@@ -127,7 +127,9 @@ impl Scheduler {
         for job in jobs {
             let (scheduler, config) = (self.clone(), config.clone());
             match job {
-                Job::Take(turn, count) => self.tasks.spawn(scheduler.take(config, turn, count)),
+                Job::Take { turn, count, search_from } => {
+                    self.tasks.spawn(scheduler.take(config, turn, count, search_from))
+                }
                 Job::Send(turn, delivery) => self.tasks.spawn(scheduler.send(config, turn, delivery)),
                 Job::GiveBack(deliveries) => self.tasks.spawn(scheduler.give_back(config, deliveries)),
                 Job::Divert(destination) => self.tasks.spawn(scheduler.divert(config, destination)),

@@ -8,17 +8,24 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 
 use super::Scheduler;
-use super::destination_queue::{Judgement, Observation, Turn};
+use super::destination_queue::{Sequel, Turn};
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::outbound::{Attempt, Receipts};
-use crate::queue::{AttemptResult, Context, Deferral, Input, QueuedRecipient, may_send};
-use crate::repository::{self, Delivery, RateUse, Results, Taken, Wanted};
-use crate::retry::{Destination, Disposition, Evidence, Fault, Health, Verdict};
+use crate::queue::{AttemptResult, Context, Input, QueuedRecipient, may_send};
+use crate::repository::{self, Delivery, Position, RateUse, Results, Taken, Wanted};
+use crate::retry::{Case, Deferral, Destination, Disposition, Evidence, Fault, Health, HealthChange};
+use crate::retry::{Judgement, Parties, Record, Verdict};
 use crate::spool;
 
 impl Scheduler {
-    pub(super) async fn take(self: Arc<Self>, config: Arc<Config>, turn: Turn, count: usize) {
+    pub(super) async fn take(
+        self: Arc<Self>,
+        config: Arc<Config>,
+        turn: Turn,
+        count: usize,
+        search_from: Option<Position>,
+    ) {
         let smtp = config.smtp_or_outbound(&turn.destination.processor);
         let claim = self.repository.new_claim();
         let wanted = Wanted {
@@ -28,6 +35,7 @@ impl Scheduler {
             recipients_each: smtp.recipients_per_message,
             rates: smtp.rates.clone(),
             claim,
+            search_from: search_from.clone(),
         };
         let taken = self.repository.take(wanted).await.unwrap_or_else(|error| {
             tracing::error!(processor = &*turn.destination.processor, %error, "cannot take mail from the queue");
@@ -35,7 +43,12 @@ impl Scheduler {
                 self.undo_claim(claim);
             }
             let now = self.clock.now();
-            Taken { next_due: Some(now), not_before: Some(now + Duration::from_secs(1)), ..Taken::default() }
+            Taken {
+                next_due: Some(now),
+                not_before: Some(now + Duration::from_secs(1)),
+                search_from,
+                ..Taken::default()
+            }
         });
         self.update(|dispatcher, now| dispatcher.taken(&turn, taken, now));
     }
@@ -75,20 +88,20 @@ impl Scheduler {
         let rate_use = rate_use(config, &delivery, attempt.rate_use);
 
         let chance = fastrand::f64() * 2.0 - 1.0;
-        let (config, at, judgement) = self.judge(turn, &delivery, &attempt, chance);
+        let (config, at, Sequel { judgement, health, sweep }) = self.judge(turn, &delivery, &attempt, chance);
         let verdicts = std::mem::take(&mut attempt.verdicts).into_iter().enumerate();
         let unrecorded = verdicts.filter(|(index, _)| !recorded.contains(index));
-        let results = results_of(&delivery, unrecorded, judgement.deferral, chance, at);
-        self.record(&config, vec![Results { health: judgement.health.clone(), rate_use, ..results }]).await;
+        let results = results_of(&delivery, unrecorded, judgement, chance, at);
+        self.record(&config, vec![Results { health: health.clone(), rate_use, ..results }]).await;
         drop(attempt.lease);
 
-        if let Some(health) = &judgement.health {
-            log_health(&config, &turn.destination, health);
-            if health.timer.is_none() {
-                self.update(|dispatcher, now| dispatcher.note_due(&turn.destination, now.wall, now));
-            }
+        if let Some(health) = health.filter(|_| judgement.change != Some(HealthChange::Noted)) {
+            log_health(&config, &turn.destination, &health);
         }
-        if let Some(watched) = judgement.sweep {
+        if judgement.change == Some(HealthChange::Recovered) {
+            self.update(|dispatcher, now| dispatcher.note_due(&turn.destination, now.wall, now));
+        }
+        if let Some(watched) = sweep {
             self.tasks.spawn(self.clone().sweep(turn.clone(), watched));
         }
     }
@@ -123,16 +136,36 @@ impl Scheduler {
         delivery: &Delivery,
         attempt: &Attempt,
         chance: f64,
-    ) -> (Arc<Config>, Timestamp, Judgement) {
+    ) -> (Arc<Config>, Timestamp, Sequel) {
+        let is_concerned = |verdict: &Verdict| match attempt.evidence {
+            Evidence::Works => verdict.disposition == Disposition::Delivered,
+            Evidence::Refusal(_) => verdict.is_evidence,
+            _ => true,
+        };
+        let rows = delivery.recipients.iter().zip(&attempt.verdicts);
+        let concerned = rows.filter(|(_, verdict)| is_concerned(verdict)).map(|(row, _)| row);
+        let parties = || Parties::of(&delivery.message, concerned.clone().map(|row| &row.recipient.address));
+        let record = concerned.clone().map(|row| row.progress.record()).min().unwrap_or(Record::Clean);
         self.update(|dispatcher, now| {
             let config = dispatcher.config().clone();
             let progress = delivery.recipients.first().map(|row| &row.progress);
             let policy = config.policy(progress.map_or("", |progress| &progress.policy));
             let delay =
                 progress.map(|progress| progress.delay_if_deferred(policy, now.wall, chance)).unwrap_or_default();
-            let seen = Observation { evidence: attempt.evidence, error: &attempt.error, policy, delay };
-            let judgement = dispatcher.observe(turn, &seen, now);
-            (config, now.wall, judgement)
+            let case = Case {
+                evidence: &attempt.evidence,
+                error: &attempt.error,
+                errand: turn.errand,
+                began_at: turn.started.wall,
+                health: &turn.health,
+                parties: &parties,
+                record,
+                is_gateway: turn.destination.is_gateway(),
+                policy,
+                delay,
+            };
+            let sequel = dispatcher.judge(turn, &case, now);
+            (config, now.wall, sequel)
         })
     }
 
@@ -156,22 +189,28 @@ struct EarlyReceipts<'a> {
 impl Receipts for EarlyReceipts<'_> {
     async fn delivered(&self, verdicts: Vec<(usize, Verdict)>) {
         self.recorded.lock().extend(verdicts.iter().map(|(index, _)| index));
-        let results = results_of(self.delivery, verdicts.into_iter(), Deferral::Own, 0.0, self.scheduler.clock.now());
+        let results = results_of(
+            self.delivery,
+            verdicts.into_iter(),
+            Judgement::blaming(Deferral::Own),
+            0.0,
+            self.scheduler.clock.now(),
+        );
         self.scheduler.record(self.config, vec![results]).await;
     }
 }
 
-/// Each verdict comes with the index of its recipient. `deferral` is for those that the evidence is about.
+/// Each verdict comes with the index of its recipient.
 fn results_of(
     delivery: &Delivery,
     verdicts: impl Iterator<Item = (usize, Verdict)>,
-    deferral: Deferral,
+    judgement: Judgement,
     chance: f64,
     at: Timestamp,
 ) -> Results {
     let Delivery { message, body, destination, claim, .. } = delivery;
     let result = |(index, verdict): (usize, Verdict)| {
-        let deferral = if verdict.is_evidence { deferral } else { Deferral::Own };
+        let (verdict, deferral) = judgement.weigh(verdict);
         let result = AttemptResult { token: claim.token, destination: destination.clone(), verdict, deferral, chance };
         Some((delivery.recipients.get(index)?.clone(), Input::Result(result)))
     };

@@ -73,9 +73,9 @@ impl Draft {
             QueuedRecipient::new(ordinal, recipient, progress)
         };
         let recipients: Vec<QueuedRecipient> = (0..).zip(recipients).map(queue).collect();
-        let Summary { subject, message_id, .. } = summary.unwrap_or_default();
+        let Summary { subject, message_id, author, .. } = summary.unwrap_or_default();
         let count = recipients.len() as u32;
-        let message = Message { id, envelope, subject, message_id, size, recipients: count, received_at: now };
+        let message = Message { id, envelope, subject, message_id, author, size, recipients: count, received_at: now };
         Ok(NewMail { message: Arc::new(message), recipients, upload, last_lines })
     }
 

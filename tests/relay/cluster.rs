@@ -222,3 +222,21 @@ async fn the_servers_certificate_is_verified_on_request() {
         "select distinct ssl from pg_stat_ssl join pg_stat_activity using (pid) where application_name = 'respool'";
     assert_eq!(server.psql(query), ["t"]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn nodes_share_a_suspicion_and_its_witnesses() {
+    let server = Postgres::start("", &[]);
+    let hop = Hop::start().on("MAIL FROM:<bad", "550 5.4.5 Daily sending quota exceeded");
+    let nodes = nodes(2, Relay::to(&hop), &server).await;
+
+    for node in nodes.iter().cycle().take(40) {
+        node.send("bad@example.test", &["bob@example.test"], MESSAGE).await;
+    }
+    shows(&server, "select refusals >= 10 from spool_destination", &["t"]).await;
+    assert!(hop.heard("MAIL").len() <= 14, "{} tries", hop.heard("MAIL").len());
+
+    nodes[1].submit(&["good@example.test"]).await;
+    assert_eq!(hop.recipients_of(1).await, ["good@example.test"]);
+    shows(&server, "select count(*) from stuck_mail where reason like '%from this sender%'", &["40"]).await;
+}

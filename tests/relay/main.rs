@@ -2,6 +2,7 @@
 
 mod support;
 
+mod blame;
 mod commands;
 mod config;
 mod crashes;

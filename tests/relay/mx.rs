@@ -117,3 +117,18 @@ async fn no_dns_failure_of_a_gateway_is_final() {
 
     relay.shows("select outcome from attempts", &["deferred", "deferred", "deferred", "delivered"]).await;
 }
+
+#[tokio::test]
+async fn one_attempt_tries_at_most_five_addresses() {
+    let first = Hop::start().on("CONNECT", "421 4.3.2 not now");
+    let at = |last: u8| Hop::down_at(([127, 0, 0, last], first.address.port()).into());
+    let others: Vec<Hop> = (2..=8).map(|last| at(last).started().on("CONNECT", "421 4.3.2 not now")).collect();
+    let zone: String = (1..=8).map(|n| format!("many.test MX {n} mx{n}.test\nmx{n}.test A 127.0.0.{n}\n")).collect();
+    let dns = Nameserver::start(&zone).await;
+    let relay = by_mx(&dns, &first).start().await;
+
+    relay.submit(&["bob@many.test"]).await;
+
+    relay.shows("select attempts from queue", &["1"]).await;
+    assert_eq!(others.iter().chain([&first]).map(|hop| hop.heard("CONNECT").len()).sum::<usize>(), 5);
+}

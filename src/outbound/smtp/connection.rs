@@ -35,6 +35,7 @@ pub struct Connection {
     pub key: Arc<HostKey>,
     pub opened_at: Instant,
     pub messages: usize,
+    pub has_carried_mail: bool,
     pub is_usable: bool,
     /// The last transaction was left unfinished.
     pub needs_reset: bool,
@@ -77,7 +78,17 @@ impl Features {
 
 impl Connection {
     pub fn new(wire: Wire, features: Features, host: Gateway, key: Arc<HostKey>) -> Self {
-        Self { wire, features, host, key, opened_at: Instant::now(), messages: 0, is_usable: true, needs_reset: false }
+        Self {
+            wire,
+            features,
+            host,
+            key,
+            opened_at: Instant::now(),
+            messages: 0,
+            has_carried_mail: false,
+            is_usable: true,
+            needs_reset: false,
+        }
     }
 
     /// Says goodbye in the background, if the server is in a state to hear it.

@@ -10,7 +10,7 @@ use super::failover::Failover;
 use super::failure::{Failure, Step};
 use super::fault_table::{Circumstances, Ruling, judge};
 use super::pool::Pool;
-use super::transaction::{self, Session};
+use super::transaction::{self, Sequel, Session};
 use crate::mail::Recipient;
 use crate::outbound::content::Outgoing;
 use crate::outbound::setup::{Processor, Setup};
@@ -39,28 +39,26 @@ impl Courier<'_> {
             Ok(session) => session,
             Err(Ruling { verdict, evidence }) => return Attempt::uniform(everyone.len(), verdict, evidence),
         };
-        let mut unrecorded = everyone;
-        while session.may_try_elsewhere && failover.has_more_hosts() {
-            let verdicts = &session.attempt.verdicts;
-            let with = |disposition: Disposition| {
-                unrecorded.iter().copied().filter(move |at| verdicts[*at].disposition == disposition)
-            };
-            let deferred: Vec<usize> = with(Disposition::Deferred).collect();
-            if deferred.is_empty() {
-                break;
-            }
-            let delivered: Vec<(usize, Verdict)> =
-                with(Disposition::Delivered).map(|at| (at, verdicts[at].clone())).collect();
-            if !delivered.is_empty() {
-                receipts.delivered(delivered).await;
-            }
-            session.attempt.lease = None;
-            // If no other host answers, the deferrals stand.
-            let Ok(next) = self.transact(&mut failover, delivery, &deferred, &mut outgoing).await else { break };
-            session = merge(session, next, &deferred);
-            unrecorded = deferred;
+        let with = |disposition: Disposition| {
+            let verdicts = session.attempt.verdicts.iter().enumerate();
+            verdicts.filter(move |(_, verdict)| verdict.disposition == disposition)
+        };
+        let deferred: Vec<usize> = with(Disposition::Deferred).map(|(at, _)| at).collect();
+        // Only one more, or a greylisted body would be sent to every host.
+        if deferred.is_empty() || session.sequel != Sequel::NextHost || !failover.has_more_hosts() {
+            return session.attempt;
         }
-        session.attempt
+        let delivered: Vec<(usize, Verdict)> =
+            with(Disposition::Delivered).map(|(at, one)| (at, one.clone())).collect();
+        if !delivered.is_empty() {
+            receipts.delivered(delivered).await;
+        }
+        session.attempt.lease = None;
+        match self.transact(&mut failover, delivery, &deferred, &mut outgoing).await {
+            Ok(next) => merge(session.attempt, next.attempt, &deferred),
+            // No other host answers, so the deferrals stand.
+            Err(_) => session.attempt,
+        }
     }
 
     /// One transaction with the next host that answers, for the recipients at `indexes`.
@@ -72,7 +70,7 @@ impl Courier<'_> {
         outgoing: &mut Option<Outgoing>,
     ) -> Result<Session, Ruling> {
         let smtp = &self.processor.smtp;
-        let recipients: Vec<&Recipient> = indexes.iter().map(|at| &delivery.recipients[*at].recipient).collect();
+        let mut recipients: Vec<&Recipient> = indexes.iter().map(|at| &delivery.recipients[*at].recipient).collect();
         loop {
             let (mut connection, around) = failover.connect().await?;
             // Only now, so that a host that never answers has no message waiting in memory.
@@ -84,16 +82,20 @@ impl Courier<'_> {
                 Ok(prepared) => outgoing.insert(prepared),
                 Err(setback) => {
                     drop(self.pool.lease(connection));
-                    return Err(judge(&Failure::at(Step::Data, setback), Circumstances::default()));
+                    return Err(judge(&Failure::at(Step::Data, setback), &smtp.vocabulary, Circumstances::default()));
                 }
             };
             let envelope = &delivery.message.envelope;
             let mut session = transaction::run(&mut connection, smtp, envelope, &recipients, prepared, around).await;
-            if session.was_stale {
+            if session.sequel == Sequel::FewerRecipients {
+                recipients.truncate(recipients.len().div_ceil(2));
+            }
+            if matches!(session.sequel, Sequel::NewConnection | Sequel::FewerRecipients) {
                 failover.try_again(&connection);
                 connection.close();
                 continue;
             }
+            session.attempt.verdicts.resize(indexes.len(), Verdict::new(Disposition::Untried, None));
             if connection.is_usable && connection.messages < smtp.messages_per_connection {
                 session.attempt.lease = Some(Box::new(self.pool.lease(connection)));
             } else {
@@ -105,19 +107,21 @@ impl Courier<'_> {
 }
 
 /// Puts the verdicts of a later host, which was asked about the recipients at `indexes`, over those of the earlier.
-fn merge(earlier: Session, mut later: Session, indexes: &[usize]) -> Session {
-    let Attempt { mut verdicts, evidence, rate_use, .. } = earlier.attempt;
-    for (at, verdict) in indexes.iter().zip(std::mem::take(&mut later.attempt.verdicts)) {
-        let mut superseded = std::mem::replace(&mut verdicts[*at], verdict);
-        verdicts[*at].earlier = std::mem::take(&mut superseded.earlier);
-        verdicts[*at].earlier.push(superseded);
+fn merge(earlier: Attempt, mut later: Attempt, indexes: &[usize]) -> Attempt {
+    let mut verdicts = earlier.verdicts;
+    // The evidence that is kept is not about what only the first host refused.
+    verdicts.iter_mut().for_each(|verdict| verdict.is_evidence = false);
+    for (at, verdict) in indexes.iter().zip(later.verdicts) {
+        verdicts[*at] = Verdict { earlier: vec![verdicts[*at].clone()], ..verdict };
     }
-    later.attempt.verdicts = verdicts;
-    if evidence == Evidence::Works {
-        later.attempt.evidence = evidence;
+    later.verdicts = verdicts;
+    if let Evidence::Works | Evidence::Answers(_) = earlier.evidence
+        && later.evidence != Evidence::Works
+    {
+        later.evidence = earlier.evidence;
     }
-    if let (RateUse::Message { recipients: before }, RateUse::Message { recipients }) =
-        (rate_use, &mut later.attempt.rate_use)
+    if let RateUse::Message { recipients: before } = earlier.rate_use
+        && let RateUse::Message { recipients } = &mut later.rate_use
     {
         *recipients = before.max(*recipients);
     }

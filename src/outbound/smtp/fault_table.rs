@@ -1,11 +1,12 @@
-//! What a failed step means for the mail, and what it says about the destination.
+//! What a failed step means for the mail, and what evidence it is about the destination. Whose
+//! fault it is, `retry::Blame` decides.
 
 use std::time::Duration;
 
 use super::failure::{Failure, Step};
-use crate::mail::Reply;
 use crate::outbound::trouble::Trouble;
-use crate::retry::{Disposition, Evidence, Fault, ProviderReply, Symptom, Verdict};
+use crate::retry::{Disposition, Evidence, Fault, Meaning, Refusal, RefusalKind, Stage, Symptom};
+use crate::retry::{Verdict, Vocabulary, gist};
 
 /// How long mail waits after our own repository failed it, so that it does not go round in a loop.
 const BREATH: Duration = Duration::from_secs(5);
@@ -18,95 +19,89 @@ pub struct Ruling {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Circumstances {
-    pub provider: &'static [ProviderReply],
     pub is_reused: bool,
-    /// Other connections to this destination that work.
+    /// The hop has taken a message on this connection.
+    pub has_carried_mail: bool,
+    /// Other connections to this host that work.
     pub others_open: usize,
-    /// The hop has accepted a recipient in this transaction.
-    pub has_recipient: bool,
+    /// How many recipients the hop has accepted in this transaction.
+    pub accepted: u32,
 }
 
-pub fn judge(failure: &Failure, around: Circumstances) -> Ruling {
-    let is_crowded = around.others_open > 0 && !around.is_reused;
-    let (disposition, evidence) = match table(failure.step, &failure.trouble, around) {
-        (_, Evidence::Fault(symptom)) if is_crowded && matches!(symptom.fault(), Fault::Network | Fault::Busy) => {
-            (Disposition::Untried, Evidence::Crowded(around.others_open))
-        }
-        row => row,
-    };
+pub fn judge(failure: &Failure, vocabulary: &Vocabulary, around: Circumstances) -> Ruling {
+    let (disposition, evidence) = table(failure, vocabulary, around);
     let is_ours = failure.trouble == Trouble::Unreadable;
     // A stale connection or a crowded host is no news about the mail.
     let reply = (disposition != Disposition::Untried || is_ours).then(|| failure.text.clone());
-    Ruling { verdict: Verdict { not_before: is_ours.then_some(BREATH), ..Verdict::new(disposition, reply) }, evidence }
+    let is_evidence = matches!(evidence, Evidence::Fault(_) | Evidence::Refusal(_));
+    let not_before = is_ours.then_some(BREATH);
+    Ruling { verdict: Verdict { not_before, is_evidence, ..Verdict::new(disposition, reply) }, evidence }
+}
+
+fn stage_of(step: Step) -> Option<Stage> {
+    match step {
+        Step::Mail => Some(Stage::Sender),
+        Step::Rcpt => Some(Stage::Recipient),
+        Step::Data | Step::Dot => Some(Stage::Message),
+        Step::Dns | Step::Connect | Step::Greeting | Step::Hello | Step::Tls | Step::Login => None,
+    }
 }
 
 /// The first row that matches decides. When in doubt, defer.
 #[rustfmt::skip]
-fn table(step: Step, trouble: &Trouble, around: Circumstances) -> (Disposition, Evidence) {
-    use {Disposition::*, Step::*, Symptom::*, Trouble::*};
+fn table(failure: &Failure, vocabulary: &Vocabulary, around: Circumstances) -> (Disposition, Evidence) {
+    use {Disposition::*, Meaning::*, Step::*, Symptom::*, Trouble::*};
+    let Failure { step, trouble, .. } = failure;
+    let stage = stage_of(*step);
     let reply = if let Refused(reply) = trouble { Some(reply) } else { None };
     let code = reply.map_or(0, |reply| reply.code);
-    let of_account = reply.and_then(|reply| account_symptom(step, reply, around.provider));
-    let is_capped = reply.is_some_and(|reply| is_recipient_cap(reply, around.has_recipient));
-    let is_stale = around.is_reused && (code == 421 || *trouble == Broken);
+    let words = reply.map_or(Unknown, |reply| vocabulary.read(reply, stage));
 
-    match (step, trouble, code, of_account) {
-        (_,     Interrupted | Unreadable, ..)                => (Untried,  Evidence::Nothing),
-        (_,     Poisoned,      ..)                           => (Deferred, Evidence::Nothing),
-        (_,     Impossible,    ..)                           => (Rejected, Evidence::Works),
-        (_,     Misconfigured(symptom), ..)                  => (Deferred, Evidence::Fault(*symptom)),
-        (Mail,  ..) if is_stale                              => (Untried,  Evidence::Nothing),
-        (_,     _, _, Some(symptom))                         => (Deferred, Evidence::Fault(symptom)),
-        (Greeting | Hello, Refused(_), ..)                   => (Deferred, Evidence::Fault(TurnedAway)),
-        (Tls | Login | Mail, _, 421, _) if !around.is_reused => (Deferred, Evidence::Fault(TurnedAway)),
-        (Tls,   Refused(_), ..)                              => (Deferred, Evidence::Fault(NoTls)),
-        (Login, Refused(_), ..)                              => (Deferred, Evidence::Fault(LoginRefused)),
-        (Dns,   ..)                                          => (Deferred, Evidence::Fault(NotInDns)),
-        (Connect | Greeting | Hello | Tls | Login, ..)       => (Deferred, Evidence::Fault(Unreachable)),
-        (_,     TimedOut | Broken, ..) | (_, _, 421, _)      => (Deferred, Evidence::Strike(Unreachable, 3)),
-        (Rcpt,  ..) if is_capped && around.has_recipient     => (Untried,  Evidence::Works),
-        (Rcpt,  ..) if is_capped                             => (Deferred, Evidence::Works),
-        (_,     _, 500..=599, _)                             => (Rejected, Evidence::Works),
-        (Rcpt,  ..)                                          => (Deferred, Evidence::Works),
-        (Mail | Data | Dot, ..)                              => (Deferred, Evidence::Strike(TurnedAway, 10)),
-    }
-}
+    let is_crowded = around.others_open > 0 && !around.is_reused;
+    let crowded = (Untried, Evidence::Crowded(around.others_open));
+    let fault = |symptom: Symptom| match symptom.fault() {
+        Fault::Network | Fault::Busy if is_crowded => crowded.clone(),
+        _ => (Deferred, Evidence::Fault(symptom)),
+    };
+    let stage = stage.unwrap_or(Stage::Sender);
+    let refusal = |kind: RefusalKind| Evidence::Refusal(Refusal { stage, kind, gist: reply.map(gist).unwrap_or_default() });
+    let answer = Evidence::Answers(stage);
+    // RFC 5321 §4.5.3.1.10: old servers say 552 where they mean 452, and neither need have a status.
+    let is_bare_cap = matches!(code, 452 | 552) && reply.is_some_and(|reply| reply.status().is_none());
+    let has_room_for_fewer = around.accepted > u32::from(*step != Rcpt);
 
-/// RFC 5321 §4.5.3.1.10: old servers say 552 where they mean 452.
-fn is_recipient_cap(reply: &Reply, has_recipient: bool) -> bool {
-    matches!(reply.code, 452 | 552) && reply.status().map_or(has_recipient, |status| status.ends_with(".5.3"))
-}
+    match (step, trouble, code, words) {
+        (_, Interrupted | Unreadable, ..)                      => (Untried,  Evidence::Nothing),
+        (_, Poisoned, ..)                                      => (Deferred, Evidence::Nothing),
+        (_, Impossible, ..)                                    => (Rejected, answer),
+        (_, Misconfigured(symptom), ..)                        => fault(*symptom),
 
-/// Replies about our account, which would be the same for any message.
-fn account_symptom(step: Step, reply: &Reply, provider: &[ProviderReply]) -> Option<Symptom> {
-    const LOGIN_REQUIRED: [&str; 7] = [
-        "authentication required",
-        "authentication is required",
-        "login required",
-        "must authenticate",
-        "client not authenticated",
-        "unauthenticated senders not allowed",
-        "must issue a starttls",
-    ];
-    // Not "quota" alone, which more often means that the recipient's mailbox is full.
-    const QUOTA_USED: [&str; 6] = [
-        "submissionquotaexceeded",
-        "daily user sending",
-        "daily sending quota",
-        "daily message quota",
-        "daily smtp relay",
-        "maximum credits exceeded",
-    ];
-    let says_any = |phrases: &[&str]| phrases.iter().any(|phrase| reply.mentions(phrase));
-    if let Some(rule) = provider.iter().find(|rule| rule.code == reply.code && reply.mentions(rule.mentions)) {
-        Some(rule.symptom)
-    } else if says_any(&QUOTA_USED) {
-        Some(Symptom::QuotaUsed)
-    } else {
-        // After the dot, talk of authentication is about the message's SPF or DKIM.
-        // Exchange's restrictions (RST) are those of one group or mailbox.
-        let is_about_mail = step == Step::Dot || reply.mentions("resolver.rst.");
-        let needs_login = matches!(reply.code, 530 | 534 | 535 | 538) || (!is_about_mail && says_any(&LOGIN_REQUIRED));
-        needs_login.then_some(if step == Step::Login { Symptom::LoginRefused } else { Symptom::LoginRequired })
+        // Before MAIL, the fault is the destination's.
+        (Greeting | Hello | Tls | Login, _, _, Account(symptom)) => fault(symptom),
+        (Greeting | Hello, Refused(_), ..)                     => fault(TurnedAway),
+        (Tls, _, 421, _) | (Login, _, 400..=499, _)            => fault(TurnedAway),
+        (Tls, Refused(_), ..)                                  => fault(NoTls),
+        (Login, Refused(_), ..)                                => fault(LoginRefused),
+        (Dns, ..)                                              => fault(NotInDns),
+        (Connect | Greeting | Hello | Tls | Login, ..)         => fault(Unreachable),
+
+        // A connection that has gone stale, or that the hop has had enough of, is replaced.
+        (Mail, Broken, ..) | (Mail, _, 421, _) if around.is_reused => (Untried, Evidence::Nothing),
+        (Mail | Data, _, 400..=499, Unknown | Account(Throttled)) | (Mail | Rcpt | Data, _, _, SessionFull)
+            if around.has_carried_mail                         => (Untried,  Evidence::Nothing),
+        (Mail, _, 421, _) if is_crowded                        => crowded,
+
+        (_, _, _, Account(symptom))                            => (Deferred, refusal(RefusalKind::Account(symptom))),
+        (_, _, _, Defer)                                       => (Deferred, answer),
+        (_, _, _, Reject)                                      => (Rejected, answer),
+        (Mail, _, 421, _)                                      => (Deferred, refusal(RefusalKind::Account(TurnedAway))),
+        (_, TimedOut | Broken, ..) | (_, _, 421, _)            => (Deferred, refusal(RefusalKind::HangUp)),
+        (_, _, _, TooManyRecipients) if has_room_for_fewer     => (Untried,  answer),
+        (Rcpt, ..) if is_bare_cap && has_room_for_fewer        => (Untried,  answer),
+        (_, _, _, TooManyRecipients | SessionFull)             => (Deferred, answer),
+        (_, _, 500.., Ordinary)                                => (Rejected, answer),
+        (_, _, 500.., _)                                       => (Rejected, refusal(RefusalKind::Unexplained)),
+        (Rcpt, ..) | (_, _, _, Ordinary)                       => (Deferred, answer),
+        (Mail | Data | Dot, ..)                                => (Deferred, refusal(RefusalKind::Later)),
     }
 }

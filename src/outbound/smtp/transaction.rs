@@ -17,7 +17,7 @@ use crate::outbound::content::Outgoing;
 use crate::outbound::transport::Attempt;
 use crate::outbound::trouble::{Setback, Trouble};
 use crate::repository::RateUse;
-use crate::retry::{Disposition, Evidence, Fault, Verdict};
+use crate::retry::{Disposition, Evidence, RefusalKind, Stage, Symptom, Verdict, Vocabulary};
 
 /// Commands sent before any reply is read. With many more, both sides could block on writing
 /// (RFC 2920 §3.1).
@@ -28,10 +28,19 @@ const BRIEF: Duration = Duration::from_secs(1);
 /// What one host made of the recipients that it was given.
 pub struct Session {
     pub attempt: Attempt,
-    /// False if it may have the message after all, or the trouble was not its own.
-    pub may_try_elsewhere: bool,
-    /// The connection had been closed while it was idle, so this was no try.
-    pub was_stale: bool,
+    pub sequel: Sequel,
+}
+
+/// What may follow a session.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sequel {
+    /// The host may have the message after all, or the trouble was not its own.
+    Nothing,
+    /// Another host might take what this one deferred.
+    NextHost,
+    /// This was no try: the connection was stale or used up, or the host said too late that there were too many.
+    NewConnection,
+    FewerRecipients,
 }
 
 /// How far a transaction got without failing.
@@ -51,13 +60,14 @@ struct Command {
 
 struct Transaction<'a> {
     connection: &'a mut Connection,
+    vocabulary: &'a Vocabulary,
     around: Circumstances,
     /// `None` for a recipient that shares the end of the whole transaction.
     verdicts: Vec<Option<Verdict>>,
     /// Commands that were sent and whose replies are still to be read.
     unanswered: usize,
-    /// A refusal for lack of a login is the destination's fault only if it takes no other recipient.
-    lacks_login: Option<Failure>,
+    /// Of the refusals of single recipients, the one that says most of the destination.
+    weightiest: Option<Ruling>,
     counted: u32,
 }
 
@@ -70,7 +80,15 @@ pub async fn run(
     around: Circumstances,
 ) -> Session {
     let verdicts = vec![None; recipients.len()];
-    let mut transaction = Transaction { connection, around, verdicts, unanswered: 0, lacks_login: None, counted: 0 };
+    let mut transaction = Transaction {
+        connection,
+        vocabulary: &smtp.vocabulary,
+        around,
+        verdicts,
+        unanswered: 0,
+        weightiest: None,
+        counted: 0,
+    };
     let end = match transaction.commands(smtp, envelope, recipients, outgoing) {
         Ok(commands) => transaction.send(&commands, outgoing).await,
         Err(failure) => Err(failure),
@@ -89,14 +107,14 @@ impl Transaction<'_> {
         }
         self.connection.needs_reset = true;
         for group in commands.chunks(if self.connection.features.pipelining { PIPELINE } else { 1 }) {
-            if group[0].step == Step::Data && !self.around.has_recipient {
+            if group[0].step == Step::Data && self.around.accepted == 0 {
                 return Ok(End::NoRecipientLeft);
             }
             let text: String = group.iter().map(|command| command.line.as_str()).collect();
             self.connection.wire.write(group[0].step, text.as_bytes()).await?;
             self.unanswered = group.len();
             for command in group {
-                if command.step == Step::Data && !self.around.has_recipient {
+                if command.step == Step::Data && self.around.accepted == 0 {
                     return Ok(End::NoRecipientLeft);
                 }
                 let reply = self.connection.wire.reply(command.step).await?;
@@ -112,24 +130,27 @@ impl Transaction<'_> {
             Step::Data if reply.code == 354 => return Ok(()),
             Step::Mail if reply.is_success() => return Ok(()),
             Step::Rcpt if reply.is_success() => {
-                self.around.has_recipient = true;
+                self.around.accepted += 1;
                 self.counted += 1;
                 return Ok(());
             }
             Step::Rcpt => {}
             step => return Err(Failure::refused(step, reply)),
         }
+        let will_hang_up = reply.code == 421;
         let failure = Failure::refused(Step::Rcpt, reply);
-        let Ruling { mut verdict, evidence } = judge(&failure, self.around);
-        match evidence {
-            Evidence::Works => self.counted += u32::from(verdict.disposition != Disposition::Untried),
-            Evidence::Fault(symptom) if symptom.fault() == Fault::Setup => {
-                verdict.is_evidence = true;
-                self.lacks_login = Some(failure);
-            }
-            _ => return Err(failure),
+        let ruling = judge(&failure, self.vocabulary, self.around);
+        if will_hang_up || ruling.evidence == Evidence::Nothing {
+            return Err(failure);
         }
-        self.verdicts[command.recipient] = Some(verdict);
+        let is_considered =
+            ruling.verdict.disposition != Disposition::Untried && account_symptom(&ruling.evidence).is_none();
+        self.counted += u32::from(is_considered);
+        self.verdicts[command.recipient] = Some(ruling.verdict.clone());
+        let weight = |ruling: &Ruling| (account_symptom(&ruling.evidence).is_some(), ruling.verdict.is_evidence);
+        if self.weightiest.as_ref().is_none_or(|known| weight(&ruling) > weight(known)) {
+            self.weightiest = Some(ruling);
+        }
         Ok(())
     }
 
@@ -159,29 +180,31 @@ impl Transaction<'_> {
         let reply = wire.reply(Step::Dot).await?;
         self.connection.is_usable = true;
         self.connection.needs_reset = !reply.is_success();
+        self.connection.has_carried_mail |= reply.is_success();
         accepted(Step::Dot, reply)
     }
 
-    async fn conclude(mut self, mut end: Result<End, Failure>) -> Session {
-        if let Some(failure) = self.lacks_login.take().filter(|_| !self.around.has_recipient) {
-            self.connection.is_usable = false;
-            end = Err(failure);
-        }
-        let mut may_try_elsewhere = true;
-        let mut was_stale = false;
-        let (shared, evidence) = match end {
-            Ok(End::Taken(reply)) => (Verdict::new(Disposition::Delivered, Some(reply.to_string())), Evidence::Works),
-            Ok(End::NoRecipientLeft) => (Verdict::new(Disposition::Untried, None), Evidence::Works),
+    async fn conclude(mut self, end: Result<End, Failure>) -> Session {
+        let mut sequel = Sequel::NextHost;
+        let Ruling { verdict: shared, evidence } = match end {
+            Ok(End::Taken(reply)) => {
+                let verdict = Verdict::new(Disposition::Delivered, Some(reply.to_string()));
+                Ruling { verdict, evidence: Evidence::Works }
+            }
+            Ok(End::NoRecipientLeft) => self.weightiest.take().unwrap_or(Ruling {
+                verdict: Verdict::new(Disposition::Untried, None),
+                evidence: Evidence::Answers(Stage::Sender),
+            }),
             Err(failure) => {
-                let Ruling { verdict, evidence } = judge(&failure, self.around);
-                let is_refusal = matches!(failure.trouble, Trouble::Refused(_));
-                let will_hang_up = matches!(failure.trouble, Trouble::Refused(Reply { code: ..400 | 421, .. }));
-                self.connection.is_usable &= (is_refusal && !will_hang_up) || failure.trouble == Trouble::Impossible;
-                may_try_elsewhere = (is_refusal || failure.step != Step::Dot) && evidence != Evidence::Nothing;
-                was_stale = self.around.is_reused && failure.step == Step::Mail && evidence == Evidence::Nothing;
-                (Verdict { is_evidence: true, ..verdict }, evidence)
+                let ruling = judge(&failure, self.vocabulary, self.around);
+                let is_answered = matches!(&failure.trouble, Trouble::Refused(Reply { code: 400..=420 | 422.., .. }));
+                self.connection.is_usable &= is_answered || failure.trouble == Trouble::Impossible;
+                sequel = sequel_of(&failure, &ruling);
+                ruling
             }
         };
+        // The login may have lapsed, and a new connection makes it anew.
+        self.connection.is_usable &= account_symptom(&evidence) != Some(Symptom::LoginRequired);
         self.tidy().await;
         self.connection.messages += 1;
 
@@ -193,7 +216,7 @@ impl Transaction<'_> {
         };
         let verdicts = self.verdicts.into_iter().map(verdict).collect();
         let (error, rate_use) = (shared.reply.unwrap_or_default(), RateUse::Message { recipients: self.counted });
-        Session { attempt: Attempt { verdicts, evidence, error, rate_use, lease: None }, may_try_elsewhere, was_stale }
+        Session { attempt: Attempt { verdicts, evidence, error, rate_use, lease: None }, sequel }
     }
 
     /// Reads what pipelining left unread, so that the connection can be used again.
@@ -248,6 +271,22 @@ impl Transaction<'_> {
         }
         commands.push(Command { step: Step::Data, recipient: 0, line: Data.to_string() });
         Ok(commands)
+    }
+}
+
+fn account_symptom(evidence: &Evidence) -> Option<Symptom> {
+    let Evidence::Refusal(refusal) = evidence else { return None };
+    if let RefusalKind::Account(symptom) = refusal.kind { Some(symptom) } else { None }
+}
+
+fn sequel_of(failure: &Failure, ruling: &Ruling) -> Sequel {
+    let is_untried = ruling.verdict.disposition == Disposition::Untried;
+    match (&failure.trouble, &ruling.evidence) {
+        (Trouble::Refused(_) | Trouble::Broken, Evidence::Nothing) => Sequel::NewConnection,
+        (_, Evidence::Nothing) => Sequel::Nothing,
+        (_, Evidence::Answers(_)) if is_untried => Sequel::FewerRecipients,
+        (Trouble::Broken | Trouble::TimedOut, _) if failure.step == Step::Dot => Sequel::Nothing,
+        _ => Sequel::NextHost,
     }
 }
 

@@ -1,19 +1,18 @@
 use super::*;
-use crate::retry::Symptom;
-use crate::scheduler::dispatcher::tests::{at, delivery, domain};
+use crate::retry::{Deferral, Symptom};
+use crate::scheduler::dispatcher::tests::{at, case, delivery, domain};
 
 fn queue() -> DestinationQueue {
     DestinationQueue::new(Settings { connections: 4, ..Settings::default() })
 }
 
 fn turn(queue: &DestinationQueue, now: Moment) -> Turn {
-    Turn { destination: domain("a"), health: queue.health().clone(), started: now }
+    queue.turn(&domain("a"), now)
 }
 
-fn observe(queue: &mut DestinationQueue, turn: &Turn, evidence: Evidence, now: Moment) -> Judgement {
+fn observe(queue: &mut DestinationQueue, turn: &Turn, evidence: Evidence, now: Moment) -> Sequel {
     let config = Config::from_text("").unwrap();
-    let seen = Observation { evidence, error: "said", policy: &config.outbound.policy, delay: Duration::MAX };
-    queue.observe(turn, &seen, now)
+    queue.judge(&case(turn, &evidence, &config.outbound.policy), Duration::ZERO, now)
 }
 
 #[test]
@@ -36,10 +35,10 @@ fn a_failure_that_began_before_the_pause_does_not_lengthen_it() {
     let (early, down) = (turn(&queue, at(0)), Evidence::Fault(Symptom::Unreachable));
     queue.note_due(at(0).wall);
 
-    assert!(observe(&mut queue, &early, down, at(0)).health.is_some());
+    assert!(observe(&mut queue, &early, down.clone(), at(0)).health.is_some());
     let late = observe(&mut queue, &early, down, at(5));
 
-    assert_eq!((late.health, late.deferral), (None, Deferral::Destination));
+    assert_eq!((late.health, late.judgement.deferral), (None, Deferral::Destination));
     assert_eq!(queue.want(at(5).wall), Want::WakeAt(at(10).wall));
     assert_eq!(queue.want(at(10).wall), Want::Take(1));
     assert!(!queue.admit(at(10).wall));
@@ -69,7 +68,7 @@ fn mail_that_was_claimed_before_a_pause_is_given_back() {
     assert!(queue.admit(at(0).wall));
     queue.start_claim();
 
-    queue.catch_up(DestinationState { is_paused: true, ..DestinationState::default() });
+    queue.catch_up(DestinationState { is_paused: true, ..DestinationState::default() }, at(0).wall);
 
     assert!(queue.arrive(Some(delivery(&domain("a")))).is_some());
     assert_eq!(

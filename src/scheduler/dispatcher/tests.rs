@@ -4,7 +4,7 @@ use super::*;
 use crate::mail::{Envelope, Message, QueueId};
 use crate::queue::{Claim, NodeId, Token};
 use crate::repository::Body;
-use crate::retry::{Evidence, Symptom};
+use crate::retry::{Evidence, Parties, Policy, Record, Symptom};
 
 pub fn at(seconds: u64) -> Moment {
     static START: std::sync::LazyLock<Instant> = std::sync::LazyLock::new(Instant::now);
@@ -36,7 +36,7 @@ fn run(dispatcher: &mut Dispatcher, now: Moment) -> Vec<Turn> {
     let mut sends = Vec::new();
     while let Some(job) = dispatcher.next(now) {
         match job {
-            Job::Take(turn, count) => {
+            Job::Take { turn, count, .. } => {
                 let deliveries = (0..count).map(|_| delivery(&turn.destination)).collect();
                 dispatcher.taken(&turn, Taken { deliveries, next_due: Some(now.wall), ..Taken::default() }, now);
             }
@@ -47,10 +47,24 @@ fn run(dispatcher: &mut Dispatcher, now: Moment) -> Vec<Turn> {
     sends
 }
 
+pub fn case<'a>(turn: &'a Turn, evidence: &'a Evidence, policy: &'a Policy) -> Case<'a> {
+    Case {
+        evidence,
+        error: "said",
+        errand: turn.errand,
+        began_at: turn.started.wall,
+        health: &turn.health,
+        parties: &Parties::default,
+        record: Record::Clean,
+        is_gateway: true,
+        policy,
+        delay: Duration::MAX,
+    }
+}
+
 fn finish(dispatcher: &mut Dispatcher, turn: &Turn, evidence: Evidence, now: Moment) {
     let config = dispatcher.config().clone();
-    let seen = Observation { evidence, error: "said", policy: &config.outbound.policy, delay: Duration::MAX };
-    dispatcher.observe(turn, &seen, now);
+    dispatcher.judge(turn, &case(turn, &evidence, &config.outbound.policy), now);
     dispatcher.sent(turn, now);
 }
 
@@ -96,7 +110,7 @@ fn failing_destinations_sleep_and_then_probe_on_a_quarter_of_the_threads() {
 
     assert_eq!(dispatcher.wake_at(), Some(at(10).wall));
     assert!(run(&mut dispatcher, at(9)).is_empty());
-    assert_eq!(run(&mut dispatcher, at(10)).iter().map(Turn::is_probe).collect::<Vec<_>>(), [true; 2]);
+    assert_eq!(run(&mut dispatcher, at(10)).iter().map(Turn::is_test).collect::<Vec<_>>(), [true; 2]);
 }
 
 #[test]

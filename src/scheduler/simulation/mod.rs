@@ -1,5 +1,6 @@
 //! The real scheduler and repository on simulated time, with a scripted network.
 
+mod blame;
 mod five_days;
 mod network;
 

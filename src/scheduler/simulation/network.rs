@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use crate::clock::{Clock, Moment, Timestamp};
 use crate::outbound::{Attempt, Receipts, Transport};
 use crate::repository::{Delivery, RateUse, Repository};
-use crate::retry::{Disposition, Evidence, Symptom, Verdict};
+use crate::retry::{Disposition, Evidence, Refusal, Symptom, Verdict};
 
 /// The failure timer that `State::pauses` expects.
 pub const TIMER: &str = "[retry.failure_timer]\ninitial = '2m'\nmax = '32m'\n";
@@ -37,6 +37,8 @@ pub struct State {
     pub reported: Vec<String>,
     /// When each message reached a gateway.
     pub gateway_messages: Vec<Timestamp>,
+    /// Mail is refused so if its sender or first recipient has this in it. The first match counts.
+    pub refusals: Vec<(&'static str, Refusal)>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,6 +51,12 @@ pub struct Pause {
 impl Network {
     pub fn new() -> Self {
         Self { clock: Clock::simulated(), state: Mutex::default() }
+    }
+
+    fn refusal_of(&self, sender: &str, recipient: &str) -> Option<Refusal> {
+        let state = self.state.lock();
+        let found = state.refusals.iter().find(|(part, _)| sender.contains(part) || recipient.contains(part));
+        found.map(|(_, refusal)| refusal.clone())
     }
 
     async fn read_report(&self, delivery: &Delivery) {
@@ -67,6 +75,12 @@ impl Transport for Network {
         let addresses: Vec<&str> = delivery.recipients.iter().map(|row| row.recipient.address.as_str()).collect();
         assert!(!addresses[0].starts_with("poison"), "this message is meant to panic");
         let mut attempt = self.state.lock().begin(domain, &addresses, self.clock.moment());
+        if let Some(refusal) = self.refusal_of(delivery.message.envelope.sender_text(), addresses[0]) {
+            sleep(Duration::from_millis(50)).await;
+            let is_known = refusal.kind != crate::retry::RefusalKind::Unexplained;
+            let verdict = said(if is_known { Disposition::Deferred } else { Disposition::Rejected });
+            return Attempt::uniform(addresses.len(), verdict, Evidence::Refusal(refusal));
+        }
         sleep(if domain == "slow.test" { Duration::from_mins(9) } else { Duration::from_millis(200) }).await;
 
         let is_for_second_host = |address: &&str| address.starts_with("second");
@@ -104,7 +118,8 @@ impl State {
             self.tries.entry(address.to_string()).or_default().push(now.steady);
         }
         let attempt = if self.down_until.get(domain).is_some_and(|until| now.steady < *until) {
-            let verdict = Verdict::new(Disposition::Deferred, Some("unreachable".into()));
+            let verdict =
+                Verdict { is_evidence: true, ..Verdict::new(Disposition::Deferred, Some("unreachable".into())) };
             Attempt::uniform(addresses.len(), verdict, Evidence::Fault(Symptom::Unreachable))
         } else {
             self.gateway_messages.extend(domain.is_empty().then_some(now.wall));

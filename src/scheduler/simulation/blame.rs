@@ -1,0 +1,80 @@
+//! Bad senders, bad domains and blocks of the whole account, mixed with good mail at one gateway.
+
+use super::*;
+use crate::retry::{Refusal, RefusalKind, Stage, Symptom};
+
+const GATEWAY: &str = "[processor.outbound]\ngateway = 'hop.test'\n[processor.error]\nbounce = false";
+const KNOWN: RefusalKind = RefusalKind::Account(Symptom::QuotaUsed);
+/// A delivery takes this long on the simulated network.
+const SEND: Duration = Duration::from_millis(200);
+
+fn cases() -> impl Iterator<Item = (u64, Stage, RefusalKind)> {
+    let stages = [Stage::Sender, Stage::Recipient, Stage::Message].into_iter();
+    let cases = stages.flat_map(|stage| [(stage, KNOWN), (stage, RefusalKind::Unexplained)]);
+    (1..).zip(cases).map(|(seed, (stage, kind))| (seed, stage, kind))
+}
+
+fn refuse(world: &World, part: &'static str, stage: Stage, kind: RefusalKind) {
+    world.network.state.lock().refusals.push((part, Refusal { stage, kind, gist: format!("550 no {part}") }));
+}
+
+/// Ten minutes of good mail, with bursts from a bad sender and to a bad domain. Gives when each good one came.
+async fn mixed_traffic(world: &World, random: &mut fastrand::Rng, round: u32) -> Vec<(String, Instant)> {
+    let mut good = Vec::new();
+    for step in 0..40 {
+        for number in 0..random.u32(..3) * random.u32(..8) {
+            let (sender, domain) = if step % 8 < 4 { ("spammer", "d0") } else { ("s0", "shunned") };
+            world
+                .submit_from(&format!("{sender}@home.test"), &[&format!("bad{round}x{step}x{number}@{domain}.test")])
+                .await;
+        }
+        let to = format!("good{round}x{step}@d{}.test", random.u32(..10));
+        world.submit_from(&format!("s{}@home.test", random.u32(..10)), &[&to]).await;
+        good.push((to, Instant::now()));
+        sleep(Duration::from_millis(random.u64(..30_000))).await;
+    }
+    sleep(Duration::from_secs(5)).await;
+    good
+}
+
+fn assert_prompt(world: &World, good: &[(String, Instant)], case: &str) {
+    for (to, submitted) in good {
+        let arrived = world.network.state.lock().deliveries.get(to).map(|times| times[0] - *submitted);
+        assert!(arrived.is_some_and(|wait| wait <= Duration::from_secs(2) + SEND), "{case}: {to} took {arrived:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn good_mail_does_not_wait_for_bad_and_a_block_is_neither_hammered_nor_bounced() {
+    for (seed, stage, kind) in cases() {
+        let (world, mut random) = (World::start(GATEWAY).await, fastrand::Rng::with_seed(seed));
+        let case = format!("{stage:?} {kind:?}");
+        refuse(&world, "spammer", stage, kind);
+        refuse(&world, "shunned", Stage::Recipient, kind);
+        assert_prompt(&world, &mixed_traffic(&world, &mut random, 0).await, &case);
+
+        refuse(&world, "@", stage, kind);
+        for number in 0..300 {
+            let to = format!("blocked{number}@d{}.test", number % 10);
+            world.submit_from(&format!("s{}@home.test", number / 10 % 10), &[&to]).await;
+            sleep(Duration::from_millis(60)).await;
+        }
+        let tries = world.network.state.lock().tries.iter().filter(|(to, _)| to.starts_with("blocked")).count();
+        assert!(tries <= 40, "{case}: {tries} tries");
+        sleep(Duration::from_hours(2)).await;
+        let dead = world.rows(View::Dead).await;
+        let bounced = dead.iter().filter(|row| row.text("recipient").starts_with("blocked")).count();
+        assert!(bounced <= if kind == KNOWN { 0 } else { 5 }, "{case}: {bounced} bounced");
+
+        world.network.state.lock().refusals.pop();
+        sleep(Duration::from_mins(61)).await;
+        let delivered = world.network.state.lock().deliveries.keys().filter(|to| to.starts_with("blocked")).count();
+        assert_eq!(delivered + bounced, 300, "{case}");
+        assert_prompt(&world, &mixed_traffic(&world, &mut random, 1).await, &case);
+
+        let waiting = world.rows(View::Queue).await;
+        assert!(waiting.iter().all(|row| row.text("recipient").starts_with("bad")), "{case}");
+        let has_rejected = world.rows(View::Dead).await.iter().any(|row| row.text("recipient").starts_with("bad"));
+        assert_eq!((has_rejected, waiting.is_empty()), (kind != KNOWN, kind != KNOWN), "{case}");
+    }
+}
