@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use tokio_rustls::rustls::client::verify_server_cert_signed_by_trust_anchor;
 use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::{self, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
 use crate::text::{hex, sha256};
@@ -30,21 +32,43 @@ fn pem(path: &Path) -> anyhow::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-/// Trusts the authorities in `ca_file`, or else the system's.
-pub fn verifying(ca_file: Option<&Path>) -> anyhow::Result<ClientConfig> {
+/// What is asked of a server's certificate. Issuers are those in a file, or else the system's.
+pub enum Check<'a> {
+    Nothing,
+    /// Its SHA-256, in hex.
+    Fingerprint(&'a str),
+    Issuer(Option<&'a Path>),
+    IssuerAndName(Option<&'a Path>),
+}
+
+/// `identity` is a client certificate and its key.
+pub fn client(check: Check<'_>, identity: Option<(&Path, &Path)>) -> anyhow::Result<ClientConfig> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let algorithms = provider().signature_verification_algorithms;
+    let verifier = |wants: Wants| Arc::new(Verifier { wants, algorithms });
+    let builder = match check {
+        Check::IssuerAndName(ca_file) => builder.with_root_certificates(roots(ca_file)?),
+        Check::Issuer(ca_file) => {
+            builder.dangerous().with_custom_certificate_verifier(verifier(Wants::Issuer(roots(ca_file)?)))
+        }
+        Check::Fingerprint(digits) => {
+            builder.dangerous().with_custom_certificate_verifier(verifier(Wants::Fingerprint(digits.into())))
+        }
+        Check::Nothing => builder.dangerous().with_custom_certificate_verifier(verifier(Wants::Nothing)),
+    };
+    match identity {
+        Some((chain, key)) => Ok(builder.with_client_auth_cert(certificates(chain)?, private_key(key)?)?),
+        None => Ok(builder.with_no_client_auth()),
+    }
+}
+
+fn roots(ca_file: Option<&Path>) -> anyhow::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match ca_file {
         Some(path) => certificates(path)?,
         None => rustls_native_certs::load_native_certs().certs,
     });
-    Ok(client()?.with_root_certificates(roots).with_no_client_auth())
-}
-
-/// Trusts the one certificate with this SHA-256, or with `None` any certificate.
-pub fn pinned(fingerprint: Option<String>) -> anyhow::Result<ClientConfig> {
-    let algorithms = provider().signature_verification_algorithms;
-    let verifier = Arc::new(Pin { fingerprint, algorithms });
-    Ok(client()?.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
+    Ok(roots)
 }
 
 /// rustls has no words of its own for the two mistakes that home-made certificates invite.
@@ -60,32 +84,52 @@ pub fn explain(error: &rustls::Error) -> String {
     }
 }
 
-fn client() -> Result<rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier>, rustls::Error> {
-    ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()
-}
-
 pub fn provider() -> Arc<crypto::CryptoProvider> {
     Arc::new(crypto::aws_lc_rs::default_provider())
 }
 
 #[derive(Debug)]
-struct Pin {
-    fingerprint: Option<String>,
+enum Wants {
+    Nothing,
+    Fingerprint(String),
+    Issuer(RootCertStore),
+}
+
+#[derive(Debug)]
+struct Verifier {
+    wants: Wants,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Pin {
+impl Verifier {
+    /// Where any certificate will do, so does one too old for rustls to read its key.
+    fn excuses(&self, certificate: &CertificateDer<'_>) -> bool {
+        matches!(self.wants, Wants::Nothing) && ParsedCertificate::try_from(certificate).is_err()
+    }
+}
+
+impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
+        chain: &[CertificateDer<'_>],
         _: &ServerName<'_>,
         _: &[u8],
-        _: UnixTime,
+        now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let shown = hex(sha256(certificate).as_ref());
-        if self.fingerprint.as_ref().is_some_and(|pinned| *pinned != shown) {
-            return Err(rustls::Error::General(format!("the certificate has another fingerprint, sha256:{shown}")));
+        match &self.wants {
+            Wants::Nothing => {}
+            Wants::Fingerprint(pinned) => {
+                let shown = hex(sha256(certificate).as_ref());
+                if *pinned != shown {
+                    let problem = format!("the certificate has another fingerprint, sha256:{shown}");
+                    return Err(rustls::Error::General(problem));
+                }
+            }
+            Wants::Issuer(roots) => {
+                let parsed = ParsedCertificate::try_from(certificate)?;
+                verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, self.algorithms.all)?;
+            }
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -96,6 +140,9 @@ impl ServerCertVerifier for Pin {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.excuses(certificate) {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         crypto::verify_tls12_signature(message, certificate, signed, &self.algorithms)
     }
 
@@ -105,6 +152,9 @@ impl ServerCertVerifier for Pin {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.excuses(certificate) {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         crypto::verify_tls13_signature(message, certificate, signed, &self.algorithms)
     }
 

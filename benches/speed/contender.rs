@@ -109,3 +109,7 @@ fn family(head: u32) -> Vec<(u32, Vec<f64>)> {
     };
     fs::read_dir("/proc").unwrap().flatten().filter_map(member).collect()
 }
+
+pub fn peak_megabytes(relay: &Relay) -> f64 {
+    relay.memory("VmHWM") as f64 * 1024.0 / 1e6
+}

@@ -9,12 +9,14 @@ mod load;
 mod report;
 mod scale;
 mod situations;
+mod stress;
 mod versus;
 
 use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Needs root, and Debian's packages postfix and postgresql. It installs nothing, keeps all
 /// traffic on loopback, and uses up to 8 GB in TMPDIR, which must be on a real disk.
@@ -43,6 +45,8 @@ enum Part {
     Scale,
     /// Many destinations, idle connections, huge mail, and TLS with DKIM
     Situations,
+    /// Silent hosts, floods, long rate windows and PostgreSQL backlogs, at two sizes
+    Stress,
 }
 
 #[tokio::main]
@@ -57,6 +61,8 @@ async fn main() -> ExitCode {
         eprintln!("The benchmark needs {need}.");
         return ExitCode::FAILURE;
     }
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
     report::machine();
     for part in parts {
         match part {
@@ -65,6 +71,7 @@ async fn main() -> ExitCode {
             Part::Postgres => versus::postgres(runs).await,
             Part::Scale => scale::run(runs).await,
             Part::Situations => situations::run().await,
+            Part::Stress => stress::run().await,
         }
     }
     ExitCode::SUCCESS
@@ -73,7 +80,8 @@ async fn main() -> ExitCode {
 fn unmet_need(parts: &[Part]) -> Option<&'static str> {
     const TMPFS: u64 = 0x0102_1994;
     let is_in_memory = rustix::fs::statfs(std::env::temp_dir()).is_ok_and(|disk| disk.f_type as u64 == TMPFS);
-    let lacks_postgres = parts.contains(&Part::Postgres) && !Path::new("/usr/lib/postgresql").exists();
+    let lacks_postgres = (parts.contains(&Part::Postgres) || parts.contains(&Part::Stress))
+        && !Path::new("/usr/lib/postgresql").exists();
     let needs = [
         (!Path::new("/usr/sbin/smtp-source").exists(), "Postfix: apt-get install postfix, with \"No configuration\""),
         (lacks_postgres, "PostgreSQL: apt-get install postgresql"),

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::contender::{cpu_seconds, relaying_to};
+use crate::contender::{cpu_seconds, peak_megabytes, relaying_to};
 use crate::load::Load;
 use crate::report::{figure, heading, median, millis, row};
 use crate::support::{Relay, free_port, web};
@@ -55,7 +55,7 @@ async fn costs(relay: &mut Relay) -> Vec<f64> {
     let cpu = cpu_seconds(relay.pid());
     tokio::time::sleep(IDLE).await;
     let idle = (cpu_seconds(relay.pid()) - cpu) / IDLE.as_secs_f64() * 100.0;
-    let memory = relay.memory("VmHWM") as f64 * 1024.0 / 1e6;
+    let memory = peak_megabytes(relay);
 
     relay.stop().await;
     std::fs::remove_file(relay.path("log")).unwrap();

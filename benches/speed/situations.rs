@@ -3,9 +3,8 @@
 use std::time::Instant;
 
 use futures_util::future::join_all;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::contender::relaying_to;
+use crate::contender::{peak_megabytes, relaying_to};
 use crate::load::{Load, Sink};
 use crate::report::{figure, heading, millis, percentile, row};
 use crate::support::{Certificate, Client, Hop, MESSAGE, Nameserver, Relay, free_port};
@@ -21,7 +20,7 @@ pub async fn run() {
 }
 
 fn report(name: &str, result: String, relay: &Relay) {
-    row(name, &[result, figure(relay.memory("VmHWM") as f64 * 1024.0 / 1e6)]);
+    row(name, &[result, figure(peak_megabytes(relay))]);
 }
 
 fn rate(messages: usize, started: Instant) -> String {
@@ -55,8 +54,6 @@ async fn many_destinations() {
 }
 
 async fn idle_connections() {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
     let (hop, load) = (free_port(), Load::small(20_000));
     let (sink, relay) =
         (Sink::start(hop, load.messages).await, relaying_to(hop).limits("connections = 2100").start().await);

@@ -27,6 +27,24 @@ ALTER TABLE spool_destination ADD COLUMN suspicion TEXT;
 ALTER TABLE spool_destination ADD COLUMN culprits TEXT;
 ALTER TABLE spool_destination ADD COLUMN refusals BIGINT NOT NULL DEFAULT 0;
 
+-- When a relay last had reason to look at it again.
+ALTER TABLE spool_destination ADD COLUMN changed_at BIGINT NOT NULL DEFAULT 0;
+CREATE INDEX spool_destination_by_change ON spool_destination (changed_at);
+
+-- For mail that another node has queued.
+CREATE INDEX spool_by_time ON spool_recipient (due_at) WHERE state = 'waiting' AND due_at > 0;
+
+-- What each rate has counted of the sends from `since` on. A send's `id` now ends in its domain.
+CREATE TABLE spool_rate (
+    processor         TEXT NOT NULL,
+    rate              TEXT NOT NULL,
+    counts_recipients BIGINT NOT NULL,
+    allowed           BIGINT NOT NULL,
+    since             BIGINT NOT NULL,
+    used              BIGINT NOT NULL,
+    PRIMARY KEY (processor, rate)
+);
+
 -- Format 1 kept only the words of a fault.
 ALTER TABLE spool_destination ADD COLUMN symptom TEXT;
 UPDATE spool_destination SET symptom =

@@ -1,5 +1,7 @@
 //! Changes to any amount of mail, made in batches.
 
+use std::sync::Arc;
+
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -93,7 +95,7 @@ impl Admin {
     async fn apply(&self, order: &Order, processor: Option<Name>, keys: Vec<Key>) -> Result<Applied> {
         let input = Input::Operator { command: order.command, processor };
         let is_logged = self.journal.is_some();
-        let revision = Revision { store: order.store, keys, input: Box::new(move |_| input.clone()), is_logged };
+        let revision = Revision { store: order.store, keys, input: Arc::new(move |_| input.clone()), is_logged };
         if order.is_dry_run {
             return Ok(self.repository.preview(revision, self.config.clone()).await?);
         }

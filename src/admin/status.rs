@@ -13,7 +13,7 @@ use crate::text::{counted, roughly};
 
 const MAX_PROBLEMS: u32 = 20;
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Status {
     pub flowing: bool,
     pub summary: String,
@@ -61,6 +61,30 @@ impl Status {
 
 impl Admin {
     pub async fn status(&self) -> Result<Status> {
+        let mut damage = self.repository.damage_report().await?;
+        let mut status = match self.status_of_queue().await {
+            Err(super::Error::Repository(crate::repository::Error::Damaged(error))) => {
+                damage.error.get_or_insert(error);
+                Status { relays: self.repository.relays().await?, ..Status::default() }
+            }
+            status => status?,
+        };
+        let Some(error) = damage.error else { return Ok(status) };
+        let refusing = if damage.is_crippled { " New mail is refused." } else { "" };
+        let messages = damage.set_aside.len() as u64;
+        let problem = Problem {
+            cause: "damage".into(),
+            messages,
+            text: format!("The repository is damaged ({error}); {} set aside.{refusing}", counted(messages, "message")),
+            advice: "Stop the relay, and run `respool salvage --to NEW.db`.".into(),
+            is_blocking: true,
+            ..Problem::default()
+        };
+        status.problems.insert(0, problem);
+        Ok(Status { flowing: false, summary: "Mail is stuck: the repository is damaged.".into(), ..status })
+    }
+
+    async fn status_of_queue(&self) -> Result<Status> {
         let (repository, now) = (&self.repository, self.repository.clock().now());
         let (relays, free_space) = (repository.relays().await?, repository.disk().await?.free_space);
         let mut problems = Vec::new();

@@ -52,6 +52,14 @@ pub enum Command {
         #[arg(long, value_name = "URL", env = "RESPOOL_MIGRATE_TO", hide_env_values = true)]
         to: String,
     },
+    /// Copy all that is readable out of a stopped relay's damaged SQLite file, and list what is not
+    Salvage {
+        /// The new file
+        #[arg(long, value_name = "PATH")]
+        to: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Hash a password for a users file. Prompts, or reads one line from a pipe
     HashPassword,
     /// Set up DKIM signing

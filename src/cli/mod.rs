@@ -6,6 +6,7 @@ mod mail;
 mod output;
 mod overview;
 mod probe;
+mod salvage;
 mod schedule;
 mod setup;
 mod story;
@@ -69,6 +70,7 @@ async fn dispatch(cli: Cli) -> anyhow::Result<()> {
         Command::Destination(command) => overview::destination(&open(&loader).await?, command).await,
         Command::Probe(args) => probe::run(&loader, &args).await,
         Command::Migrate { to } => setup::migrate(&loader, &to).await,
+        Command::Salvage { to, format } => salvage::run(&loader, to, format).await,
         Command::HashPassword => setup::hash_password(),
         Command::Dkim(args::Dkim::Keygen(args)) => setup::dkim_keygen(&args),
         Command::Oauth(args::Oauth::Login { processor, port }) => setup::oauth_login(&loader, &processor, port).await,

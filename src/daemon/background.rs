@@ -8,13 +8,15 @@ use tokio::time::{Instant, sleep};
 
 use super::Daemon;
 use crate::config::Ending;
-use crate::repository::{self, Disk, Repository};
+use crate::repository::{self, Change, Disk, HistoryCursor, Repository, Scope};
 
 const WATCH: Duration = Repository::WATCH;
 
 /// In a cluster, how often to look for mail that a busy relay has not got round to.
 const SHARE_WORK: Duration = Duration::from_secs(5);
 
+/// For a change whose commit took so long that no survey of recent changes saw it.
+const SURVEY_ALL: Duration = Duration::from_mins(10);
 /// Several times what the log reaches between two checkpoints.
 const SWOLLEN_WAL: u64 = 64 << 20;
 
@@ -35,16 +37,30 @@ pub async fn start(daemon: &Arc<Daemon>) -> JoinSet<()> {
 
 impl Daemon {
     async fn watch_repository(self: Arc<Self>) {
-        let (mut is_stale, mut refreshed) = (false, Instant::now());
+        let clock = self.repository.clock();
+        let (mut change, mut surveyed, mut surveyed_all) = (Change::None, clock.moment(), Instant::now());
         loop {
             sleep(WATCH).await;
-            is_stale |= self.repository.has_changed().await.unwrap_or(true);
-            if is_stale || (self.repository.is_shared() && refreshed.elapsed() > SHARE_WORK) {
-                refreshed = Instant::now();
-                is_stale = self.scheduler.refresh().await.is_err();
-                // With very many destinations, a stream of changes must not keep us looking.
-                sleep((refreshed.elapsed() * 3).min(SHARE_WORK)).await;
+            change = change.max(self.repository.change().await.unwrap_or(Change::Announced));
+            let (now, is_shared) = (clock.moment(), self.repository.is_shared());
+            let is_in_doubt = now.wall < surveyed.wall || (is_shared && surveyed_all.elapsed() > SURVEY_ALL);
+            let scope = match change {
+                Change::None if !is_shared || surveyed.steady.elapsed() < SHARE_WORK => continue,
+                Change::None | Change::Announced if !is_in_doubt => Scope::Since(surveyed.wall),
+                _ => Scope::Everything,
+            };
+            match self.scheduler.refresh(scope).await {
+                Ok(()) => {
+                    (change, surveyed) = (Change::None, now);
+                    if scope == Scope::Everything {
+                        surveyed_all = now.steady;
+                    }
+                }
+                Err(error) if error.is_damage() => sleep(SHARE_WORK).await,
+                Err(_) => {}
             }
+            // With very many destinations, a stream of changes must not keep us looking.
+            sleep((now.steady.elapsed() * 3).min(SHARE_WORK)).await;
         }
     }
 
@@ -92,7 +108,7 @@ impl Daemon {
     }
 
     async fn tidy(self: Arc<Self>) {
-        let mut pruned: Option<Instant> = None;
+        let (mut pruned, mut cursor) = (None::<Instant>, HistoryCursor::default());
         loop {
             sleep(Duration::from_secs(1)).await;
             let is_busy = self.journal.save_activity(&self.repository).await;
@@ -100,7 +116,7 @@ impl Daemon {
             let shortest = config.endings.values().map(|ending| ending.keep).fold(config.history, Duration::min);
             if pruned.is_none_or(|at| at.elapsed() > (shortest / 2).min(Duration::from_mins(1))) {
                 pruned = Some(Instant::now());
-                if let Err(error) = self.prune().await {
+                if let Err(error) = self.prune(&mut cursor).await {
                     tracing::warn!(%error, "cannot prune the repository just now");
                 }
             }
@@ -114,10 +130,11 @@ impl Daemon {
         }
     }
 
-    async fn prune(&self) -> repository::Result<()> {
+    async fn prune(&self, cursor: &mut HistoryCursor) -> repository::Result<()> {
         let config = self.config();
         self.repository.prune_dead(|name| config.endings.get(name).unwrap_or(&Ending::DEFAULT).keep).await?;
-        self.repository.prune_history(self.repository.clock().now() - config.history).await?;
+        self.repository.prune_history(self.repository.clock().now() - config.history, cursor).await?;
+        self.repository.prune_sends().await?;
         self.repository.prune_leftovers().await
     }
 }

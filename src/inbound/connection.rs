@@ -13,7 +13,7 @@ use super::services::Services;
 use super::session::{Action, Session, Settings};
 use super::socket::{End, Socket};
 use crate::config::ListenerTls;
-use crate::spool::{Refusal, Submission};
+use crate::spool::{EnvelopeRoom, Refusal, Submission};
 use crate::tls::Stream;
 
 const HANDSHAKE: Duration = Duration::from_secs(30);
@@ -122,7 +122,11 @@ impl<'a> Connection<'a> {
     async fn converse(&mut self, index: usize) -> Result<Parting, End> {
         let stopping = self.services.stopping.cancelled();
         tokio::pin!(stopping);
+        let mut envelope_room = EnvelopeRoom::default();
         loop {
+            let envelope_size = self.session.transaction.as_ref().map_or(0, |transaction| transaction.size);
+            self.session.has_room_for_recipient =
+                self.services.spool.memory.fit_envelope(&mut envelope_room, envelope_size);
             let deadline = Instant::now() + self.services.listener(index).settings.limits.idle_timeout;
             let line = tokio::select! {
                 biased;
@@ -230,7 +234,7 @@ impl<'a> Connection<'a> {
         incoming.flush().await;
         let earned = incoming.started + Duration::from_secs(incoming.bytes / MIN_BYTES_PER_SECOND);
         let deadline = earned.min(Instant::now()) + settings.limits.idle_timeout;
-        let room = if incoming.bytes < 16 * 1024 { 16 * 1024 } else { 64 * 1024 };
+        let room = incoming.submission.as_ref().map_or(4096, Submission::room);
         let count = self.socket.fill(room, deadline).await? as u64;
         incoming.bytes += count;
         incoming.check_skipping(incoming.skipped)?;

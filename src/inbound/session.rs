@@ -51,6 +51,8 @@ pub enum Action {
 pub struct Transaction {
     pub envelope: Envelope,
     pub recipients: Vec<Recipient>,
+    /// About how much memory the recipients take.
+    pub size: usize,
     /// A BDAT chunk has come.
     pub is_chunked: bool,
 }
@@ -63,6 +65,7 @@ pub struct Session {
     pub hello: Option<(String, bool)>,
     pub user: Option<String>,
     pub transaction: Option<Transaction>,
+    pub has_room_for_recipient: bool,
     sasl: Option<Sasl>,
     errors: u32,
     idle_commands: usize,
@@ -81,6 +84,7 @@ impl Session {
             hello: None,
             user: None,
             transaction: None,
+            has_room_for_recipient: true,
             sasl: None,
             errors: 0,
             idle_commands: 0,
@@ -237,7 +241,7 @@ impl Session {
         if !has_space {
             return Err(Refusal::DiskFull.to_string().into());
         }
-        self.transaction = Some(Transaction { envelope, recipients: Vec::new(), is_chunked: false });
+        self.transaction = Some(Transaction { envelope, recipients: Vec::new(), size: 0, is_chunked: false });
         Ok(reply("250 2.1.0 Ok"))
     }
 
@@ -260,9 +264,11 @@ impl Session {
         }
         // Naming a recipient twice gets them one copy.
         if transaction.recipients.iter().all(|known| known.address != recipient.address) {
-            if transaction.recipients.len() >= settings.limits.recipients {
+            if transaction.recipients.len() >= settings.limits.recipients || !self.has_room_for_recipient {
                 return Err("452 4.5.3 Too many recipients".into());
             }
+            let texts = recipient.address.as_str().len() + recipient.orcpt.as_ref().map_or(0, String::len);
+            transaction.size += size_of::<Recipient>() + texts;
             transaction.recipients.push(recipient);
         }
         Ok(reply("250 2.1.5 Ok"))

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, BufMut, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -60,11 +60,11 @@ impl Socket {
         timeout_at(deadline, self.stream.flush()).await.ok().and_then(Result::ok).ok_or(End::Gone)
     }
 
-    /// Reads about `room` more bytes at most, and gives how many came.
+    /// Reads `room` more bytes at most, and gives how many came.
     pub async fn fill(&mut self, room: usize, deadline: Instant) -> Result<usize, End> {
         self.flush(deadline).await?;
         self.input.reserve(room);
-        match timeout_at(deadline, self.stream.read_buf(&mut self.input)).await {
+        match timeout_at(deadline, self.stream.read_buf(&mut (&mut self.input).limit(room))).await {
             Ok(Ok(count @ 1..)) => Ok(count),
             Ok(_) => Err(End::Gone),
             Err(_) => Err(TOO_SLOW),

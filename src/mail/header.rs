@@ -20,6 +20,11 @@ impl<'a> Field<'a> {
         self.name.eq_ignore_ascii_case(name.as_bytes())
     }
 
+    /// All that follows the colon.
+    pub fn value(&self) -> &'a [u8] {
+        memchr::memchr(b':', self.raw).map_or(&[], |colon| &self.raw[colon + 1..])
+    }
+
     fn parsed(&self) -> Option<mail_parser::Message<'a>> {
         static PARSER: LazyLock<MessageParser> = LazyLock::new(MessageParser::default);
         PARSER.parse_headers(self.raw)
@@ -45,6 +50,12 @@ pub fn fields(mut rest: &[u8]) -> impl Iterator<Item = Field<'_>> {
 /// How many bytes at the start of a message are fields.
 pub fn length(message: &[u8]) -> usize {
     fields(message).map(|field| field.raw.len()).sum()
+}
+
+/// Whether these whole lines go beyond the header, whatever `mend_start` makes of the first.
+pub fn has_ended(lines: &[u8]) -> bool {
+    let mut later_lines = lines.split_inclusive(|byte| *byte == b'\n').skip(1);
+    later_lines.any(|line| !line.starts_with(b" ") && !line.starts_with(b"\t") && length(line) == 0)
 }
 
 pub fn is_name_byte(byte: u8) -> bool {

@@ -14,6 +14,8 @@ const ALPHABET: &[u8; 32] = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ";
 pub struct QueueId(Arc<str>);
 
 impl QueueId {
+    pub const LENGTH: u32 = 15;
+
     pub fn new(now: Timestamp) -> Self {
         static COUNTER: LazyLock<AtomicU64> = LazyLock::new(|| fastrand::u64(..).into());
         Self::encode(now, COUNTER.fetch_add(1, Ordering::Relaxed))
@@ -35,7 +37,7 @@ impl QueueId {
     fn encode(time: Timestamp, counter: u64) -> Self {
         let bits = u128::from(time.millis().unsigned_abs()) << 30 | u128::from(counter % (1 << 30));
         let digit = |place: u32| char::from(ALPHABET[(bits >> (5 * place)) as usize % 32]);
-        Self((0..15).rev().map(digit).collect::<String>().into())
+        Self((0..Self::LENGTH).rev().map(digit).collect::<String>().into())
     }
 }
 

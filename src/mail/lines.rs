@@ -35,9 +35,9 @@ impl LineMender {
         }
     }
 
-    /// How many bytes of finished lines `take` would give.
-    pub fn ready(&self) -> usize {
-        self.line_start
+    /// The finished lines, which `take` would give.
+    pub fn ready(&self) -> &[u8] {
+        &self.output[..self.line_start]
     }
 
     pub fn take(&mut self) -> Vec<u8> {

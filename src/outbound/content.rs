@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::setup::Setup;
-use super::trouble::{Setback, Trouble};
+use super::trouble::Setback;
 use crate::config::Smtp;
 use crate::mail::header;
 use crate::queue::Progress;
@@ -34,24 +34,12 @@ impl Outgoing {
         if let Some(sender) = &smtp.rewrite_sender {
             outgoing.replace_header(header::rewrite_from(&outgoing.header, sender));
         }
-        if let Some(domain) = setup.signers.domain_for(&outgoing.header) {
-            let signatures = outgoing.sign(setup, domain).await?;
+        let (id, now) = (&delivery.message.id, repository.clock().now());
+        let signatures = setup.signers.sign(id, &outgoing.header, &outgoing.content, now).await?;
+        if !signatures.is_empty() {
             outgoing.replace_header([signatures.as_bytes(), &outgoing.header].concat());
         }
         Ok(outgoing)
-    }
-
-    async fn sign(&self, setup: &Setup, domain: String) -> Result<String, Setback> {
-        let (signers, runtime) = (setup.signers.clone(), tokio::runtime::Handle::current());
-        let (header, content) = (self.header.clone(), self.content.clone());
-        let pieces = move || {
-            let (mut content, runtime) = (content.clone(), runtime.clone());
-            let rest =
-                std::iter::from_fn(move || runtime.block_on(content.next()).map_err(Setback::reading).transpose());
-            std::iter::once(Ok(header.clone())).chain(rest)
-        };
-        let signed = tokio::task::spawn_blocking(move || signers.sign(&domain, pieces)).await;
-        signed.map_err(|error| Setback::new(Trouble::Poisoned, error))?
     }
 
     fn preprocess(&mut self, edits: &Preprocess, progress: &Progress) {

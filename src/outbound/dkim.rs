@@ -1,18 +1,28 @@
-//! DKIM signatures (RFC 6376, RFC 8463).
+//! DKIM signatures (RFC 6376, RFC 8463). mail-auth's own signer would hash the body for each one.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
 
 use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use mail_auth::common::crypto::{Ed25519Key, RsaKey, Sha256, SigningKey};
-use mail_auth::common::headers::HeaderWriter;
-use mail_auth::dkim::{Canonicalization, DkimSigner, Done};
+use mail_auth::common::crypto::{DkimKey, Ed25519Key, HashContext, HashImpl, RsaKey, Sha256, SigningKey};
+use mail_auth::dkim::Canonicalization;
+use mail_auth::dkim::canonicalize::BodyHasher;
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, Semaphore};
 
 use super::trouble::{Setback, Trouble};
+use crate::clock::Timestamp;
 use crate::config::Dkim;
-use crate::mail::header;
+use crate::mail::{QueueId, header};
+use crate::repository::Content;
 use crate::tls;
 
-const SIGNED: [&str; 14] = [
+/// These are named once more than they occur, so that none can be added (RFC 6376 §8.15).
+const OVERSIGNED: [&str; 13] = [
     "From",
+    "Sender",
     "To",
     "Cc",
     "Reply-To",
@@ -24,84 +34,121 @@ const SIGNED: [&str; 14] = [
     "MIME-Version",
     "Content-Type",
     "Content-Transfer-Encoding",
-    "List-Unsubscribe",
-    "List-Unsubscribe-Post",
 ];
+/// A list or a provider on the way may add these.
+const SIGNED: [&str; 5] = ["List-Id", "List-Unsubscribe", "List-Unsubscribe-Post", "Feedback-ID", "Auto-Submitted"];
+/// For how many messages the hash of the body is kept.
+const HASHES_KEPT: usize = 256;
 
-enum Signer {
-    Rsa(DkimSigner<RsaKey<Sha256>, Done>),
-    Ed25519(DkimSigner<Ed25519Key, Done>),
+struct Key {
+    domain: String,
+    selector: String,
+    private: DkimKey,
 }
 
 /// A domain may have several keys, and then gets a signature from each.
-pub struct Signers(Vec<(String, Signer)>);
+pub struct Signers {
+    keys: Vec<Arc<Key>>,
+    /// The newest first. A cell is filled once, however many deliveries ask at the same time.
+    body_hashes: Mutex<VecDeque<(QueueId, Arc<OnceCell<String>>)>>,
+    /// Keeps signing from filling the pool of threads that reads share.
+    cores: Semaphore,
+}
 
 impl Signers {
     pub fn load(all: &[Dkim]) -> anyhow::Result<Self> {
-        let load = |dkim: &Dkim| {
-            let key = tls::private_key(&dkim.key)?;
-            let signer = match Ed25519Key::from_pkcs8_maybe_unchecked_der(key.secret_der()) {
-                Ok(key) => Signer::Ed25519(signer(key, dkim)),
-                Err(_) => {
-                    let key = RsaKey::from_key_der(key).ok();
-                    Signer::Rsa(signer(
-                        key.with_context(|| {
-                            format!(
-                                "{} is neither an Ed25519 key nor an RSA key of 2048 bits or more",
-                                dkim.key.display()
-                            )
-                        })?,
-                        dkim,
-                    ))
-                }
-            };
-            Ok((dkim.domain.clone(), signer))
-        };
-        all.iter().map(load).collect::<anyhow::Result<_>>().map(Self)
+        let keys = all.iter().map(|dkim| Key::load(dkim).map(Arc::new)).collect::<anyhow::Result<_>>()?;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Ok(Self { keys, body_hashes: Mutex::default(), cores: Semaphore::new(2 * cores.min(16)) })
     }
 
-    /// The domain of the From header, if there is a key for it.
-    pub fn domain_for(&self, message: &[u8]) -> Option<String> {
-        self.0.first()?;
-        let domain = header::author(message)?.0?.dns_domain().into_owned();
-        self.0.iter().any(|(known, _)| *known == domain).then_some(domain)
-    }
-
-    /// The signature fields for the message that `chunks` yields.
-    pub fn sign<I: Iterator<Item = Result<Bytes, Setback>>>(
+    /// The signature fields for a message. Empty if there is no key for its author's domain.
+    pub async fn sign(
         &self,
-        domain: &str,
-        chunks: impl Fn() -> I,
+        id: &QueueId,
+        header: &Bytes,
+        content: &Content,
+        now: Timestamp,
     ) -> Result<String, Setback> {
-        let signers = self.0.iter().filter(|(known, _)| known == domain);
-        signers
-            .map(|(_, signer)| match signer {
-                Signer::Rsa(signer) => sign(signer, chunks()),
-                Signer::Ed25519(signer) => sign(signer, chunks()),
-            })
-            .collect()
+        let keys = self.keys_for(header);
+        if keys.is_empty() {
+            return Ok(String::new());
+        }
+        let cell = self.cell_for(id);
+        let body_hash = cell.get_or_try_init(|| hash_body(id, content.clone())).await?.clone();
+        let (_core, header) = (self.cores.acquire().await, header.clone());
+        let sign = move || keys.iter().map(|key| key.sign(&header, &body_hash, now)).collect();
+        tokio::task::spawn_blocking(sign).await.map_err(|error| Setback::new(Trouble::Poisoned, error))?
+    }
+
+    fn keys_for(&self, header: &[u8]) -> Vec<Arc<Key>> {
+        let author = self.keys.first().and_then(|_| header::author(header)?.0);
+        let domain = author.map(|author| author.dns_domain().into_owned());
+        self.keys.iter().filter(|key| Some(&key.domain) == domain.as_ref()).cloned().collect()
+    }
+
+    fn cell_for(&self, id: &QueueId) -> Arc<OnceCell<String>> {
+        let mut cells = self.body_hashes.lock();
+        let known = cells.iter().position(|(known, _)| known == id).and_then(|index| cells.remove(index));
+        let (id, cell) = known.unwrap_or_else(|| (id.clone(), Arc::default()));
+        cells.push_front((id, cell.clone()));
+        cells.truncate(HASHES_KEPT);
+        cell
     }
 }
 
 /// The body is signed "simple": mail-auth's relaxed hash is wrong for one that ends in blank space.
-fn signer<K: SigningKey>(key: K, dkim: &Dkim) -> DkimSigner<K, Done> {
-    DkimSigner::from_key(key)
-        .domain(&dkim.domain)
-        .selector(&dkim.selector)
-        .headers(SIGNED)
-        .header_canonicalization(Canonicalization::Relaxed)
-        .body_canonicalization(Canonicalization::Simple)
+async fn hash_body(id: &QueueId, mut content: Content) -> Result<String, Setback> {
+    tracing::debug!(%id, "hashing the body for DKIM");
+    let mut hasher = BodyHasher::new(Sha256::hasher(), Canonicalization::Simple, 0);
+    let mut is_first = true;
+    while let Some(lines) = content.next().await.map_err(Setback::reading)? {
+        hasher.write(lines.strip_prefix(b"\r\n").filter(|_| is_first).unwrap_or(&lines));
+        is_first &= lines.is_empty();
+    }
+    Ok(BASE64_STANDARD.encode(hasher.finish().0.complete()))
 }
 
-fn sign<K: SigningKey>(
-    signer: &DkimSigner<K, Done>,
-    chunks: impl Iterator<Item = Result<Bytes, Setback>>,
-) -> Result<String, Setback> {
-    let mut stream = signer.sign_streaming();
-    for chunk in chunks {
-        stream.write(&chunk?);
+impl Key {
+    fn load(dkim: &Dkim) -> anyhow::Result<Self> {
+        let der = tls::private_key(&dkim.key)?;
+        let private = match Ed25519Key::from_pkcs8_maybe_unchecked_der(der.secret_der()) {
+            Ok(key) => DkimKey::Ed25519(key),
+            Err(_) => DkimKey::Rsa(RsaKey::from_key_der(der).ok().with_context(|| {
+                format!("{} is neither an Ed25519 key nor an RSA key of 2048 bits or more", dkim.key.display())
+            })?),
+        };
+        Ok(Self { domain: dkim.domain.clone(), selector: dkim.selector.clone(), private })
     }
-    let signature =
-        stream.finish().map_err(|error| Setback::new(Trouble::Poisoned, format!("DKIM signing failed: {error}")))?;
-    Ok(signature.to_header())
+
+    fn sign(&self, header: &[u8], body_hash: &str, now: Timestamp) -> Result<String, Setback> {
+        let fields: Vec<header::Field<'_>> = header::fields(header).collect();
+        let (mut names, mut covered) = (Vec::new(), Vec::new());
+        for name in OVERSIGNED.into_iter().chain(SIGNED) {
+            // A verifier takes fields of one name from the bottom up (RFC 6376 §5.4.2).
+            for field in fields.iter().rev().filter(|field| field.is(name)) {
+                names.push(name);
+                covered.push((name.as_bytes(), field.value()));
+            }
+            names.extend(OVERSIGNED.contains(&name).then_some(name));
+        }
+        let names: Vec<String> = names.chunks(4).map(|line| line.join(":")).collect();
+        let algorithm = if matches!(self.private, DkimKey::Rsa(_)) { "rsa-sha256" } else { "ed25519-sha256" };
+        let unsigned = format!(
+            " v=1; a={algorithm}; s={}; d={}; c=relaxed/simple; t={};\r\n\th={};\r\n\tbh={body_hash};\r\n\tb=",
+            self.selector,
+            self.domain,
+            now.millis() / 1000,
+            names.join(":\r\n\t"),
+        );
+        covered.push((b"DKIM-Signature", unsigned.as_bytes()));
+
+        let mut input = Vec::new();
+        Canonicalization::Relaxed.canonicalize_headers(covered.into_iter(), &mut input);
+        let signature = self.private.sign(input.trim_ascii_end());
+        let signature =
+            signature.map_err(|error| Setback::new(Trouble::Poisoned, format!("DKIM signing failed: {error}")))?;
+        let lines: Vec<String> = signature.chunks(54).map(|part| BASE64_STANDARD.encode(part)).collect();
+        Ok(format!("DKIM-Signature:{unsigned}{}\r\n", lines.join("\r\n\t")))
+    }
 }

@@ -10,12 +10,12 @@ use super::dns::Dns;
 use super::oauth::TokenSource;
 use crate::config::{Config, ConfigError, Credentials, Smtp, Tls, Trust};
 use crate::retry::{Destination, Name};
-use crate::tls;
+use crate::tls::{self, Check};
 
 pub struct Setup {
     pub(super) config: Arc<Config>,
     pub(super) processors: HashMap<Name, Processor>,
-    pub(super) signers: Arc<Signers>,
+    pub(super) signers: Signers,
     pub(super) dns: Dns,
     /// For opportunistic TLS.
     pub(super) unverified: Arc<ClientConfig>,
@@ -37,11 +37,9 @@ impl Setup {
         Ok(Self {
             config: config.clone(),
             processors: config.smtp.iter().map(processor).collect::<Result<_, _>>()?,
-            signers: Arc::new(
-                Signers::load(&config.dkim).map_err(|error| ConfigError::new(format!("dkim: {error:#}")))?,
-            ),
+            signers: Signers::load(&config.dkim).map_err(|error| ConfigError::new(format!("dkim: {error:#}")))?,
             dns: Dns::new(&config.nameservers),
-            unverified: Arc::new(tls::pinned(None).map_err(ConfigError::new)?),
+            unverified: Arc::new(tls::client(Check::Nothing, None).map_err(ConfigError::new)?),
         })
     }
 
@@ -58,15 +56,16 @@ impl Setup {
 impl Processor {
     fn load(smtp: &Arc<Smtp>) -> anyhow::Result<Self> {
         let mut ports = smtp.gateways.iter().map(|gateway| gateway.port).chain([smtp.mx_port]);
-        let verified = match &smtp.trust {
-            Trust::CaFile(path) => tls::verifying(Some(path))?,
-            Trust::Fingerprint(digits) => tls::pinned(Some(digits.clone()))?,
+        let check = match &smtp.trust {
+            Trust::CaFile(path) => Check::IssuerAndName(Some(path)),
+            Trust::Fingerprint(digits) => Check::Fingerprint(digits),
             Trust::System if ports.any(|port| matches!(smtp.tls_on(port), Tls::Required | Tls::Implicit)) => {
-                tls::verifying(None)?
+                Check::IssuerAndName(None)
             }
             // Never used, so the system's roots need not be read. It trusts nothing.
-            Trust::System => tls::pinned(Some(String::new()))?,
+            Trust::System => Check::Fingerprint(""),
         };
+        let verified = tls::client(check, None)?;
         let tokens = smtp.login.as_ref().and_then(|login| match &login.credentials {
             Credentials::OAuth(oauth) => Some(TokenSource::new(smtp.name(), &login.username, oauth)),
             Credentials::Password(_) => None,

@@ -1,14 +1,25 @@
 //! A message's bytes, going in and coming out. They are stored in chunks of whole lines, and the
 //! first chunk holds the whole header.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use bytes::Bytes;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Repository;
+use super::damage::Damage;
 use super::error::{Error, Result};
 use super::readers::Readers;
 use super::sql::{Sql, params};
 use super::writer::Urgency;
 use crate::mail::{QueueId, header};
+
+/// How many large messages may each have a piece in memory on their way out.
+pub const BUFFERS: usize = 48;
+/// Anything smaller needs no buffer of those.
+const LARGE: usize = 64 * 1024;
+const MAX_WAIT_FOR_BUFFER: Duration = Duration::from_mins(1);
 
 /// A handle on a stored message's bytes.
 #[derive(Clone, Debug)]
@@ -39,10 +50,15 @@ impl Body {
 #[derive(Clone)]
 pub struct Content {
     readers: Readers,
+    damage: Arc<Damage>,
+    buffers: Arc<Semaphore>,
+    buffer: Option<Arc<OwnedSemaphorePermit>>,
     id: QueueId,
     /// What the first chunk holds beyond the header, until it is read.
     start: Option<Bytes>,
     unread: std::ops::Range<u32>,
+    /// How much of the next chunk is header.
+    skip: usize,
 }
 
 impl Content {
@@ -51,9 +67,41 @@ impl Content {
         if let Some(start) = self.start.take() {
             return Ok(Some(start));
         }
-        let Some(seq) = self.unread.next() else { return Ok(None) };
-        let id = self.id.clone();
-        self.readers.run(move |sql| read_chunk(sql, &id, seq)).await.map(Some)
+        if self.unread.is_empty() {
+            return Ok(None);
+        }
+        if self.buffer.is_none() {
+            let buffer = tokio::time::timeout(MAX_WAIT_FOR_BUFFER, self.buffers.clone().acquire_owned()).await;
+            let Ok(Ok(buffer)) = buffer else {
+                return Err(Error::Unavailable("too much large mail is under way".into()));
+            };
+            self.buffer = Some(Arc::new(buffer));
+        }
+        let lines = self.read(LARGE).await?;
+        Ok(Some(lines.slice(std::mem::take(&mut self.skip).min(lines.len())..)))
+    }
+
+    /// Reads chunks until it has `enough`.
+    async fn read(&mut self, enough: usize) -> Result<Bytes> {
+        let (id, mut unread) = (self.id.clone(), self.unread.clone());
+        let read = self.readers.run(move |sql| {
+            let mut chunks = Vec::new();
+            for seq in &mut unread {
+                chunks.push(read_chunk(sql, &id, seq)?);
+                if chunks.iter().map(Bytes::len).sum::<usize>() >= enough {
+                    break;
+                }
+            }
+            let lines = if let [only] = &chunks[..] { only.clone() } else { chunks.concat().into() };
+            Ok((lines, unread))
+        });
+        let read = self.damage.watch(read.await).await;
+        if read.as_ref().is_err_and(Error::is_damage) {
+            self.damage.set_aside(&self.id, &[]).await?;
+        }
+        let (lines, unread) = read?;
+        self.unread = unread;
+        Ok(lines)
     }
 
     pub fn is_finished(&self) -> bool {
@@ -88,16 +136,15 @@ impl Repository {
         // Counted first, so that it is discarded even if we never hear whether it was stored.
         upload.chunks += 1;
         let store = Urgency::Client(lines.len());
-        self.writer
-            .grouped(store, move |sql| {
-                if seq == 0 {
-                    sql.run("INSERT INTO spool_upload (id, node) VALUES (?1, ?2)", params![id, node])?;
-                } else if sql.change("UPDATE spool_upload SET node = ?2 WHERE id = ?1", params![id, node])? == 0 {
-                    return Err(upload_lost());
-                }
-                insert_chunk(sql, &id, seq, &lines)
-            })
-            .await
+        self.write_as(store, move |sql| {
+            if seq == 0 {
+                sql.run("INSERT INTO spool_upload (id, node) VALUES (?1, ?2)", params![id, node])?;
+            } else if sql.change("UPDATE spool_upload SET node = ?2 WHERE id = ?1", params![id, node])? == 0 {
+                return Err(upload_lost());
+            }
+            insert_chunk(sql, &id, seq, &lines)
+        })
+        .await
     }
 
     /// Drops the pieces of a message that will not be finished.
@@ -114,14 +161,31 @@ impl Repository {
 
     /// Gives the header, and the rest to be read in pieces.
     pub async fn open_body(&self, body: &Body) -> Result<(Bytes, Content)> {
-        let id = body.id.clone();
+        let mut content = Content {
+            readers: self.readers.clone(),
+            damage: self.damage.clone(),
+            buffers: self.body_buffers.clone(),
+            buffer: None,
+            id: body.id.clone(),
+            start: None,
+            unread: u32::from(body.first_chunk.is_some())..body.chunks,
+            skip: 0,
+        };
         let mut start = match &body.first_chunk {
             Some(chunk) => chunk.clone(),
-            None => self.read(move |sql| read_chunk(sql, &id, 0)).await?,
+            None => content.read(0).await?,
         };
         let header = start.split_to(header::length(&start));
-        let (readers, id) = (self.readers.clone(), body.id.clone());
-        Ok((header, Content { readers, id, start: Some(start), unread: 1..body.chunks }))
+        if start.len() > LARGE && body.first_chunk.is_none() {
+            // The hop may yet keep us waiting, so half of the buffers are left for those that have asked for data.
+            let is_plentiful = self.body_buffers.available_permits() > BUFFERS / 2;
+            content.buffer = self.body_buffers.clone().try_acquire_owned().ok().filter(|_| is_plentiful).map(Arc::new);
+            if content.buffer.is_none() {
+                let content = Content { unread: 0..body.chunks, skip: header.len(), ..content };
+                return Ok((Bytes::copy_from_slice(&header), content));
+            }
+        }
+        Ok((header, Content { start: Some(start), ..content }))
     }
 }
 
@@ -140,7 +204,15 @@ pub fn read_start(sql: &mut dyn Sql, body: &Body, size: u64, limit: u64) -> Resu
 }
 
 fn read_chunk(sql: &mut dyn Sql, id: &QueueId, seq: u32) -> Result<Bytes> {
-    sql.value("SELECT data FROM spool_chunk WHERE id = ?1 AND seq = ?2", params![id, seq])?.ok_or(Error::Missing)
+    let chunk = sql.value("SELECT data FROM spool_chunk WHERE id = ?1 AND seq = ?2", params![id, seq])?;
+    Some(chunk.ok_or(Error::Missing)?)
+        .filter(is_whole)
+        .ok_or_else(|| Error::Damaged("a message's text is cut off".into()))
+}
+
+/// SQLite does not notice damage to the last page of a long value.
+pub fn is_whole(chunk: &Bytes) -> bool {
+    chunk.is_empty() || chunk.ends_with(b"\r\n")
 }
 
 /// Stores the last lines, and makes the chunks before them part of a message.

@@ -108,7 +108,7 @@ async fn record(repository: &Repository, results: Results) -> Applied {
 
 /// Gives the number of recipients that it applied to.
 async fn order(repository: &Repository, store: Store, command: Command, keys: &[Key]) -> u64 {
-    let input = Box::new(move |_: &_| Input::Operator { command, processor: None });
+    let input = std::sync::Arc::new(move |_: &_| Input::Operator { command, processor: None });
     repository.revise(Revision { store, keys: keys.into(), input, is_logged: false }, &terms()).await.unwrap().changed
 }
 
@@ -147,14 +147,14 @@ async fn a_message_stays_until_its_last_recipient_is_done_with(location: &Locati
 
     assert_eq!(column(&repository, View::Queue, "recipient").await, ["Ann@example.test"]);
     assert_eq!(column(&repository, View::Dead, "recipient").await, ["c@example.test"]);
-    repository.prune_history(Timestamp::MAX).await.unwrap();
+    repository.prune_history(Timestamp::MAX, &mut super::HistoryCursor::default()).await.unwrap();
     assert_eq!(repository.attempts(&id).await.unwrap().len(), 2);
 
     assert_eq!(order(&repository, Store::DeadLetters, Command::Replay, &[Key { id: id.clone(), ordinal: 1 }]).await, 1);
     for delivery in take(&repository, &[]).await.deliveries {
         record(&repository, results(&delivery, &[Disposition::Delivered])).await;
     }
-    repository.prune_history(Timestamp::MAX).await.unwrap();
+    repository.prune_history(Timestamp::MAX, &mut super::HistoryCursor::default()).await.unwrap();
     assert!(repository.body(&id).await.unwrap().is_none() && repository.attempts(&id).await.unwrap().is_empty());
 }
 
@@ -187,7 +187,7 @@ async fn a_failing_destination_gives_out_one_probe(location: &Location) {
 
     record(&first, Results { health: Some(health.clone()), ..results(&delivery, &[Disposition::Deferred]) }).await;
 
-    assert_eq!(second.survey().await.unwrap().destinations[&gateway()].health, health);
+    assert_eq!(second.survey(super::Scope::Everything).await.unwrap().destinations[&gateway()].health, health);
     assert_eq!(column(&second, View::Stuck, "reason").await, ["destination failing (quota): no credit"; 2]);
     assert!(take(&second, &[]).await.deliveries.is_empty());
     first.change_destinations(DestinationChange::Retry, vec![gateway()]).await.unwrap();

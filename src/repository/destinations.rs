@@ -1,6 +1,5 @@
 //! The state of each destination, and what the repository keeps of the config.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -10,17 +9,12 @@ use super::Repository;
 use super::error::Result;
 use super::rows::{self, destination};
 use super::sql::{Fields, Sql, params};
+use super::survey::mark_changed;
 use crate::clock::Timestamp;
 use crate::retry::{Destination, FailureTimer, Health, Name};
 
-const STATE: &str = "paused, version, culprits, symptom, failures, failing_since, next_probe_at, last_error, suspicion";
-
-/// All that a scheduler needs to know of the queue. Its cost grows with destinations, not mail.
-#[derive(Debug, Default)]
-pub struct Survey {
-    pub destinations: BTreeMap<Destination, DestinationState>,
-    pub next_alarm: Option<Timestamp>,
-}
+pub const STATE: &str =
+    "paused, version, culprits, symptom, failures, failing_since, next_probe_at, last_error, suspicion";
 
 #[derive(Debug, Default)]
 pub struct DestinationState {
@@ -44,37 +38,13 @@ pub struct ProcessorFacts {
 }
 
 impl Repository {
-    pub async fn survey(&self) -> Result<Survey> {
-        self.read(|sql| {
-            let mut survey = Survey::default();
-            sql.each(&format!("SELECT processor, domain, {STATE} FROM spool_destination"), &[], &mut |row| {
-                survey.destinations.insert(destination(row)?, state(row)?);
-                Ok(())
-            })?;
-            // Hops through the index from each destination's first entry to the next one's.
-            let hop = "SELECT processor, domain, due_at FROM spool_recipient INDEXED BY spool_by_due
-                       WHERE state = 'waiting' AND (processor, domain, due_at) > (?1, ?2, ?3) ORDER BY processor, domain, due_at LIMIT 1";
-            let mut last = Destination::default();
-            while let Some((next, due)) = sql.first(hop, params![last.processor, last.domain, i64::MAX], |row| Ok((destination(row)?, row.get()?)))? {
-                survey.destinations.entry(next.clone()).or_default().next_due = Some(due);
-                last = next;
-            }
-            Ok(Survey { next_alarm: next_alarm(sql)?, ..survey })
-        })
-        .await
-    }
-
-    pub async fn next_alarm(&self) -> Result<Option<Timestamp>> {
-        self.read(next_alarm).await
-    }
-
     pub async fn change_destinations(&self, change: DestinationChange, all: Vec<Destination>) -> Result<()> {
         let now = self.clock.now();
         self.write_and_announce(move |sql| {
+            mark_changed(sql, &all, now)?;
             all.iter().try_for_each(|at| match change {
                 DestinationChange::Pause | DestinationChange::Resume => sql.run(
-                    "INSERT INTO spool_destination (processor, domain, paused) VALUES (?1, ?2, ?3)
-                     ON CONFLICT (processor, domain) DO UPDATE SET paused = ?3",
+                    "UPDATE spool_destination SET paused = ?3 WHERE processor = ?1 AND domain = ?2",
                     params![at.processor, at.domain, change == DestinationChange::Pause],
                 ),
                 DestinationChange::Retry => {
@@ -98,6 +68,8 @@ impl Repository {
                     forgive(sql, &name, now)?;
                 }
             }
+            // The rates may be others now. Each is counted afresh when it is next asked.
+            sql.run("DELETE FROM spool_rate", &[])?;
             processors.iter().try_for_each(|facts| {
                 sql.run(
                     "INSERT INTO spool_processor (name, gateway, signature) VALUES (?1, ?2, ?3)
@@ -136,11 +108,7 @@ pub fn set(sql: &mut dyn Sql, name: &str, value: &str) -> Result<()> {
     )
 }
 
-fn next_alarm(sql: &mut dyn Sql) -> Result<Option<Timestamp>> {
-    sql.value("SELECT min(alarm_at) FROM spool_recipient INDEXED BY spool_by_alarm WHERE state = 'waiting' AND alarm_at IS NOT NULL", &[])
-}
-
-fn state(row: &mut Fields<'_>) -> Result<DestinationState> {
+pub fn state(row: &mut Fields<'_>) -> Result<DestinationState> {
     let (is_paused, version) = (row.get()?, row.get()?);
     let culprits = from_json(row.get()?);
     let timer = match row.get()? {
@@ -178,10 +146,10 @@ pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: T
     sql.run(
         "INSERT INTO spool_destination AS d
              (processor, domain, version, fault, symptom, failures, failing_since, next_probe_at, last_error,
-              suspicion, refusals, culprits)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12) ON CONFLICT (processor, domain) DO UPDATE
+              suspicion, refusals, culprits, changed_at)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13) ON CONFLICT (processor, domain) DO UPDATE
          SET version = ?3, fault = ?4, symptom = ?5, failures = ?6, failing_since = ?7, next_probe_at = ?8, last_error = ?9,
-             suspicion = ?10, refusals = ?11, culprits = ?12
+             suspicion = ?10, refusals = ?11, culprits = ?12, changed_at = ?13
          WHERE d.version < ?3",
         params![
             at.processor,
@@ -196,6 +164,7 @@ pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: T
             to_json(health.suspicion()),
             health.suspicion().map_or(0, |suspicion| suspicion.refusals),
             to_json(health.culprits.as_ref()),
+            now,
         ],
     )?;
     if timer.is_none() {

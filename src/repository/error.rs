@@ -2,8 +2,11 @@
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the repository is locked by another program, such as a sqlite3 shell in a transaction")]
-    Locked,
+    /// With the likely holder.
+    #[error("the repository is locked by {0}")]
+    Locked(&'static str),
+    #[error("the repository is damaged ({0}); stop the relay and run `respool salvage`")]
+    Damaged(String),
     #[error("the repository's disk is full")]
     Full,
     #[error("a part of the message is missing from the repository")]
@@ -16,6 +19,13 @@ pub enum Error {
     Unavailable(String),
     #[error("{0}")]
     Failed(String),
+}
+
+impl Error {
+    /// Trying again will not help.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged(_))
+    }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -8,9 +8,10 @@ use super::bodies::{self, Body, Upload};
 use super::error::Result;
 use super::sql::Sql;
 use super::writer::Urgency;
-use super::{Repository, rows};
+use super::{Repository, rates, rows};
 use crate::mail::Message;
-use crate::queue::QueuedRecipient;
+use crate::queue::{Claim, QueuedRecipient};
+use crate::retry::Destination;
 
 #[derive(Clone, Debug)]
 pub struct NewMail {
@@ -20,6 +21,8 @@ pub struct NewMail {
     pub upload: Upload,
     /// What follows the part that `upload` has stored.
     pub last_lines: Bytes,
+    /// The destinations whose claimed recipients count against a rate. If it has no room, storing fails as `Overtaken`.
+    pub metered: Vec<Destination>,
 }
 
 impl NewMail {
@@ -33,11 +36,18 @@ impl NewMail {
 impl Repository {
     /// Returns once the message is on disk.
     pub async fn enqueue(&self, mail: Arc<NewMail>) -> Result<()> {
-        self.writer.grouped(Urgency::Client(mail.last_lines.len()), move |sql| insert(sql, &mail)).await
+        self.write_as(Urgency::Client(mail.last_lines.len()), move |sql| insert(sql, &mail)).await
     }
 }
 
 pub fn insert(sql: &mut dyn Sql, mail: &NewMail) -> Result<()> {
+    for destination in &mail.metered {
+        let claims = mail.recipients.iter().filter(|row| row.progress.destination == *destination);
+        let claims: Vec<Claim> = claims.filter_map(|row| row.claim).collect();
+        if let Some(claim) = claims.first() {
+            rates::begin_if_allowed(sql, &mail.message.id, claim.token, destination, claims.len())?;
+        }
+    }
     bodies::complete(sql, &mail.upload, &mail.last_lines)?;
     rows::insert_message(sql, &mail.message, &mail.body())?;
     mail.recipients.iter().try_for_each(|row| rows::insert_queued(sql, &mail.message.id, row))

@@ -4,6 +4,7 @@
 mod bodies;
 #[cfg(test)]
 mod contract;
+mod damage;
 mod destinations;
 mod error;
 mod history;
@@ -15,9 +16,11 @@ mod pruning;
 mod rates;
 mod readers;
 mod rows;
+mod salvage;
 mod selection;
 mod sql;
 mod sqlite;
+mod survey;
 mod take;
 mod transfer;
 mod transitions;
@@ -27,22 +30,26 @@ mod witnesses;
 mod writer;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 #[cfg(test)]
 pub use bodies::Body;
 pub use bodies::{Content, Upload};
-pub use destinations::{DestinationChange, DestinationState, ProcessorFacts, Survey};
+pub use destinations::{DestinationChange, DestinationState, ProcessorFacts};
 pub use error::{Error, Result};
 pub use history::{Activity, CommandRecord};
 pub use intake::NewMail;
 pub use oauth::{Grant, Tokens};
 pub use postgres::name_of_url;
-pub use rates::RateUse;
+pub use pruning::HistoryCursor;
+pub use rates::{RateRoom, RateUse};
 pub use rows::{Delivery, Key};
+pub use salvage::{Salvage, salvage};
 pub use selection::{DestinationPattern, Selection, View};
 pub use sql::Disk;
+pub use survey::{Scope, Survey};
 pub use take::{Pick, Taken, Wanted};
 pub use transitions::{Applied, Original, RecipientEvent, Results, Revision, Store, Terms};
 pub use upgrade::LOG_TARGET as UPGRADE_LOG_TARGET;
@@ -52,6 +59,7 @@ pub use witnesses::Position;
 use crate::clock::Clock;
 use crate::config::Location;
 use crate::queue::{Claim, NodeId, Token};
+use damage::Damage;
 use error::blocking;
 use readers::Readers;
 use sql::{Backend, Sql};
@@ -67,18 +75,34 @@ pub enum Role {
     Operator,
 }
 
+/// What has happened to the repository that a scheduler was not told of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Change {
+    #[default]
+    None,
+    /// A survey of recent changes shows it.
+    Announced,
+    /// A write may or may not have been stored.
+    Unknown,
+}
+
 pub struct Repository {
     backend: Arc<dyn Backend>,
     writer: Writer,
+    /// For the reads that mail waits for.
     readers: Readers,
+    /// For the operator's, which may go through the whole queue.
+    searchers: Readers,
+    body_buffers: Arc<tokio::sync::Semaphore>,
+    damage: Arc<Damage>,
     clock: Clock,
     node: NodeId,
     /// The backend reports only other processes' changes; this reports an operator's in our own.
-    changed_here: AtomicBool,
+    changed_here: Mutex<Change>,
 }
 
 impl Repository {
-    /// How often a relay asks whether something `has_changed`.
+    /// How often a relay asks for a `change`.
     pub const WATCH: Duration = Duration::from_millis(250);
 
     pub async fn open(location: &Location, role: Role, clock: Clock) -> Result<Self> {
@@ -93,11 +117,14 @@ impl Repository {
         .await?;
         let repository = Self {
             writer: Writer::start(backend.clone(), connection, clock.clone())?,
-            readers: Readers::new(backend.clone()),
+            readers: Readers::new(backend.clone(), sql::Purpose::Reading, 3),
+            searchers: Readers::new(backend.clone(), sql::Purpose::Searching, 2),
+            body_buffers: Arc::new(tokio::sync::Semaphore::new(bodies::BUFFERS)),
+            damage: Arc::new(Damage::new(backend.damage_file().filter(|_| role == Role::Relay), clock.clone())),
             backend,
             clock,
             node: NodeId(fastrand::i64(1..)),
-            changed_here: AtomicBool::new(false),
+            changed_here: Mutex::default(),
         };
         repository.set_clock().await?;
         Ok(repository)
@@ -122,15 +149,22 @@ impl Repository {
         Claim { node: self.node, token: Token::fresh() }
     }
 
-    /// Whether an operator or another relay has changed something since the last call.
-    pub async fn has_changed(&self) -> Result<bool> {
-        let elsewhere = self.writer.alone(|connection| connection.has_changed()).await?;
-        Ok(self.changed_here.swap(false, Ordering::Relaxed) || elsewhere)
+    /// Since the last call.
+    pub async fn change(&self) -> Result<Change> {
+        if self.writer.alone(|connection| connection.has_changed()).await? {
+            self.note_change();
+        }
+        Ok(std::mem::take(&mut *self.changed_here.lock()))
     }
 
-    /// Makes `has_changed` say yes once.
-    pub fn note_change(&self) {
-        self.changed_here.store(true, Ordering::Relaxed);
+    fn note_change(&self) {
+        let mut change = self.changed_here.lock();
+        *change = Change::Announced.max(*change);
+    }
+
+    /// For a write whose outcome was not heard.
+    pub fn note_doubt(&self) {
+        *self.changed_here.lock() = Change::Unknown;
     }
 
     /// Whether a write could begin now. It answers sooner than a client would be refused.
@@ -147,7 +181,15 @@ impl Repository {
         &self,
         work: impl FnMut(&mut dyn Sql) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.writer.grouped(Urgency::Now, work).await
+        self.write_as(Urgency::Now, work).await
+    }
+
+    async fn write_as<T: Send + 'static>(
+        &self,
+        urgency: Urgency,
+        work: impl FnMut(&mut dyn Sql) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.damage.watch(self.writer.grouped(urgency, work).await).await
     }
 
     /// A write that running relays must notice.
@@ -164,6 +206,13 @@ impl Repository {
         &self,
         work: impl FnOnce(&mut dyn Sql) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.readers.run(|connection| work(connection)).await
+        self.damage.watch(self.readers.run(|connection| work(connection)).await).await
+    }
+
+    async fn search<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut dyn Sql) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.damage.watch(self.searchers.run(|connection| work(connection)).await).await
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::error::{Result, blocking};
 use super::sql::{Sql, Value, params};
-use super::{Repository, bodies, rates, rows};
+use super::{Repository, bodies, rates, rows, survey};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
 use crate::queue::Claim;
@@ -16,13 +16,14 @@ impl Repository {
     /// Enters this process as a relay.
     pub async fn join(&self) -> Result<()> {
         self.refuse_if_moved().await?;
+        self.review_damage().await?;
         // A file has one relay, so any other that it names is dead.
         self.beat((!self.is_shared()).then_some(Timestamp::MAX)).await
     }
 
     /// Says that this relay is alive, and buries the others that were last seen before `dead_before`.
     pub async fn beat(&self, dead_before: Option<Timestamp>) -> Result<()> {
-        let (node, clock) = (self.node, self.clock.clone());
+        let (node, clock, exclusion) = (self.node, self.clock.clone(), self.damage.exclusion());
         self.write(move |sql| {
             let now = clock.now();
             sql.run(
@@ -35,26 +36,27 @@ impl Repository {
                  WHERE id IN (SELECT id FROM spool_node WHERE id <> ?1 AND seen_at < ?2 /*pg FOR UPDATE SKIP LOCKED */)",
                 params![node, before],
             )?;
-            release_orphans(sql, now)
+            release_orphans(sql, &exclusion, now)
         })
         .await
     }
 
     /// Hands whatever this relay still holds to the others, or to its own next start.
     pub async fn leave(&self) -> Result<()> {
-        let (node, now) = (self.node, self.clock.now());
+        let (node, now, exclusion) = (self.node, self.clock.now(), self.damage.exclusion());
         self.write_and_announce(move |sql| {
             sql.run("DELETE FROM spool_node WHERE id = ?1", params![node])?;
-            release_orphans(sql, now)
+            release_orphans(sql, &exclusion, now)
         })
         .await
     }
 
     /// Undoes the claims of an operation that reported failure but may have been committed.
     pub async fn release(&self, claim: Claim) -> Result<()> {
+        let clock = self.clock.clone();
         self.write_and_announce(move |sql| {
             rates::cancel(sql, claim.token)?;
-            abandon(sql, "node = ?1 AND claim = ?2", params![claim.node, claim.token])
+            abandon(sql, "node = ?1 AND claim = ?2", params![claim.node, claim.token], clock.now())
         })
         .await
     }
@@ -90,8 +92,8 @@ impl Repository {
     }
 }
 
-fn release_orphans(sql: &mut dyn Sql, now: Timestamp) -> Result<()> {
-    abandon(sql, "node NOT IN (SELECT id FROM spool_node)", &[])?;
+fn release_orphans(sql: &mut dyn Sql, exclusion: &str, now: Timestamp) -> Result<()> {
+    abandon(sql, &format!("node NOT IN (SELECT id FROM spool_node){exclusion}"), &[], now)?;
     rates::settle_orphans(sql, now)?;
     let uploads: Vec<QueueId> =
         sql.all("SELECT id FROM spool_upload WHERE node NOT IN (SELECT id FROM spool_node)", &[], |row| row.get())?;
@@ -99,11 +101,11 @@ fn release_orphans(sql: &mut dyn Sql, now: Timestamp) -> Result<()> {
 }
 
 /// Ends the claims that meet `condition`.
-fn abandon(sql: &mut dyn Sql, condition: &str, params: &[Value<'_>]) -> Result<()> {
+fn abandon(sql: &mut dyn Sql, condition: &str, params: &[Value<'_>], now: Timestamp) -> Result<()> {
     let rest = format!("INDEXED BY spool_by_due WHERE state = 'sending' AND {condition} /*pg FOR UPDATE */");
     let claimed = rows::all_queued(sql, &rest, params)?;
     for (id, row) in &claimed {
         rows::update_queued(sql, id, row, &row.abandoned())?;
     }
-    if claimed.is_empty() { Ok(()) } else { sql.announce() }
+    survey::mark_changed(sql, claimed.iter().map(|(_, row)| &row.progress.destination), now)
 }

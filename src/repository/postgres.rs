@@ -5,8 +5,8 @@ mod url;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, future, stream};
 use tokio::runtime::Handle;
@@ -22,16 +22,26 @@ use crate::clock::Timestamp;
 use crate::config::Secret;
 
 /// A relay that stalls inside a transaction must not keep its rows from the others for long.
-/// Queue tables swing between empty and huge faster than statistics follow, so plans are pinned
-/// to the indexes. A commit must be synced, whatever the server's default.
+/// A commit must be synced, whatever the server's default.
 const WRITING: &str = "SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '5s';
-    SET enable_seqscan = off; SET enable_bitmapscan = off; SET plan_cache_mode = force_generic_plan; SET jit = off;
+    SET plan_cache_mode = force_generic_plan;
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
     LISTEN respool";
-const READING: &str = "SET enable_seqscan = off; SET jit = off";
+/// Queue tables swing between empty and huge faster than statistics follow. These settings leave
+/// only the plans that take an index in its order, and stop early.
+const BY_INDEX: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off;
+    SET enable_hashjoin = off; SET enable_mergejoin = off; SET enable_material = off; SET jit = off;";
+const SEARCHING: &str = "SET enable_seqscan = off; SET jit = off";
+/// On an empty table any index looks as good as the right one, so no plan is kept for long.
+const PLAN_LIFE: Duration = Duration::from_secs(1);
 
 pub struct Postgres {
     server: url::Server,
+    /// Of the host that last answered.
+    primary: AtomicUsize,
+    /// Names the lock that each of this process's transactions holds. One whose answer was lost is
+    /// thus over before the next begins, which then sees what it did.
+    write_lock: i64,
 }
 
 /// The URL with no password, if it is a good one.
@@ -45,17 +55,31 @@ fn parse(url: &Secret) -> Result<url::Server> {
 
 impl Postgres {
     pub fn open(url: &Secret, role: Role) -> Result<Self> {
-        let postgres = Self { server: parse(url)? };
-        let migrated = postgres.session(Purpose::Reading).and_then(|mut session| schema::prepare(&mut session, role));
+        let postgres = Self { server: parse(url)?, primary: AtomicUsize::new(0), write_lock: fastrand::i64(..) };
+        let migrated = postgres.session(Purpose::Searching).and_then(|mut session| schema::prepare(&mut session, role));
         migrated.map_err(|error| Error::Failed(format!("cannot use the repository {}: {error}", postgres.name())))?;
         Ok(postgres)
     }
 
+    /// With the first host that takes writes.
     fn session(&self, purpose: Purpose) -> Result<Session> {
+        let (hosts, mut failures) = (self.server.hosts.iter().enumerate(), Vec::new());
+        for (index, host) in hosts.clone().cycle().skip(self.primary.load(Ordering::Relaxed)).take(hosts.len()) {
+            match self.session_with(host, purpose) {
+                Ok(session) => {
+                    self.primary.store(index, Ordering::Relaxed);
+                    return Ok(session);
+                }
+                Err(error) => failures.push(format!("{}: {error}", url::host_name(host))),
+            }
+        }
+        Err(Error::Unavailable(failures.join("; ")))
+    }
+
+    fn session_with(&self, host: &tokio_postgres::Config, purpose: Purpose) -> Result<Session> {
         let runtime = Handle::current();
-        let (client, mut connection) =
-            wait(&runtime, Duration::from_secs(5), self.server.config.connect(self.server.tls.clone()))
-                .map_err(|error| Error::Unavailable(error.to_string()))?;
+        let patience = host.get_connect_timeout().copied().unwrap_or(Duration::from_secs(5));
+        let (client, mut connection) = wait(&runtime, patience, host.connect(self.server.tls.clone()))?;
         // Announcements may have been missed before this connection.
         let changed = Arc::new(AtomicBool::new(true));
         let flag = changed.clone();
@@ -65,12 +89,23 @@ impl Postgres {
                 flag.fetch_or(matches!(message, AsyncMessage::Notification(_)), Ordering::Relaxed);
             }
         });
-        let (setup, patience) = if purpose == Purpose::Writing { (WRITING, 15) } else { (READING, 60) };
-        let patience = Duration::from_secs(patience);
-        let driver = driver.abort_handle();
-        let session =
-            Session { client, runtime, driver, changed, patience, prepared: HashMap::new(), unsent: Vec::new() };
-        session.wait(session.client.batch_execute(setup))?;
+        let (setup, patience) = match purpose {
+            Purpose::Writing => ([BY_INDEX, WRITING].concat(), 15),
+            Purpose::Reading => ([BY_INDEX, "SET plan_cache_mode = force_custom_plan"].concat(), 20),
+            Purpose::Searching => (SEARCHING.into(), 60),
+        };
+        let session = Session {
+            client,
+            runtime,
+            driver: driver.abort_handle(),
+            changed,
+            patience: Duration::from_secs(patience),
+            write_lock: self.write_lock,
+            prepared: HashMap::new(),
+            planned_at: Instant::now(),
+            unsent: Vec::new(),
+        };
+        session.wait(session.client.batch_execute(&setup))?;
         Ok(session)
     }
 }
@@ -95,7 +130,9 @@ struct Session {
     driver: AbortHandle,
     changed: Arc<AtomicBool>,
     patience: Duration,
+    write_lock: i64,
     prepared: HashMap<String, Statement>,
+    planned_at: Instant,
     /// Sent together, so that a whole group commit takes one round trip.
     unsent: Vec<Unsent>,
 }
@@ -127,6 +164,10 @@ impl Session {
             return Ok(statement.clone());
         }
         let statement = self.wait(self.client.prepare(&translate(sql)))?;
+        // Each kind of search has a text of its own.
+        if self.prepared.len() >= 256 {
+            self.prepared.clear();
+        }
         self.prepared.insert(sql.to_owned(), statement.clone());
         Ok(statement)
     }
@@ -176,6 +217,8 @@ fn translate(sql: &str) -> String {
     let mut parts = sql.split("INDEXED BY ");
     let mut plain = parts.next().unwrap_or_default().to_owned();
     plain.extend(parts.map(|part| part.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_')));
+    // As a join, a short list may be run again for each row of the table.
+    let plain = plain.replace("IN /*list*/ (", "= ANY (ARRAY(");
     plain.replace('?', "$").replace("/*pg", "").replace("*/", "")
 }
 
@@ -216,7 +259,12 @@ impl Sql for Session {
 
 impl Connection for Session {
     fn begin(&mut self) -> Result<()> {
-        self.run("BEGIN ISOLATION LEVEL READ COMMITTED", &[])
+        if self.planned_at.elapsed() > PLAN_LIFE {
+            self.planned_at = Instant::now();
+            self.run("DISCARD PLANS", &[])?;
+        }
+        self.run("BEGIN ISOLATION LEVEL READ COMMITTED", &[])?;
+        self.run("SELECT pg_advisory_xact_lock(?1)", &[Value::Int(self.write_lock)])
     }
 
     fn commit(&mut self) -> Result<()> {
@@ -296,7 +344,9 @@ impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Self {
         match error.as_db_error() {
             Some(refusal) if *refusal.code() == SqlState::DISK_FULL => Self::Full,
-            Some(refusal) if *refusal.code() == SqlState::LOCK_NOT_AVAILABLE => Self::Locked,
+            Some(refusal) if *refusal.code() == SqlState::LOCK_NOT_AVAILABLE => {
+                Self::Locked("another PostgreSQL session; see pg_stat_activity")
+            }
             Some(refusal) if *refusal.code() == SqlState::T_R_DEADLOCK_DETECTED => Self::Overtaken,
             // After a fail-over, a new connection finds the new primary.
             Some(refusal)

@@ -12,29 +12,70 @@ use crate::retry::Name;
 const BATCH: u32 = 500;
 const DAY: Duration = Duration::from_hours(24);
 
+/// One pruning looks at no more than this much history that it must keep.
+const MAX_KEPT: usize = 5000;
+/// Each with the column that dates its rows.
+const HISTORY: [(&str, &str); 2] = [("spool_attempt", "attempted_at"), ("spool_command", "made_at")];
+
+/// How far the last pruning got in each table of the history.
+#[derive(Default)]
+pub struct HistoryCursor([Option<QueueId>; HISTORY.len()]);
+
 impl Repository {
     /// Forgets what happened to mail that has left the repository, if it all happened before `before`.
-    pub async fn prune_history(&self, before: Timestamp) -> Result<()> {
-        self.prune_table("spool_attempt", "attempted_at", before).await?;
-        self.prune_table("spool_command", "made_at", before).await
+    pub async fn prune_history(&self, before: Timestamp, cursor: &mut HistoryCursor) -> Result<()> {
+        for ((table, time), after) in HISTORY.into_iter().zip(&mut cursor.0) {
+            self.prune_table(table, time, before, after).await?;
+        }
+        Ok(())
     }
 
-    async fn prune_table(&self, table: &'static str, time: &'static str, before: Timestamp) -> Result<()> {
-        let mut after = QueueId::stored("");
-        loop {
+    async fn prune_table(&self, table: &str, time: &str, before: Timestamp, after: &mut Option<QueueId>) -> Result<()> {
+        let mut kept = 0;
+        while kept < MAX_KEPT {
             let query = format!(
-                "SELECT id FROM {table} a WHERE id > ?1 AND id < ?2 GROUP BY id HAVING max({time}) < ?3
-                 AND NOT EXISTS (SELECT 1 FROM spool_message m WHERE m.id = a.id) ORDER BY id LIMIT ?4"
+                "SELECT id, CASE WHEN max({time}) < ?3 AND NOT EXISTS (SELECT 1 FROM spool_message m WHERE m.id = a.id)
+                                 THEN 1 ELSE 0 END
+                 FROM {table} a WHERE id > ?1 AND id < ?2 GROUP BY id ORDER BY id LIMIT ?4"
             );
+            let start = after.clone().unwrap_or_else(|| QueueId::stored(""));
             let find = move |sql: &mut dyn Sql| {
-                sql.all(&query, params![after, QueueId::floor(before), before, BATCH], |row| row.get())
+                sql.all(&query, params![start, QueueId::floor(before), before, BATCH], |row| {
+                    Ok((row.get::<QueueId>()?, row.get::<bool>()?))
+                })
             };
-            let ids: Vec<QueueId> = self.read(find).await?;
-            let Some(last) = ids.last() else { return Ok(()) };
-            after = last.clone();
-            let delete = format!("DELETE FROM {table} WHERE id = ?1");
-            self.write(move |sql| ids.iter().try_for_each(|id| sql.run(&delete, params![id]))).await?;
+            let mut found = self.read(find).await?;
+            *after = found.last().map(|(id, _)| id.clone());
+            kept += found.extract_if(.., |(_, is_old)| !*is_old).count();
+            if !found.is_empty() {
+                let delete = format!("DELETE FROM {table} WHERE id = ?1");
+                self.write(move |sql| found.iter().try_for_each(|(id, _)| sql.run(&delete, params![id]))).await?;
+            }
+            if after.is_none() {
+                break;
+            }
         }
+        Ok(())
+    }
+
+    /// Forgets the sends that have left the window of every rate.
+    pub async fn prune_sends(&self) -> Result<()> {
+        let starts = "SELECT processor, min(since) FROM spool_rate GROUP BY processor";
+        let starts = self.read(|sql| sql.all(starts, &[], |row| Ok((row.get::<Name>()?, row.get::<Timestamp>()?))));
+        for (processor, start) in starts.await? {
+            let prune = move |sql: &mut dyn Sql| {
+                let old =
+                    "SELECT id, token FROM spool_send WHERE processor = ?1 AND sent_at < ?2 ORDER BY sent_at LIMIT ?3";
+                let old = sql
+                    .all(old, params![processor, start, BATCH], |row| Ok((row.get::<String>()?, row.get::<i64>()?)))?;
+                for (id, token) in &old {
+                    sql.run("DELETE FROM spool_send WHERE id = ?1 AND token = ?2", params![id, token])?;
+                }
+                Ok(old.len())
+            };
+            while self.write(prune.clone()).await? == BATCH as usize {}
+        }
+        Ok(())
     }
 
     /// Deletes dead letters older than `keep` gives for their processor.
@@ -70,7 +111,8 @@ impl Repository {
         self.write(move |sql| {
             sql.run("DELETE FROM spool_activity WHERE minute_at < ?1", params![now - 7 * DAY])?;
             sql.run(
-                "DELETE FROM spool_destination AS d WHERE paused = 0 AND coalesce(next_probe_at, version) < ?1 AND NOT EXISTS
+                "DELETE FROM spool_destination AS d WHERE changed_at < ?1 AND paused = 0
+                 AND coalesce(next_probe_at, version) < ?1 AND NOT EXISTS
                  (SELECT 1 FROM spool_recipient r WHERE state IN ('waiting', 'sending') AND r.processor = d.processor AND r.domain = d.domain)",
                 params![now - DAY],
             )

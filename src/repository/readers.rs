@@ -9,19 +9,19 @@ use tokio::sync::Semaphore;
 use super::error::{Error, Result, blocking};
 use super::sql::{Backend, Connection, Purpose};
 
-const CONNECTIONS: usize = 4;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Readers {
     backend: Arc<dyn Backend>,
+    purpose: Purpose,
     idle: Arc<Mutex<Vec<Box<dyn Connection>>>>,
     turns: Arc<Semaphore>,
 }
 
 impl Readers {
-    pub fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { backend, idle: Arc::default(), turns: Arc::new(Semaphore::new(CONNECTIONS)) }
+    pub fn new(backend: Arc<dyn Backend>, purpose: Purpose, connections: usize) -> Self {
+        Self { backend, purpose, idle: Arc::default(), turns: Arc::new(Semaphore::new(connections)) }
     }
 
     pub async fn run<T: Send + 'static>(
@@ -31,10 +31,10 @@ impl Readers {
         let Ok(Ok(turn)) = tokio::time::timeout(MAX_WAIT, self.turns.clone().acquire_owned()).await else {
             return Err(Error::Unavailable("the repository is too busy to read".into()));
         };
-        let (backend, idle) = (self.backend.clone(), self.idle.clone());
+        let (backend, purpose, idle) = (self.backend.clone(), self.purpose, self.idle.clone());
         blocking(move || {
             let kept = idle.lock().pop().filter(|connection| !connection.is_broken());
-            let mut connection = kept.map_or_else(|| backend.connect(Purpose::Reading), Ok)?;
+            let mut connection = kept.map_or_else(|| backend.connect(purpose), Ok)?;
             let result = work(connection.as_mut());
             idle.lock().push(connection);
             drop(turn);

@@ -1,7 +1,8 @@
 //! The little that the operations need from a database.
 //!
-//! Statements are written in the SQL that both databases share, with `?1` for parameters. Two
-//! marks cover the rest: PostgreSQL drops `INDEXED BY name`, and runs what is in `/*pg ... */`.
+//! Statements are written in the SQL that both databases share, with `?1` for parameters. Three
+//! marks cover the rest: PostgreSQL drops `INDEXED BY name`, runs what is in `/*pg ... */`, and
+//! makes an array of the query after `IN /*list*/`, which then needs one more closing bracket.
 
 use super::error::{Error, Result};
 use crate::clock::Timestamp;
@@ -87,7 +88,9 @@ pub trait Connection: Sql + Send {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Writing,
+    /// By key or by index.
     Reading,
+    Searching,
 }
 
 /// In bytes. Both are `None` unless the data is on this machine.
@@ -105,6 +108,11 @@ pub trait Backend: Send + Sync {
     fn has_relay(&self) -> Option<bool> {
         None
     }
+    /// Where damage is noted, if not only in the log.
+    fn damage_file(&self) -> Option<std::path::PathBuf> {
+        None
+    }
+
     fn disk(&self) -> Disk {
         Disk::default()
     }
@@ -122,9 +130,7 @@ impl<'a> Fields<'a> {
 
     pub fn get<T: FromValue>(&mut self) -> Result<T> {
         let value = self.values.split_off_first().and_then(|value| T::from_value(*value));
-        value.ok_or_else(|| {
-            Error::Failed("the repository holds a value of the wrong type; was a table edited by hand?".into())
-        })
+        value.ok_or_else(|| Error::Damaged("a value has the wrong type; was a table edited by hand?".into()))
     }
 
     pub fn rest(&self) -> &'a [Value<'a>] {

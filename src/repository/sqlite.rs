@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::ErrorKind;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use super::sql::{Backend, Connection, Disk, Fields, Purpose, Sql, Value};
 use super::{Role, upgrade};
 use crate::clock::Timestamp;
 
-const MIGRATIONS: [&str; 2] = [
+pub(super) const MIGRATIONS: [&str; 2] = [
     include_str!("../../migrations/sqlite/0001_spool.sql"),
     include_str!("../../migrations/sqlite/0002_queue_core.sql"),
 ];
@@ -82,10 +82,12 @@ impl Sqlite {
             _ => None,
         };
         if version == 0 {
-            // These cannot be changed once a table exists. Smaller pages slow large mail down, and larger ones small.
-            connection.execute_batch(&format!(
-                "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA application_id = {APPLICATION_ID};"
-            ))?;
+            sqlite.make_private()?;
+            set_up(&connection)?;
+        } else if connection.query_row("PRAGMA application_id", [], |row| row.get::<_, i64>(0))? == 0 {
+            sqlite.make_private()?;
+            connection
+                .execute_batch(&format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {version}"))?;
         }
         if role != Role::Operator {
             connection.pragma_update(None, "journal_mode", "WAL")?;
@@ -97,12 +99,24 @@ impl Sqlite {
         Ok(sqlite)
     }
 
+    /// For a file that another program, such as the sqlite3 shell, has made.
+    fn make_private(&self) -> std::io::Result<()> {
+        let files = ["", "-wal", "-shm"].map(|suffix| self.beside(suffix));
+        let mut existing = files.iter().filter(|path| path.exists());
+        existing.try_for_each(|path| std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600)))
+    }
+
+    /// Keeps a relay from starting on a file that is to be read as it is.
+    pub(super) fn lock_stopped(path: &Path) -> std::result::Result<Self, Box<dyn std::error::Error>> {
+        let mut sqlite = Self { path: path.canonicalize()?, lock: None };
+        sqlite.lock = Some(sqlite.take_lock().map_err(|_| "a relay is running on it; stop that first")?);
+        Ok(sqlite)
+    }
+
     /// Gives the format version of a file that is safe to write to, without having written to it.
     fn inspect(&self, connection: &rusqlite::Connection, role: Role) -> std::result::Result<usize, String> {
         let damaged = |detail: String| {
-            format!(
-                "it is corrupt or not a SQLite database ({detail}); restore a backup, or move it away to start afresh"
-            )
+            format!("it is corrupt or not a SQLite database ({detail}); run `respool salvage`, or restore a backup")
         };
         let number = |sql: &str| {
             connection.query_row(sql, [], |row| row.get::<_, i64>(0)).map_err(|error| match error.sqlite_error_code() {
@@ -113,7 +127,12 @@ impl Sqlite {
         connection
             .set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)
             .map_err(|error| error.to_string())?;
-        let (owner, version) = (number("PRAGMA application_id")?, number("PRAGMA user_version")?);
+        let (mut owner, mut version) = (number("PRAGMA application_id")?, number("PRAGMA user_version")?);
+        // A file that was rebuilt from a dump has lost both. Each format has a table that the last one lacks.
+        if owner == 0 && version == 0 {
+            version = number("SELECT count(*) FROM sqlite_schema WHERE name IN ('spool_recipient', 'spool_command')")?;
+            owner = if version > 0 { APPLICATION_ID } else { 0 };
+        }
         let is_blank = owner == 0 && version == 0 && number("SELECT count(*) FROM sqlite_schema")? == 0;
         if owner != APPLICATION_ID && !is_blank {
             return Err("it is another program's database, not a respool repository; choose another path".into());
@@ -167,6 +186,13 @@ impl Sqlite {
     }
 }
 
+/// What cannot be changed once a table exists. Smaller pages slow large mail down, and larger ones small.
+pub(super) fn set_up(connection: &rusqlite::Connection) -> rusqlite::Result<()> {
+    connection.execute_batch(&format!(
+        "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA application_id = {APPLICATION_ID};"
+    ))
+}
+
 /// SQLite's own handler backs off to 100 ms, and would miss the short gaps that a busy relay and
 /// an operator's command leave each other.
 fn wait_for_lock(tries: i32) -> bool {
@@ -182,7 +208,7 @@ impl Backend for Sqlite {
                 "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF; PRAGMA cache_size = -4096;
                  PRAGMA wal_autocheckpoint = 1024; PRAGMA journal_size_limit = 16777216;"
             }
-            Purpose::Reading => "PRAGMA query_only = ON; PRAGMA cache_size = -1024;",
+            Purpose::Reading | Purpose::Searching => "PRAGMA query_only = ON; PRAGMA cache_size = -1024;",
         })?;
         let mut handle = Handle { connection, data_version: 0, is_shrinking: false };
         handle.has_changed()?;
@@ -200,6 +226,10 @@ impl Backend for Sqlite {
     fn has_relay(&self) -> Option<bool> {
         let is_locked = |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
         Some(self.lock.is_some() || File::open(self.beside("-lock")).is_ok_and(is_locked))
+    }
+
+    fn damage_file(&self) -> Option<PathBuf> {
+        Some(self.beside("-damage"))
     }
 
     fn disk(&self) -> Disk {
@@ -304,7 +334,8 @@ impl Connection for Handle {
         const SPARE_BYTES: i64 = 1 << 20;
         const STEP_BYTES: i64 = 4 << 20;
         let page_size = self.pragma("PRAGMA page_size")?;
-        let is_needed = self.pragma("PRAGMA freelist_count")? * page_size > SPARE_BYTES;
+        let can_shrink = self.pragma("PRAGMA auto_vacuum")? != 0;
+        let is_needed = can_shrink && self.pragma("PRAGMA freelist_count")? * page_size > SPARE_BYTES;
         if is_needed {
             self.each(&format!("PRAGMA incremental_vacuum({})", STEP_BYTES / page_size), &[], &mut |_| Ok(()))?;
         } else if self.is_shrinking {
@@ -330,7 +361,10 @@ impl rusqlite::ToSql for Value<'_> {
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
         match error.sqlite_error_code() {
-            Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => Self::Locked,
+            Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => {
+                Self::Locked("another program, such as a sqlite3 shell in a transaction")
+            }
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => Self::Damaged(format!("SQLite: {error}")),
             Some(ErrorCode::DiskFull) => Self::Full,
             _ => Self::Failed(format!("SQLite: {error}")),
         }

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Repository;
 use super::destinations::read_state;
-use super::error::Result;
-use super::rates::{self, Allowance};
+use super::error::{Error, Result};
+use super::rates::{self, Allowance, RateRoom};
 use super::rows::{self, Delivery, Key};
 use super::sql::{Sql, ToValue, Value, params};
 use super::witnesses::{self, Position};
+use super::{Repository, bodies};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
 use crate::queue::Claim;
-use crate::retry::{Destination, Health, Name, Rate};
+use crate::retry::{Destination, Health, Name, Rate, RateUnit};
 
 /// How many recipients `find` starts from.
 const BATCH: u32 = 200;
@@ -38,6 +38,7 @@ pub struct Taken {
     pub next_due: Option<Timestamp>,
     /// Asking again before this would be in vain.
     pub not_before: Option<Timestamp>,
+    pub rate_room: RateRoom,
     /// Where to look for a witness next time.
     pub search_from: Option<Position>,
     pub health: Health,
@@ -59,30 +60,61 @@ pub enum Pick {
 impl Repository {
     /// Claims due mail, as far as the destination's state and the processor's rates allow.
     pub async fn take(&self, wanted: Wanted) -> Result<Taken> {
-        let clock = self.clock.clone();
-        self.write(move |sql| take(sql, &wanted, clock.now())).await
+        let wanted = Arc::new(wanted);
+        let mut taken = self.take_from(&wanted, Source::AllMail).await;
+        if taken.as_ref().is_err_and(Error::is_damage) {
+            taken = self.take_past_damage(&wanted).await;
+        }
+        if taken.as_ref().is_err_and(Error::is_damage) {
+            self.damage.cripple().await;
+        }
+        taken
+    }
+
+    async fn take_from(&self, wanted: &Arc<Wanted>, source: Source) -> Result<Taken> {
+        let (wanted, clock, exclusion) = (wanted.clone(), self.clock.clone(), self.damage.exclusion());
+        self.write(move |sql| take(sql, &wanted, &source, &exclusion, clock.now())).await
+    }
+
+    /// Tries the first message alone, and sets it aside if the damage is there.
+    async fn take_past_damage(&self, wanted: &Arc<Wanted>) -> Result<Taken> {
+        // If even this fails, no message is to blame.
+        let nothing = self.take_from(wanted, Source::Nothing).await?;
+        let (at, exclusion) = (wanted.destination.clone(), self.damage.exclusion());
+        let Some((id, _)) = self.read(move |sql| first_due(sql, &at, &exclusion)).await? else { return Ok(nothing) };
+        match self.take_from(wanted, Source::Only(id.clone())).await {
+            Err(Error::Damaged(_)) => {
+                self.damage.set_aside(&id, &[]).await?;
+                Ok(Taken { not_before: None, ..nothing })
+            }
+            taken => taken,
+        }
     }
 
     /// One batch, in order. It has all the picked recipients of each of its messages, so that they share a report.
     pub async fn find(&self, pick: Pick) -> Result<Vec<Key>> {
-        let now = self.clock.now();
+        let (now, exclusion) = (self.clock.now(), self.damage.exclusion());
         let keys = |sql: &mut dyn Sql, condition: &str, params: &[Value<'_>]| {
             let query = format!("SELECT id, ordinal FROM spool_recipient r WHERE {condition} ORDER BY id, ordinal");
             sql.all(&query, params, rows::key)
         };
         self.read(move |sql| match &pick {
-            Pick::Alarms => keys(sql, &first_waiting(BY_ALARM, "alarm_at <= ?2", ""), params![BATCH, now]),
+            Pick::Alarms => {
+                keys(sql, &first_waiting(BY_ALARM, &format!("alarm_at <= ?2{exclusion}"), ""), params![BATCH, now])
+            }
             Pick::GivenUp { destination: at, policy, before } => {
-                let condition = "processor = ?2 AND domain = ?3 AND policy = ?4 AND gives_up_at < ?5";
+                let condition =
+                    &format!("processor = ?2 AND domain = ?3 AND policy = ?4 AND gives_up_at < ?5{exclusion}");
                 let values = params![BATCH, at.processor, at.domain, policy, before];
                 keys(sql, &first_waiting(BY_GIVE_UP, condition, ""), values)
             }
             Pick::Due(at) => {
-                let condition = "processor = ?2 AND domain = ?3 AND policy = ?2 AND due_at <= ?4";
+                let condition = &format!("processor = ?2 AND domain = ?3 AND policy = ?2 AND due_at <= ?4{exclusion}");
                 keys(sql, &first_waiting(BY_DUE, condition, ""), params![BATCH, at.processor, at.domain, now])
             }
             Pick::After(id) => {
-                let condition = "id IN (SELECT id FROM spool_recipient WHERE id > ?2 ORDER BY id LIMIT ?1)";
+                let condition =
+                    "id IN /*list*/ (SELECT id FROM spool_recipient WHERE id > ?2 ORDER BY id LIMIT ?1) /*pg ) */";
                 keys(sql, condition, params![BATCH, id])
             }
         })
@@ -101,37 +133,57 @@ const BY_GIVE_UP: Index = Index { name: "spool_by_give_up", order: "gives_up_at"
 
 /// Selects the first `?1` waiting recipients in an index, each with its message's others that match too.
 fn first_waiting(Index { name, order }: Index, condition: &str, lock: &str) -> String {
-    // Joining the empty text keeps the outer query on the primary key and off the long indexes.
+    // Within CASE, a condition cannot lead the outer query off the primary key and onto a long index.
     format!(
-        "r.id IN (SELECT id FROM spool_recipient INDEXED BY {name} WHERE state = 'waiting' AND {condition}
-                  ORDER BY {order} LIMIT ?1 {lock})
-         AND state || '' = 'waiting' AND {condition}"
+        "r.id IN /*list*/ (SELECT id FROM spool_recipient INDEXED BY {name} WHERE state = 'waiting' AND {condition}
+                  ORDER BY {order} LIMIT ?1 {lock}) /*pg ) */
+         AND CASE WHEN state = 'waiting' AND {condition} THEN true END"
     )
 }
 
-fn take(sql: &mut dyn Sql, wanted: &Wanted, now: Timestamp) -> Result<Taken> {
-    let Destination { processor, domain } = &wanted.destination;
+/// What a claim may choose from.
+enum Source {
+    AllMail,
+    Only(QueueId),
+    Nothing,
+}
+
+fn first_due(sql: &mut dyn Sql, at: &Destination, exclusion: &str) -> Result<Option<(QueueId, Timestamp)>> {
+    let query = format!(
+        "SELECT id, due_at FROM spool_recipient INDEXED BY spool_by_due
+         WHERE state = 'waiting' AND processor = ?1 AND domain = ?2{exclusion} ORDER BY due_at, id LIMIT 1"
+    );
+    sql.first(&query, params![at.processor, at.domain], |row| Ok((row.get()?, row.get()?)))
+}
+
+fn take(sql: &mut dyn Sql, wanted: &Wanted, source: &Source, exclusion: &str, now: Timestamp) -> Result<Taken> {
+    let at = &wanted.destination;
     let stored = read_state(sql, &wanted.destination)?;
     let health = if stored.health.version > wanted.health.version { stored.health } else { wanted.health.clone() };
     let is_probe = health.timer.is_some();
-    let mut taken = Taken { search_from: wanted.search_from.clone(), ..Taken::default() };
+    let search_from = wanted.search_from.clone().filter(|_| matches!(source, Source::AllMail));
+    let mut taken = Taken { search_from: search_from.clone(), ..Taken::default() };
     let is_in_pause = health.paused_until(now).is_some();
-    let search = health.suspicion().zip(wanted.search_from.as_ref()).filter(|_| is_in_pause);
+    let search = health.suspicion().zip(search_from.as_ref()).filter(|_| is_in_pause);
     if stored.is_paused || (is_probe && is_being_probed(sql, &wanted.destination)?) {
         taken.not_before = Some(now + Duration::from_millis(if search.is_some() { 100 } else { 500 }));
     } else if !is_in_pause || search.is_some() {
-        let mut allowance = Allowance::read(sql, processor, &wanted.rates, now)?;
-        let choice = match search {
+        let mut allowance = Allowance::read(sql, &at.processor, &wanted.rates, now)?;
+        let choice = match (source, search) {
             _ if allowance.is_spent() => None,
-            Some((suspicion, from)) => {
-                let search = witnesses::find_witness(sql, &wanted.destination, suspicion, from, now)?;
+            (Source::Nothing, _) => None,
+            (Source::Only(id), _) => Some(Choice::Message(id.clone())),
+            (Source::AllMail, Some((suspicion, from))) => {
+                let search = witnesses::find_witness(sql, at, suspicion, from, exclusion, now)?;
                 taken.search_from = search.resume_at;
                 search.found.map(Choice::Message)
             }
-            None if is_probe => witnesses::find_probe(sql, &wanted.destination, now)?.map(Choice::Message),
-            None => Some(Choice::LongestDue(wanted.deliveries.min(allowance.messages))),
+            (Source::AllMail, None) if is_probe => witnesses::find_probe(sql, at, exclusion, now)?.map(Choice::Message),
+            (Source::AllMail, None) => {
+                Some(Choice::LongestDue(wanted.deliveries.min(allowance.left(RateUnit::Messages))))
+            }
         };
-        let deliveries = choice.map(|choice| due_deliveries(sql, wanted, &choice, now)).transpose()?;
+        let deliveries = choice.map(|choice| due_deliveries(sql, wanted, &choice, exclusion, now)).transpose()?;
         for mut delivery in deliveries.unwrap_or_default() {
             delivery.recipients.truncate(wanted.recipients_each);
             allowance.spend(&mut delivery);
@@ -141,14 +193,15 @@ fn take(sql: &mut dyn Sql, wanted: &Wanted, now: Timestamp) -> Result<Taken> {
             }
         }
         taken.deliveries.sort_by_key(|delivery| delivery.recipients.first().map(|row| row.progress.due_at));
-        taken.not_before = allowance.note_wait(sql, processor, &wanted.rates, now)?;
+        taken.rate_room = allowance.room(sql, now)?;
     }
-    taken.next_due = sql.value(
-        "SELECT min(due_at) FROM spool_recipient INDEXED BY spool_by_due
-         WHERE state = 'waiting' AND processor = ?1 AND domain = ?2",
-        params![processor, domain],
-    )?;
-    if taken.deliveries.is_empty() && !is_in_pause && taken.next_due.is_some_and(|due| due <= now) {
+    taken.next_due = first_due(sql, at, exclusion)?.map(|(_, due)| due);
+    let is_waiting_for_rate = matches!(taken.rate_room, RateRoom::NoneUntil(_));
+    if taken.deliveries.is_empty()
+        && !is_waiting_for_rate
+        && !is_in_pause
+        && taken.next_due.is_some_and(|due| due <= now)
+    {
         // If nothing else explains it, another relay is claiming that mail right now.
         taken.not_before = taken.not_before.or(Some(now + Duration::from_millis(50)));
     }
@@ -161,17 +214,25 @@ enum Choice {
 }
 
 /// Their rows are locked, and not yet claimed.
-fn due_deliveries(sql: &mut dyn Sql, wanted: &Wanted, choice: &Choice, now: Timestamp) -> Result<Vec<Delivery>> {
+fn due_deliveries(
+    sql: &mut dyn Sql,
+    wanted: &Wanted,
+    choice: &Choice,
+    exclusion: &str,
+    now: Timestamp,
+) -> Result<Vec<Delivery>> {
     // A small body comes along, which saves a read.
     const SMALL_BODY: &str = "CASE WHEN m.size <= 32768 AND m.recipients <= 4
         THEN (SELECT data FROM spool_chunk c WHERE c.id = m.id AND seq = 0) END";
-    let due = "processor = ?2 AND domain = ?3 AND due_at <= ?4";
+    let due = &format!("processor = ?2 AND domain = ?3 AND due_at <= ?4{exclusion}");
     let (condition, chosen) = match choice {
         Choice::LongestDue(limit) => (first_waiting(BY_DUE, due, "/*pg FOR UPDATE SKIP LOCKED */"), limit.to_value()),
-        Choice::Message(id) => (format!("r.id = ?1 AND state || '' = 'waiting' AND {due}"), id.to_value()),
+        Choice::Message(id) => {
+            (format!("r.id = ?1 AND CASE WHEN state = 'waiting' AND {due} THEN true END"), id.to_value())
+        }
     };
     let query = format!(
-        "SELECT {}, {}, {SMALL_BODY} FROM spool_recipient r JOIN spool_message m ON m.id = r.id
+        "SELECT {}, {}, {SMALL_BODY} FROM spool_recipient r JOIN spool_message m USING (id)
          WHERE {condition} ORDER BY r.id, r.ordinal /*pg FOR UPDATE OF r SKIP LOCKED */",
         rows::QUEUED,
         rows::MESSAGE,
@@ -185,7 +246,7 @@ fn due_deliveries(sql: &mut dyn Sql, wanted: &Wanted, choice: &Choice, now: Time
             return Ok(());
         }
         // A damaged body must fail its own delivery, not this whole batch.
-        body.first_chunk = fields.get().ok();
+        body.first_chunk = fields.get().ok().filter(bodies::is_whole);
         let (message, destination) = (Arc::new(message), destination.clone());
         deliveries.push(Delivery { message, body, destination, claim: wanted.claim, recipients: vec![row] });
         Ok(())
@@ -207,12 +268,16 @@ fn claim(sql: &mut dyn Sql, delivery: &mut Delivery, wanted: &Wanted, is_probe: 
             params![processor, domain, id],
         )?;
     }
-    if wanted.rates.is_empty() { Ok(()) } else { rates::begin(sql, delivery) }
+    if wanted.rates.is_empty() {
+        return Ok(());
+    }
+    rates::begin(sql, id, wanted.claim.token, &wanted.destination, delivery.recipients.len())
 }
 
 /// A whole cluster sends one probe at a time.
 fn is_being_probed(sql: &mut dyn Sql, Destination { processor, domain }: &Destination) -> Result<bool> {
-    let query = "SELECT 1 FROM spool_recipient WHERE processor = ?1 AND domain = ?2 AND state || '' = 'sending'
+    let query =
+        "SELECT 1 FROM spool_recipient WHERE CASE WHEN processor = ?1 AND domain = ?2 THEN state = 'sending' END
                  AND id = (SELECT probe_id FROM spool_destination WHERE processor = ?1 AND domain = ?2) LIMIT 1";
     Ok(sql.value::<i64>(query, params![processor, domain])?.is_some())
 }

@@ -2,7 +2,7 @@
 
 use super::error::{Error, Result};
 use super::sql::{Owned, Sql, Value, borrowed, params};
-use super::{Repository, destinations};
+use super::{Repository, Scope, destinations, survey};
 use crate::mail::QueueId;
 
 /// Set in the source, to a name for the move, so that no relay sends its mail a second time.
@@ -85,6 +85,9 @@ impl Repository {
             progress(moved);
             after = last;
         }
+        let now = target.clock.now();
+        let all: Vec<_> = target.survey(Scope::Everything).await?.destinations.into_keys().collect();
+        target.write(move |sql| survey::mark_changed(sql, &all, now)).await?;
         Ok(moved)
     }
 

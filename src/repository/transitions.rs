@@ -10,12 +10,12 @@ use super::rates::{self, RateUse};
 use super::rows::{self, Delivery, Key};
 use super::sql::{Sql, params};
 use super::writer::Urgency;
-use super::{Repository, destinations, history};
+use super::{Repository, destinations, history, survey};
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::mail::{Address, Message, QueueId};
 use crate::queue::{Command, Context, Event, Input, Notice, QueuedRecipient, Row, Transition, transition};
-use crate::retry::Health;
+use crate::retry::{Disposition, Health};
 
 /// What transitions go by.
 #[derive(Clone)]
@@ -37,7 +37,7 @@ impl Original<'_> {
 }
 
 /// What became of claimed recipients.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Results {
     pub delivery: Delivery,
     /// One for each of its recipients.
@@ -56,11 +56,12 @@ pub enum Store {
 }
 
 /// One input for any number of recipients, whatever state they turn out to be in.
+#[derive(Clone)]
 pub struct Revision {
     pub store: Store,
     /// In order.
     pub keys: Vec<Key>,
-    pub input: Box<dyn Fn(&Row) -> Input + Send + Sync>,
+    pub input: Arc<dyn Fn(&Row) -> Input + Send + Sync>,
     /// The caller logs the events. If not, a relay is left to.
     pub is_logged: bool,
 }
@@ -88,6 +89,30 @@ pub struct RecipientEvent {
 impl Repository {
     /// Storing the same results twice does no harm: the second time they are void.
     pub async fn record(&self, results: Arc<[Results]>, terms: &Terms) -> Result<Applied> {
+        match self.record_all(results.clone(), terms).await {
+            Err(Error::Damaged(_)) => self.record_what_is_sound(&results, terms).await,
+            recorded => recorded,
+        }
+    }
+
+    /// A message whose rows cannot be changed is set aside, with a note of who has it already.
+    async fn record_what_is_sound(&self, results: &[Results], terms: &Terms) -> Result<Applied> {
+        let is_delivery = |input: &Input| matches!(input, Input::Result(result) if result.verdict.disposition == Disposition::Delivered);
+        let mut applied = Applied::default();
+        for one in results {
+            match self.record_all([one.clone()].into(), terms).await {
+                Err(Error::Damaged(_)) => {
+                    let rows = one.delivery.recipients.iter().zip(&one.inputs);
+                    let delivered = rows.filter(|(_, input)| is_delivery(input)).map(|(row, _)| row.ordinal);
+                    self.damage.set_aside(&one.delivery.message.id, &delivered.collect::<Vec<_>>()).await?;
+                }
+                recorded => applied.add(recorded?),
+            }
+        }
+        Ok(applied)
+    }
+
+    async fn record_all(&self, results: Arc<[Results]>, terms: &Terms) -> Result<Applied> {
         // The rows are nearly always as they were claimed, so they are read only if they prove not to be.
         match self.record_once(results.clone(), terms, Rows::AsClaimed).await {
             Err(Error::Overtaken) => self.record_once(results, terms, Rows::ReadAgain).await,
@@ -97,15 +122,14 @@ impl Repository {
 
     async fn record_once(&self, results: Arc<[Results]>, terms: &Terms, source: Rows) -> Result<Applied> {
         let (terms, clock) = (terms.clone(), self.clock.clone());
-        self.writer
-            .grouped(Urgency::Riding, move |sql| {
-                let mut applied = Applied::default();
-                for results in results.iter() {
-                    record(sql, results, &terms, source, clock.now(), &mut applied)?;
-                }
-                Ok(applied)
-            })
-            .await
+        self.write_as(Urgency::Riding, move |sql| {
+            let mut applied = Applied::default();
+            for results in results.iter() {
+                record(sql, results, &terms, source, clock.now(), &mut applied)?;
+            }
+            Ok(applied)
+        })
+        .await
     }
 
     pub async fn revise(&self, revision: Revision, terms: &Terms) -> Result<Applied> {
@@ -125,10 +149,26 @@ impl Repository {
         }
     }
 
+    /// The same, but a message whose rows cannot be changed is set aside.
+    pub async fn revise_what_is_sound(&self, revision: Revision, terms: &Terms) -> Result<Applied> {
+        match self.revise(revision.clone(), terms).await {
+            Err(Error::Damaged(_)) => {}
+            revised => return revised,
+        }
+        let mut applied = Applied::default();
+        for keys in revision.keys.chunk_by(|a, b| a.id == b.id) {
+            match self.revise(Revision { keys: keys.to_vec(), ..revision.clone() }, terms).await {
+                Err(Error::Damaged(_)) => self.damage.set_aside(&keys[0].id, &[]).await?,
+                revised => applied.add(revised?),
+            }
+        }
+        Ok(applied)
+    }
+
     /// Counts what `revise` would change.
     pub async fn preview(&self, revision: Revision, config: Arc<Config>) -> Result<Applied> {
         let now = self.clock.now();
-        self.read(move |sql| {
+        self.search(move |sql| {
             let mut applied = Applied::default();
             for keys in revision.keys.chunk_by(|a, b| a.id == b.id) {
                 let Some((message, _, rows)) = read_rows(sql, revision.store, keys, "")? else { continue };
@@ -144,6 +184,14 @@ impl Repository {
 }
 
 impl Applied {
+    fn add(&mut self, more: Self) {
+        self.events.extend(more.events);
+        self.waiting.extend(more.waiting);
+        self.reports.extend(more.reports);
+        self.changed += more.changed;
+        self.in_flight += more.in_flight;
+    }
+
     fn count(&mut self, old: &Row, transition: &Transition) {
         if transition.row.is_some() {
             self.changed += 1;
@@ -195,19 +243,23 @@ fn record(
 }
 
 fn revise(sql: &mut dyn Sql, revision: &Revision, terms: &Terms, now: Timestamp) -> Result<Applied> {
-    let mut applied = Applied::default();
+    let (mut applied, mut claimed_at) = (Applied::default(), Vec::new());
     for keys in revision.keys.chunk_by(|a, b| a.id == b.id) {
         let Some((message, body, rows)) = read_rows(sql, revision.store, keys, LOCK)? else { continue };
         let mut change = MessageChange::new(&message, &body, terms, now);
         for row in &rows {
             let Some(recipient) = row.recipient() else { continue };
+            if let Row::Queued(QueuedRecipient { claim: Some(_), progress, .. }) = row {
+                claimed_at.push(progress.destination.clone());
+            }
             change.apply(sql, recipient, row, &(revision.input)(row), &mut applied)?;
         }
         change.finish(sql, &mut applied)?;
     }
     if applied.has_commands() {
         history::log_commands(sql, &applied.events, revision.is_logged, now)?;
-        sql.announce()?;
+        let waiting_at = applied.waiting.iter().map(|row| &row.progress.destination);
+        survey::mark_changed(sql, waiting_at.chain(&claimed_at), now)?;
     }
     Ok(applied)
 }

@@ -144,7 +144,7 @@ impl Repository {
             View::Dead => DEAD,
         };
         let (selection, after, now) = (selection.clone(), after.cloned(), self.clock.now());
-        self.read(move |sql| {
+        self.search(move |sql| {
             let mut query = Query::new(sql, view, &selection, now)?;
             if let Some(key) = &after {
                 let (id, ordinal) = (query.bind(&key.id), query.bind(&key.ordinal));
@@ -159,7 +159,7 @@ impl Repository {
 
     pub async fn count(&self, view: View, selection: &Selection) -> Result<u64> {
         let (selection, now) = (selection.clone(), self.clock.now());
-        self.read(move |sql| {
+        self.search(move |sql| {
             let whole = |table: &str| Query { text: format!("FROM {table}"), params: Vec::new() };
             let query = match view {
                 View::Queue if selection == Selection::default() => whole("spool_recipient"),
@@ -177,7 +177,7 @@ impl Repository {
             ATTEMPTS.join(", ")
         );
         let id = id.clone();
-        self.read(move |sql| sql.all(&query, params![id], |row| Ok(ViewRow::read(ATTEMPTS, row)))).await
+        self.search(move |sql| sql.all(&query, params![id], |row| Ok(ViewRow::read(ATTEMPTS, row)))).await
     }
 
     /// Those in trouble first, then the fullest.
@@ -186,7 +186,7 @@ impl Repository {
             "SELECT processor, domain, {} FROM spool_destination_rows ORDER BY state, queued DESC, 1, 2",
             DESTINATIONS.join(", ")
         );
-        self.read(move |sql| {
+        self.search(move |sql| {
             sql.all(&query, &[], |row| Ok((rows::destination(row)?, ViewRow::read(DESTINATIONS, row))))
         })
         .await
@@ -218,12 +218,12 @@ impl Repository {
                 gives_up_at: row.get()?,
             })
         };
-        self.read(move |sql| sql.all(query, params![limit], read)).await
+        self.search(move |sql| sql.all(query, params![limit], read)).await
     }
 
     /// When the oldest queued message was received.
     pub async fn oldest(&self) -> Result<Option<Timestamp>> {
-        self.read(|sql| {
+        self.search(|sql| {
             sql.value("SELECT received_at FROM spool_message WHERE id = (SELECT min(id) FROM spool_recipient)", &[])
         })
         .await
@@ -233,6 +233,6 @@ impl Repository {
     pub async fn troubles(&self) -> Result<Vec<(Option<Fault>, u64)>> {
         let query = "SELECT fault, count(*) FROM spool_destination WHERE fault IS NOT NULL GROUP BY fault
                      UNION ALL SELECT NULL, count(*) FROM spool_destination WHERE paused = 1";
-        self.read(move |sql: &mut dyn Sql| sql.all(query, &[], |row| Ok((row.get()?, row.get()?)))).await
+        self.search(move |sql: &mut dyn Sql| sql.all(query, &[], |row| Ok((row.get()?, row.get()?)))).await
     }
 }

@@ -46,8 +46,8 @@ impl Candidate {
 }
 
 /// The longest-due message that has not been refused, if there is one near the front.
-pub fn find_probe(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<Option<QueueId>> {
-    let mut due = candidates(sql, at, &Position::at(Timestamp::MIN), PROBE_BATCH)?;
+pub fn find_probe(sql: &mut dyn Sql, at: &Destination, exclusion: &str, now: Timestamp) -> Result<Option<QueueId>> {
+    let mut due = candidates(sql, at, &Position::at(Timestamp::MIN), exclusion, PROBE_BATCH)?;
     due.retain(|candidate| candidate.position.due_at <= now);
     let chosen = due.iter().find(|candidate| !candidate.was_refused()).or(due.first());
     Ok(chosen.map(|candidate| candidate.position.id.clone()))
@@ -59,9 +59,10 @@ pub fn find_witness(
     at: &Destination,
     suspicion: &Suspicion,
     from: &Position,
+    exclusion: &str,
     now: Timestamp,
 ) -> Result<Search> {
-    let batch = candidates(sql, at, from, BATCH)?;
+    let batch = candidates(sql, at, from, exclusion, BATCH)?;
     let is_due = |candidate: &&Candidate| candidate.position.due_at <= now;
     let eligible = batch.iter().filter(is_due).filter(|candidate| !candidate.was_refused());
     let witnesses: Vec<(usize, &Position)> = eligible
@@ -80,14 +81,22 @@ pub fn find_witness(
     })
 }
 
-fn candidates(sql: &mut dyn Sql, at: &Destination, from: &Position, limit: u32) -> Result<Vec<Candidate>> {
-    let query = "SELECT r.due_at, r.id, r.ordinal, r.deferral, r.is_at_fault, m.sender, m.author, r.address
+fn candidates(
+    sql: &mut dyn Sql,
+    at: &Destination,
+    from: &Position,
+    exclusion: &str,
+    limit: u32,
+) -> Result<Vec<Candidate>> {
+    let query = &format!(
+        "SELECT r.due_at, r.id, r.ordinal, r.deferral, r.is_at_fault, m.sender, m.author, r.address
                  FROM (SELECT due_at, id, ordinal, deferral, is_at_fault, address
                        FROM spool_recipient INDEXED BY spool_by_due
                        WHERE state = 'waiting' AND processor = ?1 AND domain = ?2
-                           AND (due_at, id) >= (?3, ?4) AND NOT (due_at = ?3 AND id = ?4 AND ordinal < ?5)
+                           AND (due_at, id) >= (?3, ?4) AND NOT (due_at = ?3 AND id = ?4 AND ordinal < ?5){exclusion}
                        ORDER BY due_at, id LIMIT ?6) AS r
-                 JOIN spool_message m ON m.id = r.id ORDER BY 1, 2, 3";
+                 JOIN spool_message m ON m.id = r.id ORDER BY 1, 2, 3"
+    );
     let read = |row: &mut Fields<'_>| {
         let position = Position { due_at: row.get()?, id: row.get()?, ordinal: row.get()? };
         let (deferral, is_at_fault) = (row.get()?, row.get()?);

@@ -210,7 +210,7 @@ impl WriterThread {
         let result = self.execute(&mut batch);
         match result {
             // Those still waiting would each wait as long, only to hear the same.
-            Err(Error::Locked | Error::Unavailable(_)) => batch.extend(self.inbox.state.lock().jobs.drain(..)),
+            Err(Error::Locked(_) | Error::Unavailable(_)) => batch.extend(self.inbox.state.lock().jobs.drain(..)),
             // One job may be at fault, or too large for the space left. It must not sink the rest.
             Err(_) if batch.len() > 1 => {
                 let second_half = batch.split_off(batch.len() / 2);

@@ -6,10 +6,11 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::threads::ThreadId;
 use super::window::Window;
 use crate::clock::{Moment, Timestamp, earliest};
 use crate::config::Config;
-use crate::repository::{Delivery, DestinationState, Position, Taken};
+use crate::repository::{Delivery, DestinationState, Position, RateRoom, Taken};
 use crate::retry::{Blame, Case, Destination, Errand, Evidence, Health, HealthChange, Judgement};
 
 /// The wall clock has jumped if it strays this far from the steady one.
@@ -21,11 +22,14 @@ const BURST: usize = 4;
 /// Mail that another process has just queued became due at most this long ago.
 const LATELY: Duration = Duration::from_secs(6);
 
+/// How long word that a rate is far from its limit holds. The claim that renews it also forgets old sends.
+const RATE_NEWS: Duration = Duration::from_secs(1);
+
 /// What the config says of a destination.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
     pub connections: usize,
-    /// Then only the repository may decide when mail goes, so none is claimed ahead.
+    /// Then no mail is claimed ahead near the limit, where it would keep a share from mail that could go.
     pub has_rate: bool,
     /// Its retries belong to another processor.
     pub diverts: bool,
@@ -35,11 +39,27 @@ impl Settings {
     pub fn of(config: &Config, destination: &Destination) -> Self {
         let smtp = config.smtp_or_outbound(&destination.processor);
         Self {
-            connections: smtp.connections,
+            connections: smtp.connections.min(config.threads - threads_kept_for_others(config)).max(1),
             has_rate: !smtp.rates.is_empty(),
             diverts: smtp.policy.retry_processor != *smtp.name(),
         }
     }
+}
+
+/// Where there can be several destinations, slow ones must leave threads for the rest.
+pub fn threads_kept_for_others(config: &Config) -> usize {
+    let has_rivals = config.smtp.len() > 1 || config.outbound.gateways.is_empty();
+    if has_rivals { (config.threads / 4).max(1) } else { 0 }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum RateStanding {
+    #[default]
+    Unknown,
+    FarFromLimitUntil(Timestamp),
+    /// In its processor's line.
+    Waiting,
+    Called,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +79,7 @@ pub struct Turn {
     pub health: Health,
     pub started: Moment,
     pub errand: Errand,
+    pub thread: ThreadId,
 }
 
 impl Turn {
@@ -95,6 +116,7 @@ pub struct DestinationQueue {
     /// No mail in the repository is due before this.
     due: Option<Timestamp>,
     not_before: Option<Timestamp>,
+    pub rate: RateStanding,
     /// During a suspected pause, no mail before this can be a witness. `None` if none can at all.
     search_from: Option<Position>,
     /// Claimed mail, straight from a client or out of the repository. The two take turns.
@@ -132,7 +154,25 @@ impl DestinationQueue {
             Some(until) if until > now.wall => Errand::Witness,
             Some(_) => Errand::Probe,
         };
-        Turn { destination: destination.clone(), health: self.health().clone(), started: now, errand }
+        let (destination, health) = (destination.clone(), self.health().clone());
+        Turn { destination, health, started: now, errand, thread: ThreadId::default() }
+    }
+
+    /// Whether its hop has lately taken mail without keeping us waiting.
+    pub fn is_quick(&self) -> bool {
+        self.window.is_quick()
+    }
+
+    /// Whether its hop is taking mail, and nothing but connections limits that.
+    pub fn is_moving(&self, now: Timestamp) -> bool {
+        self.is_open(now) && self.window.is_moving(now)
+    }
+    fn is_open(&self, now: Timestamp) -> bool {
+        !self.is_paused && !self.is_failing() && self.is_clear_of_rate(now)
+    }
+
+    fn is_clear_of_rate(&self, now: Timestamp) -> bool {
+        !self.settings.has_rate || matches!(self.rate, RateStanding::FarFromLimitUntil(until) if now < until)
     }
 
     pub fn is_sending(&self) -> bool {
@@ -161,8 +201,8 @@ impl DestinationQueue {
     }
 
     /// How much mail to claim before a connection is free for it.
-    fn read_ahead(&self) -> usize {
-        if self.settings.has_rate { 0 } else { self.window.read_ahead(self.settings.connections) }
+    fn read_ahead(&self, now: Timestamp) -> usize {
+        if self.is_clear_of_rate(now) { self.window.read_ahead(self.settings.connections) } else { 0 }
     }
 
     pub fn want(&self, now: Timestamp) -> Want {
@@ -178,10 +218,10 @@ impl DestinationQueue {
             return Want::Divert;
         }
         let unfilled = self.free_connections().saturating_sub(self.fresh.len());
-        let wanted = (unfilled + self.read_ahead()).saturating_sub(self.backlog.len());
+        let wanted = (unfilled + self.read_ahead(now)).saturating_sub(self.backlog.len());
         // Waiting until half is gone makes for fewer, larger claims.
-        let is_low = self.backlog.len() <= self.read_ahead() / 2;
-        let may_take = wanted > 0 && is_low && !self.is_taking;
+        let is_low = self.backlog.len() <= self.read_ahead(now) / 2;
+        let may_take = wanted > 0 && is_low && !self.is_taking && self.rate != RateStanding::Waiting;
         let due_at = earliest(self.due.and(self.due.max(paused_until)), witness_at.filter(|_| paused_until.is_some()));
         let take_at = due_at.filter(|_| may_take).and(due_at.max(self.not_before));
         let has_claimed = !self.fresh.is_empty() || !self.backlog.is_empty();
@@ -195,6 +235,7 @@ impl DestinationQueue {
 
     pub fn reconfigure(&mut self, settings: Settings) {
         self.settings = settings;
+        self.rate = RateStanding::Unknown;
         self.not_before = None;
         self.may_have_mail_to_divert = true;
     }
@@ -228,9 +269,9 @@ impl DestinationQueue {
     pub fn admit(&mut self, now: Timestamp) -> bool {
         // Behind a backlog, new mail has a little room even while every connection is in use.
         let is_behind = self.due.is_some_and(|due| now.since(due) > BEHIND);
-        let waiting_room = BURST * self.read_ahead().max(usize::from(is_behind));
+        let waiting_room = BURST * self.read_ahead(now).max(usize::from(is_behind));
         let has_room = self.fresh.len() + self.promised < self.free_connections() + waiting_room;
-        let is_admitted = has_room && !self.is_paused && !self.is_failing() && !self.settings.has_rate;
+        let is_admitted = has_room && self.is_open(now);
         self.promised += usize::from(is_admitted);
         is_admitted
     }
@@ -238,6 +279,9 @@ impl DestinationQueue {
     /// `None` if the admitted mail could not be stored. Gives back mail that may not be sent after all.
     pub fn arrive(&mut self, delivery: Option<Delivery>) -> Option<Delivery> {
         self.promised -= 1;
+        if delivery.is_none() && self.rate != RateStanding::Waiting {
+            self.rate = RateStanding::Unknown;
+        }
         if self.is_failing() || self.is_paused {
             return delivery;
         }
@@ -257,6 +301,11 @@ impl DestinationQueue {
         self.is_taking = false;
         self.due = earliest(self.due, taken.next_due);
         self.not_before = taken.not_before;
+        self.rate = match taken.rate_room {
+            RateRoom::Plenty => RateStanding::FarFromLimitUntil(turn.started.wall + RATE_NEWS),
+            RateRoom::NoneUntil(_) if self.due.is_some() => RateStanding::Waiting,
+            RateRoom::NoneUntil(_) | RateRoom::Little => RateStanding::Unknown,
+        };
         self.adopt(taken.health);
         self.search_also_from(taken.search_from);
         self.backlog.extend(taken.deliveries);

@@ -5,21 +5,26 @@ pub(super) mod tests;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::destination_queue::{DestinationQueue, Sequel, Settings, Turn, Want};
+use super::destination_queue::{DestinationQueue, RateStanding, Sequel, Settings, Turn, Want, threads_kept_for_others};
+use super::rate_lines::RateLines;
+use super::threads::{Threads, Work};
 use super::waiting_list::{Line, Place, Priority, WaitingList};
 use crate::clock::{Moment, Timestamp, earliest};
 use crate::config::Config;
 use crate::queue::Progress;
-use crate::repository::{Delivery, Position, Survey, Taken};
+use crate::repository::{Delivery, Position, RateRoom, Survey, Taken};
 use crate::retry::{Case, Destination, HealthChange};
 
 /// The most deliveries to hold in memory ahead of their turn, and of those, with large bodies.
 const MAX_AHEAD: usize = 1024;
 const MAX_LARGE_AHEAD: usize = 64;
 const LARGE: usize = 16 * 1024;
+/// How long clients are held back after a working hop's mail has had to queue.
+const CATCH_UP: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub enum Job {
@@ -44,9 +49,11 @@ pub struct Dispatcher {
     config: Arc<Config>,
     destinations: HashMap<Destination, Entry>,
     waiting: WaitingList,
-    /// Threads in use, and of those, by failing destinations.
-    busy: usize,
-    probing: usize,
+    rate_lines: RateLines,
+    threads: Threads,
+    /// While sends are overdue, every other turn goes to the newest destination.
+    is_newcomers_turn: bool,
+    behind_until: Option<Instant>,
     claimed_ahead: usize,
     unwanted: Vec<Delivery>,
     /// When some mail expires or is due a warning.
@@ -60,13 +67,15 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(config: Arc<Config>) -> Self {
+    pub fn new(config: Arc<Config>, max_overdue: usize) -> Self {
         Self {
             config,
             destinations: HashMap::new(),
             waiting: WaitingList::default(),
-            busy: 0,
-            probing: 0,
+            rate_lines: RateLines::default(),
+            threads: Threads::new(max_overdue),
+            is_newcomers_turn: false,
+            behind_until: None,
             claimed_ahead: 0,
             unwanted: Vec::new(),
             alarm: None,
@@ -83,18 +92,26 @@ impl Dispatcher {
 
     pub fn reconfigure(&mut self, config: Arc<Config>, now: Moment) {
         self.config = config.clone();
+        self.rate_lines = RateLines::default();
         self.change_all(now, |queue, destination| queue.reconfigure(Settings::of(&config, destination)));
     }
 
     /// Takes in the repository's state, after an operator or another relay has changed it.
     pub fn surveyed(&mut self, mut survey: Survey, now: Moment) {
         self.alarm = earliest(self.alarm, survey.next_alarm);
-        for destination in survey.destinations.keys() {
-            self.change(destination, now, |_| ());
+        if survey.is_complete {
+            for destination in self.destinations.keys() {
+                survey.destinations.entry(destination.clone()).or_default();
+            }
         }
-        self.change_all(now, |queue, destination| {
-            queue.catch_up(survey.destinations.remove(destination).unwrap_or_default(), now.wall)
-        });
+        for (destination, state) in survey.destinations {
+            self.change(&destination, now, |queue| queue.catch_up(state, now.wall));
+            // The change may concern the mail that is claimed ahead.
+            self.give_back(&destination, now);
+        }
+        for (destination, due) in survey.fallen_due {
+            self.note_due(&destination, due, now);
+        }
     }
 
     pub fn renew_lease(&mut self, until: Instant, now: Moment) {
@@ -143,9 +160,21 @@ impl Dispatcher {
     /// Whether new mail for this many recipients may be stored as already claimed. If so, `arrived` must follow.
     pub fn admit(&mut self, destination: &Destination, recipients: usize, now: Moment) -> bool {
         let fits = recipients <= self.config.smtp_or_outbound(&destination.processor).recipients_per_message;
-        fits && self.is_running(now)
-            && self.claimed_ahead < MAX_AHEAD
-            && self.change(destination, now, |queue| queue.admit(now.wall))
+        if !fits || !self.is_running(now) {
+            return false;
+        }
+        let has_room = self.claimed_ahead < MAX_AHEAD;
+        let (is_admitted, could_be_sent) =
+            self.change(destination, now, |queue| (has_room && queue.admit(now.wall), queue.is_moving(now.wall)));
+        if could_be_sent && !is_admitted {
+            self.behind_until = Some(now.steady + CATCH_UP);
+        }
+        is_admitted
+    }
+
+    /// Whether mail comes in faster than we pass it on to a hop that would take it.
+    pub fn is_behind(&self, now: Instant) -> bool {
+        self.behind_until.is_some_and(|until| now < until)
     }
 
     /// `None` if the admitted mail could not be stored.
@@ -165,9 +194,24 @@ impl Dispatcher {
 
     pub fn taken(&mut self, turn: &Turn, taken: Taken, now: Moment) {
         let destination = &turn.destination;
-        self.end_turn(turn);
-        let refused = self.change(destination, now, |queue| queue.finish_claim(turn, taken));
+        self.threads.finish(turn.thread);
+        let (rate_room, got_nothing) = (taken.rate_room, taken.deliveries.is_empty());
+        let (was_called, refused, is_waiting) = self.change(destination, now, |queue| {
+            let was_called = queue.rate == RateStanding::Called;
+            (was_called, queue.finish_claim(turn, taken), queue.rate == RateStanding::Waiting)
+        });
         self.unwanted.extend(refused);
+        match rate_room {
+            RateRoom::NoneUntil(at) if is_waiting => self.rate_lines.join(destination, at, was_called && got_nothing),
+            RateRoom::NoneUntil(_) => {}
+            // Two for one, so that a rate with much room soon has them all at work.
+            RateRoom::Little | RateRoom::Plenty => {
+                for _ in 0..2 {
+                    let next = self.rate_lines.call(&destination.processor);
+                    self.call_for_rate(next, now);
+                }
+            }
+        }
         if self.is_stopping {
             self.give_back(destination, now);
         }
@@ -190,7 +234,7 @@ impl Dispatcher {
 
     /// The result of a `Send` is recorded.
     pub fn sent(&mut self, turn: &Turn, now: Moment) {
-        self.end_turn(turn);
+        self.threads.finish(turn.thread);
         self.change(&turn.destination, now, |queue| queue.finish_send(turn));
     }
 
@@ -213,13 +257,20 @@ impl Dispatcher {
     }
 
     /// When `next` may have something to say although nothing else happens.
-    pub fn wake_at(&self) -> Option<Timestamp> {
-        earliest(self.waiting.first_sleeper().map(|(at, _)| *at), self.live_alarm())
+    pub fn wake_at(&self, now: Moment) -> Option<Timestamp> {
+        let is_thread_wanted = !self.waiting.is_empty() && self.is_running(now);
+        let overdue = self.threads.next_overdue(self.config.threads).filter(|_| is_thread_wanted);
+        let overdue = overdue.map(|at| now.wall + (at - now.steady + Duration::from_millis(1)));
+        let sleeper = self.waiting.first_sleeper().map(|(at, _)| *at);
+        [sleeper, self.live_alarm(), self.rate_lines.wake_at(), overdue].into_iter().flatten().min()
     }
 
     pub fn next(&mut self, now: Moment) -> Option<Job> {
         while let Some((_, destination)) = self.waiting.first_sleeper().filter(|(at, _)| *at <= now.wall).cloned() {
             self.change(&destination, now, |_| ());
+        }
+        while let Some(destination) = self.rate_lines.call_due(now.wall) {
+            self.call_for_rate(Some(destination), now);
         }
         if !self.unwanted.is_empty() {
             return Some(Job::GiveBack(std::mem::take(&mut self.unwanted)));
@@ -229,13 +280,32 @@ impl Dispatcher {
             self.is_expiring = true;
             return Some(Job::ExpireAndWarn);
         }
-        while self.is_running(now) {
-            let destination = self.waiting.head(Line::ALL.into_iter().filter(|line| self.has_thread_for(*line)))?;
+        while self.is_running(now) && !self.waiting.is_empty() {
+            let Some(destination) = self.next_in_line() else {
+                self.threads.reclaim(self.config.threads, now.steady).then_some(())?;
+                continue;
+            };
             if let Some(job) = self.begin_turn(&destination, now) {
                 return Some(job);
             }
         }
         None
+    }
+
+    fn next_in_line(&mut self) -> Option<Destination> {
+        let head = self.waiting.head(Line::ALL.into_iter().filter(|line| self.has_thread_for(*line)))?;
+        if self.threads.overdue() == 0 || self.destinations.get(&head)?.queue.claimed_ahead() > 0 {
+            return Some(head);
+        }
+        // Those in front may be thousands more that say nothing.
+        self.is_newcomers_turn = !self.is_newcomers_turn;
+        self.waiting.newcomer().filter(|_| self.is_newcomers_turn).or(Some(head))
+    }
+
+    fn call_for_rate(&mut self, destination: Option<Destination>, now: Moment) {
+        if let Some(destination) = destination {
+            self.change(&destination, now, |queue| queue.rate = RateStanding::Called);
+        }
     }
 
     fn live_alarm(&self) -> Option<Timestamp> {
@@ -247,15 +317,11 @@ impl Dispatcher {
     }
 
     fn has_thread_for(&self, line: Line) -> bool {
-        let threads = self.config.threads;
-        let quarter = (threads / 4).max(1);
-        // Where there can be several destinations, slow ones must leave threads for the rest.
-        let has_rivals = self.config.smtp.len() > 1 || self.config.outbound.gateways.is_empty();
-        let kept_for_others = if has_rivals { quarter } else { 0 };
+        let (threads, busy) = (self.config.threads, self.threads.busy());
         match line {
-            Line::First => self.busy < threads,
-            Line::More => self.busy + kept_for_others < threads,
-            Line::Failing => self.busy < threads && self.probing < quarter,
+            Line::First => busy < threads,
+            Line::More => busy + threads_kept_for_others(&self.config) < threads,
+            Line::Failing => busy < threads && self.threads.testing() < (threads / 4).max(1),
         }
     }
 
@@ -264,7 +330,9 @@ impl Dispatcher {
         let entry = self.destinations.get_mut(destination)?;
         self.waiting.move_to(destination, &mut entry.place, Place::Nowhere);
         let room = MAX_AHEAD.saturating_sub(self.claimed_ahead).max(1);
-        let job = self.change(destination, now, |queue| {
+        // With many sends overdue, this one may be too, and its body should wait on disk.
+        let may_hang = self.threads.overdue() >= MAX_LARGE_AHEAD && !entry.queue.is_quick();
+        let mut job = self.change(destination, now, |queue| {
             let turn = queue.turn(destination, now);
             match queue.want(now.wall) {
                 Want::Take(count) => {
@@ -279,16 +347,17 @@ impl Dispatcher {
                 Want::Nothing | Want::WakeAt(_) => None,
             }
         });
-        if let Some(Job::Take { turn, .. } | Job::Send(turn, _)) = &job {
-            self.busy += 1;
-            self.probing += usize::from(turn.is_test());
+        match &mut job {
+            Some(Job::Take { turn, .. }) => turn.thread = self.threads.start(Work::Take, turn.is_test()),
+            Some(Job::Send(turn, delivery)) => {
+                turn.thread = self.threads.start(Work::Send { since: now.steady }, turn.is_test());
+                if may_hang {
+                    delivery.body.drop_cache();
+                }
+            }
+            _ => {}
         }
         job
-    }
-
-    fn end_turn(&mut self, turn: &Turn) {
-        self.busy -= 1;
-        self.probing -= usize::from(turn.is_test());
     }
 
     fn give_back(&mut self, destination: &Destination, now: Moment) {

@@ -3,8 +3,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::Scheduler;
+use tokio::sync::SemaphorePermit;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Scheduler, WRITE_AGAIN};
 use crate::queue::Claim;
 use crate::repository::{self, Delivery, NewMail};
 use crate::retry::Destination;
@@ -13,21 +17,43 @@ use crate::spool::Handover;
 /// The most destinations of one message that may skip the queue.
 const MAX_ADMITTED: usize = 16;
 
+/// A commit serves each connection once, in or out. While delivery is behind, no more clients than
+/// this share one, so that however many there are they cannot crowd it out.
+pub const GATE_WIDTH: usize = 16;
+const MAX_WAIT_AT_GATE: Duration = Duration::from_secs(10);
+
 #[async_trait::async_trait]
 impl Handover for Arc<Scheduler> {
-    async fn enqueue(&self, mut mail: NewMail) -> repository::Result<()> {
-        let mut admission = Admission::begin(self, &mut mail);
-        let mail = Arc::new(mail);
-        let stored = self.repository.enqueue(mail.clone()).await;
-        match &stored {
-            Ok(()) => {
-                self.journal.note_accepted(&mail.message);
-                admission.complete(&mail);
-            }
-            Err(repository::Error::Unavailable(_)) => {}
-            Err(_) => admission.is_in_doubt = false,
+    async fn enqueue(&self, mail: NewMail) -> repository::Result<()> {
+        self.refuse_if_stalled().await?;
+        let _passage = self.pass_gate().await;
+        let mut mail = Arc::new(mail);
+        let admission = Admission::begin(self, Arc::make_mut(&mut mail));
+        match admission.store(&mail).await {
+            // A rate had no room after all, so the mail waits its turn.
+            Err(repository::Error::Overtaken) => Admission::withdraw(self, Arc::make_mut(&mut mail)).store(&mail).await,
+            stored => stored,
         }
-        stored
+    }
+}
+
+impl Scheduler {
+    async fn refuse_if_stalled(&self) -> repository::Result<()> {
+        if self.is_stalled() {
+            // The next try at recording may end the stall.
+            sleep(WRITE_AGAIN.mul_f32(1.5)).await;
+        }
+        if self.is_stalled() {
+            return Err(repository::Error::Unavailable("results cannot be recorded, so it would not be sent".into()));
+        }
+        Ok(())
+    }
+
+    async fn pass_gate(&self) -> Option<SemaphorePermit<'_>> {
+        if !self.state.lock().dispatcher.is_behind(Instant::now()) {
+            return None;
+        }
+        timeout(MAX_WAIT_AT_GATE, self.gate.acquire()).await.ok()?.ok()
     }
 }
 
@@ -47,11 +73,14 @@ impl<'a> Admission<'a> {
         for row in mail.recipients.iter().filter(|row| row.is_waiting()) {
             *counts.entry(&row.progress.destination).or_default() += 1;
         }
-        let destinations: Vec<Destination> = scheduler.update(|dispatcher, now| {
+        let (config, destinations): (_, Vec<Destination>) = scheduler.update(|dispatcher, now| {
+            let config = dispatcher.config().clone();
             let admitted =
                 counts.into_iter().take(MAX_ADMITTED).filter(|(to, count)| dispatcher.admit(to, *count, now));
-            admitted.map(|(to, _)| to.clone()).collect()
+            (config, admitted.map(|(to, _)| to.clone()).collect())
         });
+        let has_rate = |to: &Destination| !config.smtp_or_outbound(&to.processor).rates.is_empty();
+        mail.metered = destinations.iter().filter(|to| has_rate(to)).cloned().collect();
         let claim = scheduler.repository.new_claim();
         for row in mail.recipients.iter_mut().filter(|row| destinations.contains(&row.progress.destination)) {
             if let Some(claimed) = row.claimed(claim) {
@@ -59,6 +88,27 @@ impl<'a> Admission<'a> {
             }
         }
         Self { scheduler, claim, destinations, is_in_doubt: true }
+    }
+
+    fn withdraw(scheduler: &'a Arc<Scheduler>, mail: &mut NewMail) -> Self {
+        mail.metered.clear();
+        for row in mail.recipients.iter_mut().filter(|row| row.claim.is_some()) {
+            *row = row.abandoned();
+        }
+        Self { scheduler, claim: scheduler.repository.new_claim(), destinations: Vec::new(), is_in_doubt: true }
+    }
+
+    async fn store(mut self, mail: &Arc<NewMail>) -> repository::Result<()> {
+        let stored = self.scheduler.repository.enqueue(mail.clone()).await;
+        match &stored {
+            Ok(()) => {
+                self.scheduler.journal.note_accepted(&mail.message);
+                self.complete(mail);
+            }
+            Err(repository::Error::Unavailable(_)) => {}
+            Err(_) => self.is_in_doubt = false,
+        }
+        stored
     }
 
     fn complete(&mut self, mail: &NewMail) {
@@ -90,7 +140,7 @@ impl Drop for Admission<'_> {
         if self.is_in_doubt && !self.destinations.is_empty() {
             self.scheduler.undo_claim(self.claim);
         } else if self.is_in_doubt {
-            self.scheduler.repository.note_change();
+            self.scheduler.repository.note_doubt();
         }
     }
 }

@@ -32,7 +32,7 @@ impl Scheduler {
         };
         let next = next.unwrap_or_else(|error| {
             tracing::error!(%error, "cannot look for expired mail");
-            Some(self.clock.now() + AFTER_FAILURE)
+            Some(self.clock.now() + pause_after(&error))
         });
         self.update(|dispatcher, _| dispatcher.expired_and_warned(next));
     }
@@ -60,8 +60,8 @@ impl Scheduler {
     pub(super) async fn divert(self: Arc<Self>, config: Arc<Config>, from: Destination) {
         let input = Input::Divert { from: from.clone(), error: self.error_of(&from) };
         let moved = self.revise(&config, Pick::Due(from.clone()), move |_| input.clone()).await;
-        if moved.is_err() {
-            tokio::time::sleep(AFTER_FAILURE).await;
+        if let Err(error) = &moved {
+            self.stopping.run_until_cancelled(tokio::time::sleep(pause_after(error))).await;
         }
         let may_have_more = !matches!(moved, Ok(None));
         self.update(|dispatcher, now| {
@@ -77,7 +77,9 @@ impl Scheduler {
         let _one_at_a_time = self.rerouting.lock().await;
         while let Err(error) = self.try_reroute(&self.config()).await {
             tracing::error!(%error, "cannot apply the config to queued mail");
-            if self.stopping.run_until_cancelled(tokio::time::sleep(5 * AFTER_FAILURE)).await.is_none() {
+            // Damage does not pass. Mail that is left out is placed when it is next claimed.
+            let pause = tokio::time::sleep(5 * AFTER_FAILURE);
+            if error.is_damage() || self.stopping.run_until_cancelled(pause).await.is_none() {
                 break;
             }
         }
@@ -115,11 +117,15 @@ impl Scheduler {
         }
         let keys = self.repository.find(pick).await?;
         let Some(last) = keys.last().map(|key| key.id.clone()) else { return Ok(None) };
-        let revision = Revision { store: Store::Queue, keys, input: Box::new(input), is_logged: true };
-        let revised = self.repository.revise(revision, &spool::terms(config.clone())).await;
+        let revision = Revision { store: Store::Queue, keys, input: Arc::new(input), is_logged: true };
+        let revised = self.repository.revise_what_is_sound(revision, &spool::terms(config.clone())).await;
         // A commit whose answer was lost may have queued mail.
-        let applied = revised.inspect_err(|_| self.repository.note_change())?;
+        let applied = revised.inspect_err(|_| self.repository.note_doubt())?;
         self.note(&applied, config);
         Ok(Some(last))
     }
+}
+
+fn pause_after(error: &repository::Error) -> Duration {
+    if error.is_damage() { Duration::from_mins(10) } else { AFTER_FAILURE }
 }

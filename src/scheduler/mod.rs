@@ -6,9 +6,11 @@ mod dispatcher;
 mod handover;
 mod heartbeat;
 mod maintenance;
+mod rate_lines;
 mod retry_thread;
 #[cfg(test)]
 mod simulation;
+mod threads;
 mod waiting_list;
 mod window;
 
@@ -16,7 +18,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use rustix::process::{Resource, getrlimit};
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -25,11 +28,15 @@ use crate::config::Config;
 use crate::journal::Journal;
 use crate::outbound::Transport;
 use crate::queue::Claim;
-use crate::repository::{self, Applied, ProcessorFacts, Repository};
+use crate::repository::{self, Applied, ProcessorFacts, Repository, Scope};
 use dispatcher::{Dispatcher, Job};
 
 /// Sleep is on the steady clock, so this bounds how long a jump of the wall clock goes unseen.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
+const WRITE_AGAIN: Duration = Duration::from_millis(500);
+
+/// Each overdue send has a socket, so they also get no more than a quarter of the file descriptors.
+const MAX_OVERDUE: u64 = 16_384;
 
 pub struct Scheduler {
     state: Mutex<State>,
@@ -42,6 +49,8 @@ pub struct Scheduler {
     stopping: CancellationToken,
     /// Lets one pass over the whole queue run at a time.
     rerouting: tokio::sync::Mutex<()>,
+    /// What clients pass through while delivery is behind.
+    gate: Semaphore,
 }
 
 struct State {
@@ -58,8 +67,11 @@ impl Scheduler {
         journal: Arc<Journal>,
     ) -> repository::Result<Arc<Self>> {
         repository.join().await?;
+        let max_overdue = getrlimit(Resource::Nofile).current.map_or(MAX_OVERDUE, |files| MAX_OVERDUE.min(files / 4));
+        let dispatcher = Dispatcher::new(config.clone(), max_overdue as usize);
         let scheduler = Arc::new(Self {
-            state: Mutex::new(State { dispatcher: Dispatcher::new(config.clone()), timer_at: Timestamp::MIN }),
+            state: Mutex::new(State { dispatcher, timer_at: Timestamp::MIN }),
+            gate: Semaphore::new(handover::GATE_WIDTH),
             timer: Notify::new(),
             clock: repository.clock().clone(),
             repository,
@@ -70,7 +82,7 @@ impl Scheduler {
             rerouting: tokio::sync::Mutex::new(()),
         });
         scheduler.reconfigure(config).await?;
-        scheduler.refresh().await?;
+        scheduler.refresh(Scope::Everything).await?;
         scheduler.tasks.spawn(scheduler.clone().keep_time());
         Ok(scheduler)
     }
@@ -89,15 +101,15 @@ impl Scheduler {
     }
 
     /// Catches up with changes that others made to the repository.
-    pub async fn refresh(self: &Arc<Self>) -> repository::Result<()> {
-        let survey = self.repository.survey().await?;
+    pub async fn refresh(self: &Arc<Self>, scope: Scope) -> repository::Result<()> {
+        let survey = self.repository.survey(scope).await?;
         self.update(|dispatcher, now| dispatcher.surveyed(survey, now));
         Ok(())
     }
 
-    /// Whether results are waiting for the repository to work again.
+    /// Whether new mail would not be sent, since the repository is failing us.
     pub fn is_stalled(&self) -> bool {
-        self.state.lock().dispatcher.is_stalled()
+        self.state.lock().dispatcher.is_stalled() || self.repository.is_crippled()
     }
 
     /// Starts nothing more, and waits for what is in flight to be recorded.
@@ -118,7 +130,7 @@ impl Scheduler {
         let now = self.clock.moment();
         let result = change(&mut state.dispatcher, now);
         let jobs: Vec<Job> = std::iter::from_fn(|| state.dispatcher.next(now)).collect();
-        if let Some(sooner) = state.dispatcher.wake_at().filter(|at| *at < state.timer_at) {
+        if let Some(sooner) = state.dispatcher.wake_at(now).filter(|at| *at < state.timer_at) {
             state.timer_at = sooner;
             self.timer.notify_one();
         }
@@ -158,9 +170,9 @@ impl Scheduler {
 
     fn set_timer(&self) -> Duration {
         let mut state = self.state.lock();
-        let now = self.clock.now();
-        state.timer_at = state.dispatcher.wake_at().unwrap_or(Timestamp::MAX).min(now + LONGEST_SLEEP);
-        state.timer_at.since(now)
+        let now = self.clock.moment();
+        state.timer_at = state.dispatcher.wake_at(now).unwrap_or(Timestamp::MAX).min(now.wall + LONGEST_SLEEP);
+        state.timer_at.since(now.wall)
     }
 
     /// Logs and counts what was stored, and tells the dispatcher what waits because of it.
@@ -182,10 +194,10 @@ impl Scheduler {
             tracing::error!(%error, "cannot record results; sending stops until that is mended");
         }
         loop {
-            tokio::time::sleep(Duration::from_millis(500)).await;
+            tokio::time::sleep(WRITE_AGAIN).await;
             if let Ok(value) = write().await {
                 // An earlier try may have been stored without our hearing of it.
-                self.repository.note_change();
+                self.repository.note_doubt();
                 self.update(|dispatcher, _| dispatcher.unstall());
                 if is_first {
                     tracing::info!("results can be recorded again");

@@ -43,12 +43,8 @@ impl Scheduler {
                 self.undo_claim(claim);
             }
             let now = self.clock.now();
-            Taken {
-                next_due: Some(now),
-                not_before: Some(now + Duration::from_secs(1)),
-                search_from,
-                ..Taken::default()
-            }
+            let wait = Duration::from_secs(if error.is_damage() { 60 } else { 1 });
+            Taken { next_due: Some(now), not_before: Some(now + wait), search_from, ..Taken::default() }
         });
         self.update(|dispatcher, now| dispatcher.taken(&turn, taken, now));
     }

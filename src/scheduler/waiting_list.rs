@@ -81,6 +81,15 @@ impl WaitingList {
         heads.min_by_key(|(ticket, _)| **ticket).map(|(_, destination)| destination.clone())
     }
 
+    /// Who has waited least for a first thread.
+    pub fn newcomer(&self) -> Option<Destination> {
+        self.lines[Line::First as usize].last_key_value().map(|(_, destination)| destination.clone())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lines.iter().all(BTreeMap::is_empty)
+    }
+
     pub fn first_sleeper(&self) -> Option<&(Timestamp, Destination)> {
         self.sleepers.first()
     }

@@ -6,6 +6,9 @@ use crate::clock::Timestamp;
 
 /// A destination that takes mail faster than this is worth claiming mail ahead for.
 const QUICK: Duration = Duration::from_millis(250);
+/// One that has taken nothing for this long is silent. Its pace cannot tell, since a relay that is
+/// overrun makes every hop look slow.
+const MOVING: Duration = Duration::from_secs(2);
 /// How long to stay at the number of connections that a crowded destination took.
 const CROWDED: Duration = Duration::from_secs(30);
 
@@ -15,6 +18,7 @@ pub struct Window {
     crowded_until: Option<Timestamp>,
     /// How long the last success took.
     pace: Option<Duration>,
+    succeeded_at: Option<Timestamp>,
 }
 
 impl Window {
@@ -22,11 +26,19 @@ impl Window {
         (1 + self.beyond_first).min(most)
     }
 
+    pub fn is_quick(&self) -> bool {
+        self.pace.is_some_and(|pace| pace < QUICK)
+    }
+
+    pub fn is_moving(&self, now: Timestamp) -> bool {
+        self.succeeded_at.is_some_and(|at| now.since(at) < MOVING)
+    }
+
     /// How much mail is worth claiming before a connection is free for it.
     pub fn read_ahead(&self, most: usize) -> usize {
         match self.pace {
             // A claim takes about as long as two sends.
-            Some(pace) if pace < QUICK => 2 * self.size(most),
+            _ if self.is_quick() => 2 * self.size(most),
             Some(_) => 1,
             None => 0,
         }
@@ -34,6 +46,7 @@ impl Window {
 
     pub fn grow(&mut self, most: usize, took: Duration, now: Timestamp) {
         self.pace = Some(took);
+        self.succeeded_at = Some(now);
         if self.crowded_until.is_none_or(|until| until <= now) {
             self.beyond_first = self.size(most);
         }

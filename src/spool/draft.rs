@@ -54,13 +54,21 @@ impl Draft {
         self.mender.push(text);
     }
 
-    /// The lines so far, once they are enough to be worth storing.
-    pub(super) fn take_piece(&mut self, config: &Config, now: Timestamp) -> Result<Option<Bytes>, Refusal> {
-        if self.mender.ready() < Upload::PIECE.max(MAX_HEADER) {
-            return Ok(None);
-        }
+    /// How many bytes it holds.
+    pub(super) fn pending(&self) -> usize {
+        self.mender.ready().len()
+    }
+
+    /// No piece can be taken before the header has ended, or is known to be too large.
+    pub(super) fn is_in_header(&self) -> bool {
+        let lines = self.mender.ready();
+        self.summary.is_none() && lines.len() < MAX_HEADER && !header::has_ended(lines)
+    }
+
+    /// The lines so far.
+    pub(super) fn take_piece(&mut self, config: &Config, now: Timestamp) -> Result<Bytes, Refusal> {
         let lines = self.mender.take();
-        self.prepare(lines, config, now).map(Some)
+        self.prepare(lines, config, now)
     }
 
     /// `upload` has the pieces that were taken.
@@ -76,7 +84,7 @@ impl Draft {
         let Summary { subject, message_id, author, .. } = summary.unwrap_or_default();
         let count = recipients.len() as u32;
         let message = Message { id, envelope, subject, message_id, author, size, recipients: count, received_at: now };
-        Ok(NewMail { message: Arc::new(message), recipients, upload, last_lines })
+        Ok(NewMail { message: Arc::new(message), recipients, upload, last_lines, metered: Vec::new() })
     }
 
     fn prepare(&mut self, mut lines: Vec<u8>, config: &Config, now: Timestamp) -> Result<Bytes, Refusal> {

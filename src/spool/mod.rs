@@ -4,6 +4,7 @@
 //! is stored in the transaction that causes it; any other is stored by a [`Submission`].
 
 mod draft;
+mod memory;
 mod origin;
 mod report;
 mod submission;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 pub use draft::Refusal;
 #[cfg(test)]
 pub use draft::example_mail;
+pub use memory::EnvelopeRoom;
 pub use origin::{Origin, SmtpClient};
 pub use submission::{Handover, Spool, Submission};
 

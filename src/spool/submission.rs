@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
 
 use super::draft::{Draft, Refusal};
+use super::memory::{Memory, OWN_SHARE};
 use super::origin::Origin;
 use crate::config::Config;
 use crate::journal::Journal;
@@ -26,6 +27,7 @@ pub struct Spool {
     handover: Box<dyn Handover>,
     journal: Arc<Journal>,
     has_space: AtomicBool,
+    pub memory: Memory,
 }
 
 impl Spool {
@@ -35,7 +37,8 @@ impl Spool {
         handover: impl Handover + 'static,
         journal: Arc<Journal>,
     ) -> Self {
-        Self { config, repository, handover: Box::new(handover), journal, has_space: AtomicBool::new(true) }
+        let (handover, has_space) = (Box::new(handover), AtomicBool::new(true));
+        Self { config, repository, handover, journal, has_space, memory: Memory::new() }
     }
 
     pub fn begin(&self, origin: Origin, envelope: Envelope, recipients: Vec<Recipient>) -> Submission<'_> {
@@ -47,6 +50,8 @@ impl Spool {
             draft: Ok(Draft::begin(id.clone(), origin, envelope, recipients)),
             id,
             received: 0,
+            buffer: None,
+            header_buffer: None,
         }
     }
 
@@ -69,6 +74,8 @@ pub struct Submission<'a> {
     /// Once it is refused, the rest of the message is dropped as it comes.
     draft: Result<Draft, Refusal>,
     received: u64,
+    buffer: Option<OwnedSemaphorePermit>,
+    header_buffer: Option<OwnedSemaphorePermit>,
 }
 
 impl Submission<'_> {
@@ -88,6 +95,11 @@ impl Submission<'_> {
         }
     }
 
+    /// The most to write before the next `flush`.
+    pub fn room(&self) -> usize {
+        if self.buffer.is_some() { 64 * 1024 } else { OWN_SHARE }
+    }
+
     pub fn refusal(&self) -> Option<&Refusal> {
         self.draft.as_ref().err()
     }
@@ -101,7 +113,21 @@ impl Submission<'_> {
 
     async fn store_piece(&mut self) -> Result<(), Refusal> {
         let (Ok(draft), repository) = (&mut self.draft, &self.spool.repository) else { return Ok(()) };
-        let Some(lines) = draft.take_piece(&self.config, repository.clock().now())? else { return Ok(()) };
+        if draft.pending() < OWN_SHARE / 2 {
+            return Ok(());
+        }
+        self.buffer = self.buffer.take().or_else(|| self.spool.memory.buffer());
+        if self.buffer.is_some() && draft.pending() < Upload::PIECE {
+            return Ok(());
+        }
+        if draft.is_in_header() {
+            if self.buffer.is_none() && self.header_buffer.is_none() {
+                self.header_buffer = Some(self.spool.memory.header_buffer().await.ok_or(Refusal::CannotStore)?);
+            }
+            return Ok(());
+        }
+        let (lines, _header_buffer) =
+            (draft.take_piece(&self.config, repository.clock().now())?, self.header_buffer.take());
         if !self.spool.has_space() {
             return Err(Refusal::DiskFull);
         }

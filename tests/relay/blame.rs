@@ -1,7 +1,5 @@
 //! Whose fault a refusal is: the mail's, or the whole destination's.
 
-use std::time::Duration;
-
 use futures_util::future::join_all;
 
 use crate::support::*;
@@ -92,7 +90,7 @@ async fn a_blocked_account_bounces_at_most_five_and_is_not_hammered() {
 
         relay.run("destination resume outbound").await.ok();
         relay.shows("select refusals >= 10 from spool_destination where processor = 'outbound'", &["1"]).await;
-        until("the witnesses to end", || hop.heard("").last().unwrap().elapsed() > Duration::from_millis(700)).await;
+        hop.falls_quiet().await;
 
         let bounced = relay.sql("select id from dead_letters").len();
         assert!(bounced <= if reply == KNOWN { 0 } else { 5 }, "{step} {reply}: {bounced}");

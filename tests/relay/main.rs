@@ -6,6 +6,7 @@ mod blame;
 mod commands;
 mod config;
 mod crashes;
+mod damage;
 mod delivery;
 mod durability;
 mod endings;
@@ -24,9 +25,11 @@ mod repairs;
 mod routing;
 mod secure_inbound;
 mod secure_outbound;
+mod stalls;
 mod upgrades;
 
 // These need other programs, and run with `cargo test -- --ignored`.
 mod browser;
 mod cluster;
 mod interop;
+mod postgres;

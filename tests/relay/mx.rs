@@ -3,8 +3,7 @@
 use crate::support::*;
 
 fn by_mx(dns: &Nameserver, hop: &Hop) -> Plan {
-    let port = format!("mx_port = {}", hop.address.port());
-    Relay::through("[]").nameserver(dns.port).outbound(&port).more("[processor.error]\nbounce = false")
+    Relay::by_mx(dns, hop).more("[processor.error]\nbounce = false")
 }
 
 /// Another hop on the same port, at 127.0.0.2.

@@ -6,33 +6,24 @@ use std::time::Duration;
 use lettre::transport::smtp::commands::Quit;
 use lettre::transport::smtp::extension::{Extension, ServerInfo};
 use lettre::transport::smtp::response::Response;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::failure::Step;
+use super::host::Host;
 use super::wire::Wire;
 use crate::config::Gateway;
 use crate::mail::Reply;
-use crate::retry::Destination;
-
-/// Connections with the same key can stand in for each other.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct HostKey {
-    destination: Destination,
-    host: Gateway,
-}
-
-impl HostKey {
-    pub fn new(destination: &Destination, host: &Gateway) -> Self {
-        Self { destination: destination.clone(), host: host.clone() }
-    }
-}
 
 pub struct Connection {
     pub wire: Wire,
     pub features: Features,
-    pub host: Gateway,
-    /// The pool counts open connections by the references to it.
-    pub key: Arc<HostKey>,
+    /// The name that it was made to.
+    pub name: Gateway,
+    pub host: Arc<Host>,
+    /// `None` while it is idle.
+    pub turn: Option<OwnedSemaphorePermit>,
+    _counted: Arc<()>,
     pub opened_at: Instant,
     pub messages: usize,
     pub has_carried_mail: bool,
@@ -77,12 +68,14 @@ impl Features {
 }
 
 impl Connection {
-    pub fn new(wire: Wire, features: Features, host: Gateway, key: Arc<HostKey>) -> Self {
+    pub fn new(wire: Wire, features: Features, name: Gateway, host: Arc<Host>, turn: OwnedSemaphorePermit) -> Self {
         Self {
             wire,
             features,
+            name,
+            _counted: host.note_connected(),
             host,
-            key,
+            turn: Some(turn),
             opened_at: Instant::now(),
             messages: 0,
             has_carried_mail: false,
@@ -94,8 +87,11 @@ impl Connection {
     /// Says goodbye in the background, if the server is in a state to hear it.
     pub fn close(self) {
         if let (true, Ok(runtime)) = (self.is_usable, tokio::runtime::Handle::try_current()) {
-            let mut wire = self.wire;
-            runtime.spawn(async move { quit(&mut wire).await });
+            let (mut wire, turn) = (self.wire, self.turn);
+            runtime.spawn(async move {
+                quit(&mut wire).await;
+                drop((wire, turn));
+            });
         }
     }
 }

@@ -1,21 +1,33 @@
 //! Going through a destination's hosts in order, until one is ready for MAIL.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
 
-use super::connection::{Connection, HostKey};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout};
+
+use super::connection::{Connection, quit};
 use super::dialer::Dialer;
 use super::failure::{Failure, Step};
 use super::fault_table::{Circumstances, Ruling, judge};
+use super::host::{Host, HostKey};
 use super::pool::Pool;
-use crate::config::Gateway;
+use crate::config::{Gateway, Tls};
 use crate::outbound::trouble::Trouble;
-use crate::retry::{Destination, Evidence, Fault};
+use crate::retry::{Destination, Evidence, Fault, Symptom};
 
 /// Keeps one attempt short against a domain that lists scores of dead addresses. One host gets
 /// fewer of them while others are waiting.
 const MAX_MX_ADDRESSES: usize = 5;
 const MAX_PER_HOST: usize = 3;
+
+/// For a turn at a host that other domains keep busy. The mail then goes back to the queue, uncharged.
+const MAX_WAIT: Duration = Duration::from_mins(10);
+
+/// `None` if this host does not work, and another might.
+type Outcome = Result<Option<(Connection, Circumstances)>, (Failure, Circumstances)>;
 
 pub struct Failover<'a> {
     dialer: Dialer<'a>,
@@ -50,7 +62,7 @@ impl<'a> Failover<'a> {
 
     /// Puts a host back, for a new connection to it.
     pub fn try_again(&mut self, connection: &Connection) {
-        self.hosts.get_or_insert_default().push_front(connection.host.clone());
+        self.hosts.get_or_insert_default().push_front(connection.name.clone());
         self.addresses_left = self.addresses_left.max(1);
         self.distrusts_pool = true;
     }
@@ -70,58 +82,123 @@ impl<'a> Failover<'a> {
             let hosts = self.dialer.hosts(&self.destination.domain).await;
             self.hosts = Some(hosts.map_err(|failure| (self.dialer.noted(failure), usual))?.into());
         }
-        while let Some(host) = self.hosts.as_mut().and_then(VecDeque::pop_front) {
-            let key = HostKey::new(self.destination, &host);
-            if !self.distrusts_pool
-                && let Some(connection) = self.pool.take(&key)
-            {
-                let around = Circumstances { is_reused: true, has_carried_mail: connection.has_carried_mail, ..usual };
-                return Ok((connection, around));
-            }
-            self.distrusts_pool = false;
-            if self.addresses_left == 0 {
-                break;
-            }
-            if self.pool.is_down(&key) && self.has_idle_further_on() {
-                continue;
-            }
-            // Boxed, so that the usual delivery, which does not dial, needs little memory.
-            if let Some(connected) = Box::pin(self.dial(&host, &key, usual)).await? {
+        while self.addresses_left > 0
+            && let Some(name) = self.hosts.as_mut().and_then(VecDeque::pop_front)
+        {
+            let connected = if self.destination.is_gateway() {
+                self.try_host(&name, None).await?
+            } else {
+                Box::pin(self.try_exchanger(&name)).await?
+            };
+            if let Some(connected) = connected {
                 return Ok(connected);
             }
-            self.pool.note_down(&key);
         }
         let no_host = || Failure::new(Step::Dns, Trouble::Broken, "no other host to try");
         Err((self.worst.take().map_or_else(no_host, |(_, failure)| failure), usual))
     }
 
-    fn has_idle_further_on(&self) -> bool {
-        self.hosts.iter().flatten().any(|host| self.pool.has_idle(&HostKey::new(self.destination, host)))
-    }
-
-    /// Tries each address. `None` if none works, and another host might.
-    async fn dial(
-        &mut self,
-        host: &Gateway,
-        key: &HostKey,
-        usual: Circumstances,
-    ) -> Result<Option<(Connection, Circumstances)>, (Failure, Circumstances)> {
-        let addresses = match self.dialer.addresses(&host.host).await {
+    async fn try_exchanger(&mut self, name: &Gateway) -> Outcome {
+        let addresses = match self.dialer.addresses(&name.host).await {
             Ok(addresses) => addresses,
-            Err(failure) => return self.weigh(failure, usual).map(|()| None),
+            Err(failure) => return self.weigh(failure, Circumstances::default()).map(|()| None),
         };
-        let share = if self.has_more_hosts() && !self.destination.is_gateway() { MAX_PER_HOST } else { usize::MAX };
+        let share = if self.has_more_hosts() { MAX_PER_HOST } else { usize::MAX };
         for address in addresses.into_iter().take(share.min(self.addresses_left)) {
             self.addresses_left -= 1;
-            let opened = self.dialer.open(host, SocketAddr::new(address, host.port)).await;
-            let around = Circumstances { others_open: self.pool.open_to(key), ..usual };
-            match opened {
-                Ok((wire, features)) => {
-                    let connection = Connection::new(wire, features, host.clone(), self.pool.count_open(key));
-                    return Ok(Some((connection, around)));
-                }
-                Err(failure) => self.weigh(failure, around)?,
+            if let Some(connected) = self.try_host(name, Some(address)).await? {
+                return Ok(Some(connected));
             }
+        }
+        Ok(None)
+    }
+
+    /// A gateway has no `address`, and is looked up only if it must be dialled.
+    async fn try_host(&mut self, name: &Gateway, address: Option<IpAddr>) -> Outcome {
+        let (smtp, usual) = (&self.dialer.processor.smtp, Circumstances::default());
+        let key = match address {
+            Some(address) => HostKey::Exchanger(smtp.name().clone(), SocketAddr::new(address, name.port)),
+            None => HostKey::Gateway(smtp.name().clone(), name.clone()),
+        };
+        let host = self.pool.host(key, smtp.connections);
+        if host.is_down() && host.open_connections() == 0 && self.has_idle_elsewhere(name) {
+            return Ok(None);
+        }
+        let asked_at = Instant::now();
+        let turn = self.wait_for_turn(&host).await.map_err(|failure| (failure, usual))?;
+
+        // A certificate was verified for one name only.
+        let is_verified = matches!(smtp.tls_on(name.port), Tls::Required | Tls::Implicit);
+        let wants_new = std::mem::take(&mut self.distrusts_pool);
+        let is_here = |idle: &Connection| Arc::ptr_eq(&idle.host, &host);
+        let suits = |idle: &Connection| !wants_new && is_here(idle) && (!is_verified || idle.name == *name);
+        if let Some(mut connection) = self.pool.take(suits) {
+            connection.turn = Some(turn);
+            connection.name.clone_from(name);
+            let around = Circumstances { is_reused: true, has_carried_mail: connection.has_carried_mail, ..usual };
+            return Ok(Some((connection, around)));
+        }
+        // Those that waited behind a host that never answered need not each wait as long again.
+        if let Some(failure) = host.failure_since(asked_at) {
+            return self.weigh(failure, usual).map(|()| None);
+        }
+        // Boxed, so that the usual delivery, which does not dial, needs little memory.
+        Box::pin(self.dial(name, address, host, turn)).await
+    }
+
+    async fn wait_for_turn(&self, host: &Host) -> Result<OwnedSemaphorePermit, Failure> {
+        let turn = self.dialer.stopping.run_until_cancelled(timeout(MAX_WAIT, host.turn())).await;
+        let none_free = || Failure::new(Step::Connect, Trouble::Interrupted, "no connection came free");
+        turn.and_then(Result::ok).flatten().ok_or_else(none_free)
+    }
+
+    /// At another address of this name, or at a host that comes later.
+    fn has_idle_elsewhere(&self, name: &Gateway) -> bool {
+        self.pool.has_idle(|idle| self.hosts.iter().flatten().chain([name]).any(|other| idle.name == *other))
+    }
+
+    async fn dial(
+        &mut self,
+        name: &Gateway,
+        address: Option<IpAddr>,
+        host: Arc<Host>,
+        turn: OwnedSemaphorePermit,
+    ) -> Outcome {
+        // The new connection takes the place of an idle one that did not suit.
+        if let Some(mut unsuited) = self.pool.take(|idle| Arc::ptr_eq(&idle.host, &host)) {
+            quit(&mut unsuited.wire).await;
+        }
+        let addresses = match address {
+            Some(address) => Ok(vec![address]),
+            None => self.dialer.addresses(&name.host).await,
+        };
+        let addresses = match addresses {
+            Ok(addresses) => addresses,
+            Err(failure) => {
+                host.note_down(&failure);
+                return self.weigh(failure, Circumstances::default()).map(|()| None);
+            }
+        };
+        for address in addresses {
+            let opened = self.dialer.open(name, SocketAddr::new(address, name.port)).await;
+            let around = Circumstances { others_open: host.open_connections(), ..Circumstances::default() };
+            let failure = match opened {
+                Ok((wire, features)) => {
+                    return Ok(Some((Connection::new(wire, features, name.clone(), host, turn), around)));
+                }
+                Err(failure) => failure,
+            };
+            match self.judge(&failure, around).evidence {
+                Evidence::Crowded(_) => {
+                    host.note_crowded(turn);
+                    return Err((self.dialer.noted(failure), around));
+                }
+                // A certificate may be good for another of its names.
+                Evidence::Fault(Symptom::UntrustedCertificate) if !self.destination.is_gateway() => {}
+                Evidence::Fault(_) => host.note_down(&failure),
+                _ => {}
+            }
+            self.weigh(failure, around)?;
         }
         Ok(None)
     }

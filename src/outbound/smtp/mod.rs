@@ -6,6 +6,7 @@ mod dialer;
 mod failover;
 pub mod failure;
 pub mod fault_table;
+mod host;
 mod login;
 mod pool;
 mod probe;

@@ -7,26 +7,18 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::connection::{Connection, HostKey};
+use super::connection::Connection;
+use super::host::{Host, HostKey};
 
 const MAX_IDLE: Duration = Duration::from_secs(5);
 /// After this, DNS is asked again and a preferred host that was down gets another chance.
 const MAX_AGE: Duration = Duration::from_mins(2);
 
 pub struct Pool {
-    state: Mutex<State>,
-}
-
-struct State {
-    hosts: HashMap<Arc<HostKey>, Host>,
-    /// How many more idle connections may be kept.
-    room: usize,
-}
-
-#[derive(Default)]
-struct Host {
-    idle: Vec<(Instant, Connection)>,
-    failed_at: Option<Instant>,
+    hosts: Mutex<HashMap<HostKey, Arc<Host>>>,
+    /// The longest idle first.
+    idle: Mutex<Vec<(Instant, Connection)>>,
+    max_idle: usize,
 }
 
 /// Returns its connection to the pool when dropped.
@@ -36,76 +28,52 @@ pub struct Lease {
 }
 
 impl Pool {
-    pub fn new(room: usize) -> Self {
-        Self { state: Mutex::new(State { hosts: HashMap::new(), room }) }
+    pub fn new(max_idle: usize) -> Self {
+        Self { hosts: Mutex::default(), idle: Mutex::default(), max_idle }
     }
 
-    /// The most recently used idle connection.
-    pub fn take(&self, key: &HostKey) -> Option<Connection> {
-        let mut state = self.state.lock();
-        let (_, connection) = state.hosts.get_mut(key)?.idle.pop()?;
-        state.room += 1;
-        Some(connection)
+    pub fn host(&self, key: HostKey, connections: usize) -> Arc<Host> {
+        self.hosts.lock().entry(key).or_insert_with(|| Arc::new(Host::new(connections))).clone()
     }
 
-    pub fn has_idle(&self, key: &HostKey) -> bool {
-        self.state.lock().hosts.get(key).is_some_and(|host| !host.idle.is_empty())
+    /// The most recently used idle connection that suits.
+    pub fn take(&self, suits: impl Fn(&Connection) -> bool) -> Option<Connection> {
+        let mut idle = self.idle.lock();
+        let index = idle.iter().rposition(|(_, connection)| suits(connection))?;
+        Some(idle.remove(index).1)
+    }
+
+    pub fn has_idle(&self, suits: impl Fn(&Connection) -> bool) -> bool {
+        self.idle.lock().iter().any(|(_, connection)| suits(connection))
     }
 
     pub fn lease(self: &Arc<Self>, connection: Connection) -> Lease {
         Lease { pool: self.clone(), connection: Mutex::new(Some(connection)) }
     }
 
-    /// A new connection keeps the result, by which it is counted for as long as it lives.
-    pub fn count_open(&self, key: &HostKey) -> Arc<HostKey> {
-        let mut state = self.state.lock();
-        let entry = state.hosts.entry(Arc::new(key.clone())).and_modify(|host| host.failed_at = None);
-        let counted = entry.key().clone();
-        entry.or_default();
-        counted
-    }
-
-    pub fn open_to(&self, key: &HostKey) -> usize {
-        self.state.lock().hosts.get_key_value(key).map_or(0, |(counted, _)| Arc::strong_count(counted) - 1)
-    }
-
-    pub fn note_down(&self, key: &HostKey) {
-        self.state.lock().hosts.entry(Arc::new(key.clone())).or_default().failed_at = Some(Instant::now());
-    }
-
-    /// Whether no connection to it could be made a short while ago.
-    pub fn is_down(&self, key: &HostKey) -> bool {
-        self.state.lock().hosts.get(key).is_some_and(Host::is_down)
-    }
-
     pub fn close_idle(&self, all: bool) {
-        let State { hosts, room } = &mut *self.state.lock();
-        hosts.retain(|key, host| {
-            for (_, connection) in host.idle.extract_if(.., |(since, _)| all || since.elapsed() > MAX_IDLE) {
-                *room += 1;
-                connection.close();
-            }
-            Arc::strong_count(key) > 1 || host.is_down()
+        for (_, connection) in self.idle.lock().extract_if(.., |(since, _)| all || since.elapsed() > MAX_IDLE) {
+            connection.close();
+        }
+        self.hosts.lock().retain(|_, host| {
+            host.release_withheld();
+            Arc::strong_count(host) > 1 || host.is_down()
         });
-    }
-}
-
-impl Host {
-    fn is_down(&self) -> bool {
-        self.failed_at.is_some_and(|at| at.elapsed() < MAX_AGE)
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(connection) = self.connection.get_mut().take() else { return };
-        let State { hosts, room } = &mut *self.pool.state.lock();
-        match hosts.get_mut(&connection.key) {
-            Some(host) if *room > 0 && connection.opened_at.elapsed() < MAX_AGE => {
-                *room -= 1;
-                host.idle.push((Instant::now(), connection));
-            }
-            _ => connection.close(),
+        let Some(mut connection) = self.connection.get_mut().take() else { return };
+        if connection.opened_at.elapsed() >= MAX_AGE {
+            return connection.close();
+        }
+        // The turn passes on only once the connection can be found.
+        let _turn = connection.turn.take();
+        let mut idle = self.pool.idle.lock();
+        idle.push((Instant::now(), connection));
+        if idle.len() > self.pool.max_idle {
+            idle.remove(0).1.close();
         }
     }
 }

@@ -21,7 +21,7 @@ impl Sql for Recorder {
         self.open.push(sql.into());
         match sql {
             "bad" => Err(Error::Failed("bad".into())),
-            "locked" => Err(Error::Locked),
+            "locked" => Err(Error::Locked("a test")),
             "panic" => panic!("this job is meant to panic"),
             _ => Ok(()),
         }

@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use super::*;
 use crate::mail::{Envelope, Message, QueueId};
 use crate::queue::{Claim, NodeId, Token};
@@ -28,7 +26,7 @@ pub fn delivery(destination: &Destination) -> Delivery {
 }
 
 fn dispatcher(threads: usize) -> Dispatcher {
-    Dispatcher::new(Arc::new(Config::from_text(&format!("[retry]\nthreads = {threads}")).unwrap()))
+    Dispatcher::new(Arc::new(Config::from_text(&format!("[retry]\nthreads = {threads}")).unwrap()), 1000)
 }
 
 /// Answers each claim as if the repository had endless mail, and gives the sends that start.
@@ -108,7 +106,7 @@ fn failing_destinations_sleep_and_then_probe_on_a_quarter_of_the_threads() {
         finish(&mut dispatcher, &turn, Evidence::Fault(Symptom::Unreachable), at(0));
     }
 
-    assert_eq!(dispatcher.wake_at(), Some(at(10).wall));
+    assert_eq!(dispatcher.wake_at(at(0)), Some(at(10).wall));
     assert!(run(&mut dispatcher, at(9)).is_empty());
     assert_eq!(run(&mut dispatcher, at(10)).iter().map(Turn::is_test).collect::<Vec<_>>(), [true; 2]);
 }
@@ -137,4 +135,56 @@ fn mail_that_arrives_while_stopping_is_given_back() {
 
     assert!(matches!(dispatcher.next(at(0)), Some(Job::GiveBack(deliveries)) if deliveries.len() == 1));
     assert!(dispatcher.next(at(0)).is_none());
+}
+
+#[test]
+fn overdue_sends_give_up_their_threads_within_a_bound_and_a_newcomer_does_not_wait_for_them_all() {
+    let mut dispatcher = dispatcher(8);
+    for number in 0..2000 {
+        dispatcher.note_due(&domain(&format!("silent{number}")), at(0).wall, at(0));
+    }
+    assert_eq!(run(&mut dispatcher, at(0)).len(), 8);
+
+    dispatcher.note_due(&domain("healthy"), at(0).wall, at(0));
+    assert!(dispatcher.wake_at(at(0)) < Some(at(1).wall));
+    assert!(run(&mut dispatcher, at(1)).iter().any(|turn| turn.destination == domain("healthy")));
+
+    let later: usize = (2..300).map(|second| run(&mut dispatcher, at(second)).len()).sum();
+    assert_eq!(16 + later, 1000 + 8);
+}
+
+#[test]
+fn a_place_in_a_rate_is_offered_to_one_destination_at_a_time_and_in_order() {
+    let mut dispatcher = dispatcher(8);
+    let claim_in_vain = |dispatcher: &mut Dispatcher, second: u64| {
+        let mut asked = Vec::new();
+        while let Some(Job::Take { turn, .. }) = dispatcher.next(at(second)) {
+            let rate_room = RateRoom::NoneUntil(at(second + 10).wall);
+            dispatcher.taken(&turn, Taken { rate_room, next_due: Some(at(0).wall), ..Taken::default() }, at(second));
+            asked.push(turn.destination);
+        }
+        asked
+    };
+    for number in 0..500 {
+        dispatcher.note_due(&domain(&format!("d{number}")), at(0).wall, at(0));
+    }
+
+    assert_eq!(claim_in_vain(&mut dispatcher, 0).len(), 500);
+    assert_eq!(claim_in_vain(&mut dispatcher, 10), [domain("d0")]);
+    assert_eq!(claim_in_vain(&mut dispatcher, 20), [domain("d0")]);
+}
+
+#[test]
+fn clients_are_held_back_for_a_quick_hop_and_not_for_a_dead_one() {
+    for (evidence, is_held_back) in [(Evidence::Works, true), (Evidence::Fault(Symptom::Unreachable), false)] {
+        let mut dispatcher = dispatcher(8);
+        dispatcher.note_due(&domain("a"), at(0).wall, at(0));
+        let turn = run(&mut dispatcher, at(0)).remove(0);
+        finish(&mut dispatcher, &turn, evidence, at(0));
+
+        while dispatcher.admit(&domain("a"), 1, at(0)) {}
+
+        assert_eq!(dispatcher.is_behind(at(0).steady), is_held_back);
+        assert!(!dispatcher.is_behind(at(2).steady));
+    }
 }

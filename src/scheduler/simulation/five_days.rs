@@ -145,5 +145,5 @@ async fn command(world: &World, store: Store, command: Command, recipient: Optio
     // A change leaves out mail of the very millisecond in which it begins.
     sleep(Duration::from_millis(1)).await;
     admin.change(&order, &Selection { recipient, ..Selection::default() }, |_| ()).await.unwrap();
-    world.scheduler.refresh().await.unwrap();
+    world.scheduler.refresh(crate::repository::Scope::Everything).await.unwrap();
 }

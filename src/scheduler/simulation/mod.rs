@@ -123,7 +123,7 @@ async fn mail_whose_caller_is_cancelled_during_the_commit_is_still_sent() {
 
     futures_util::FutureExt::now_or_never(world.submit(&["b@a.test"]));
     sleep(Duration::from_secs(1)).await;
-    world.scheduler.refresh().await.unwrap();
+    world.scheduler.refresh(crate::repository::Scope::Everything).await.unwrap();
     sleep(Duration::from_secs(1)).await;
 
     assert_eq!(world.network.state.lock().deliveries["b@a.test"].len(), 1);

@@ -148,6 +148,13 @@ impl Hop {
         until(&format!("{count} of {start}"), || self.heard(start).len() >= count).await;
     }
 
+    /// For what can only be shown not to happen.
+    pub async fn falls_quiet(&self) {
+        let asked = Instant::now();
+        let quiet_for = || self.state().heard.last().map_or(asked, |(at, _)| asked.max(*at)).elapsed();
+        until("the hop to fall quiet", || quiet_for().as_millis() > 700).await;
+    }
+
     /// Waits for `count` messages, and gives all there are.
     pub async fn mails(&self, count: usize) -> Vec<Mail> {
         until(&format!("{count} messages at the hop"), || self.state().mails.len() >= count).await;

@@ -60,6 +60,20 @@ impl Postgres {
         String::from_utf8_lossy(&output.stdout).lines().map(str::to_owned).collect()
     }
 
+    /// Fills the queue with copies of its one message, faster than SMTP could.
+    pub fn multiply(&self, count: usize) {
+        for table in ["spool_message", "spool_chunk", "spool_recipient"] {
+            let names = format!(
+                "select column_name from information_schema.columns
+                 where table_name = '{table}' and column_name <> 'id' order by ordinal_position"
+            );
+            let columns = self.psql(&names).join(", ");
+            self.psql(&format!(
+                "insert into {table} select lpad(n::text, 15, '0'), {columns} from {table}, generate_series(2, {count}) n"
+            ));
+        }
+    }
+
     pub fn restore(&self, dump: &str) {
         let mut psql = Command::new(program("psql"));
         psql.args(["-Xq", "-v", "ON_ERROR_STOP=1", "-f", dump, &self.url]).stdout(Stdio::null());

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 
-use super::{Certificate, Client, Hop, MESSAGE, PATIENCE, until};
+use super::{Certificate, Client, Hop, MESSAGE, Nameserver, PATIENCE, until};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_respool");
 
@@ -158,6 +158,11 @@ pub async fn respool(args: &[&str], input: &str) -> Ran {
 }
 
 impl Relay {
+    /// Every MX host is reached on the port of `hop`.
+    pub fn by_mx(dns: &Nameserver, hop: &Hop) -> Plan {
+        Self::through("[]").nameserver(dns.port).outbound(&format!("mx_port = {}", hop.address.port()))
+    }
+
     pub fn to(hop: &Hop) -> Plan {
         Self::through(&format!("'{}'", hop.address))
     }
@@ -185,6 +190,10 @@ impl Relay {
     }
 
     pub async fn start(&mut self) {
+        assert!(self.try_start().await, "the relay did not start");
+    }
+
+    pub async fn try_start(&mut self) -> bool {
         self.write_config();
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
         let starts = self.log().matches("listening").count();
@@ -196,8 +205,12 @@ impl Relay {
             self.log().matches("listening").count() > starts || child.try_wait().unwrap().is_some()
         })
         .await;
-        assert!(child.try_wait().unwrap().is_none(), "the relay did not start");
-        (self.child, self.port) = (Some(child), self.logged_port("listening"));
+        let is_running = child.try_wait().unwrap().is_none();
+        if is_running {
+            self.port = self.logged_port("listening");
+        }
+        self.child = Some(child);
+        is_running
     }
 
     pub fn logged_port(&self, after: &str) -> u16 {
@@ -325,6 +338,12 @@ impl Relay {
 
     pub async fn drained(&self) {
         self.shows("select count(*) from queue", &["0"]).await;
+    }
+
+    /// From files and sockets, so far.
+    pub fn bytes_read(&self) -> u64 {
+        let io = fs::read_to_string(format!("/proc/{}/io", self.pid())).unwrap();
+        io.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 
     /// A figure from the kernel, such as `VmHWM`, in KiB.

@@ -1,0 +1,94 @@
+//! One next hop, and the turns at its connections, which all the domains that it serves share.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
+
+use super::failure::Failure;
+use crate::config::Gateway;
+use crate::retry::Name;
+
+/// How long a host counts as down, and for how long as crowded.
+const DOWN: Duration = Duration::from_mins(2);
+const CROWDED: Duration = Duration::from_secs(30);
+
+/// An MX host goes by its address, since it may have a name for each domain.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum HostKey {
+    Gateway(Name, Gateway),
+    Exchanger(Name, SocketAddr),
+}
+
+pub struct Host {
+    /// A connection that is being made or used has a turn. Whoever has one takes an idle
+    /// connection before making another, so the turns bound those too.
+    turns: Arc<Semaphore>,
+    connections: usize,
+    /// Each connection that works has a reference to it.
+    working: Arc<()>,
+    trouble: Mutex<Trouble>,
+}
+
+#[derive(Default)]
+struct Trouble {
+    failure: Option<(Instant, Failure)>,
+    /// Turns that are kept back, since the host takes fewer connections.
+    withheld: Vec<(Instant, OwnedSemaphorePermit)>,
+}
+
+impl Host {
+    pub fn new(connections: usize) -> Self {
+        Self {
+            turns: Arc::new(Semaphore::new(connections)),
+            connections,
+            working: Arc::new(()),
+            trouble: Mutex::default(),
+        }
+    }
+
+    /// First come, first served.
+    pub async fn turn(&self) -> Option<OwnedSemaphorePermit> {
+        self.turns.clone().acquire_owned().await.ok()
+    }
+
+    pub fn open_connections(&self) -> usize {
+        Arc::strong_count(&self.working) - 1
+    }
+
+    /// The new connection keeps the result.
+    pub fn note_connected(&self) -> Arc<()> {
+        self.trouble.lock().failure = None;
+        self.working.clone()
+    }
+
+    pub fn note_down(&self, failure: &Failure) {
+        self.trouble.lock().failure = Some((Instant::now(), failure.clone()));
+    }
+
+    /// Keeps back every turn beyond the connections that it has taken.
+    pub fn note_crowded(&self, turn: OwnedSemaphorePermit) {
+        let withheld = &mut self.trouble.lock().withheld;
+        let excess = self.connections.saturating_sub(self.open_connections().max(1) + withheld.len());
+        let free = std::iter::from_fn(|| self.turns.clone().try_acquire_owned().ok());
+        withheld.extend([turn].into_iter().chain(free).take(excess).map(|turn| (Instant::now(), turn)));
+    }
+
+    /// Why a connection could not be made, if one has failed since then and none works.
+    pub fn failure_since(&self, since: Instant) -> Option<Failure> {
+        let trouble = self.trouble.lock();
+        let failure = trouble.failure.as_ref().filter(|(at, _)| *at > since && self.open_connections() == 0);
+        failure.map(|(_, failure)| failure.clone())
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.trouble.lock().failure.as_ref().is_some_and(|(at, _)| at.elapsed() < DOWN)
+    }
+
+    pub fn release_withheld(&self) {
+        self.trouble.lock().withheld.retain(|(since, _)| since.elapsed() < CROWDED);
+    }
+}
