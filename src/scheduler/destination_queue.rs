@@ -267,13 +267,16 @@ impl DestinationQueue {
 
     /// Whether new mail may skip the repository's queue, and so any backlog in it. If so, `arrive` must follow.
     pub fn admit(&mut self, now: Timestamp) -> bool {
+        let is_admitted = self.has_room(now) && self.is_open(now);
+        self.promised += usize::from(is_admitted);
+        is_admitted
+    }
+
+    pub fn has_room(&self, now: Timestamp) -> bool {
         // Behind a backlog, new mail has a little room even while every connection is in use.
         let is_behind = self.due.is_some_and(|due| now.since(due) > BEHIND);
         let waiting_room = BURST * self.read_ahead(now).max(usize::from(is_behind));
-        let has_room = self.fresh.len() + self.promised < self.free_connections() + waiting_room;
-        let is_admitted = has_room && self.is_open(now);
-        self.promised += usize::from(is_admitted);
-        is_admitted
+        self.fresh.len() + self.promised < self.free_connections() + waiting_room
     }
 
     /// `None` if the admitted mail could not be stored. Gives back mail that may not be sent after all.

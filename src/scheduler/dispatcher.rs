@@ -177,6 +177,13 @@ impl Dispatcher {
         self.behind_until.is_some_and(|until| now < until)
     }
 
+    /// Whether this destination takes mail, but has no room for more to skip the queue.
+    pub fn is_overrun(&self, destination: &Destination, now: Timestamp) -> bool {
+        self.destinations
+            .get(destination)
+            .is_some_and(|Entry { queue, .. }| queue.is_moving(now) && !queue.has_room(now))
+    }
+
     /// `None` if the admitted mail could not be stored.
     pub fn arrived(&mut self, destination: &Destination, mut delivery: Option<Delivery>, now: Moment) {
         if let Some(Delivery { body, .. }) = &mut delivery

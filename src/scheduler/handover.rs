@@ -20,13 +20,15 @@ const MAX_ADMITTED: usize = 16;
 /// A commit serves each connection once, in or out. While delivery is behind, no more clients than
 /// this share one, so that however many there are they cannot crowd it out.
 pub const GATE_WIDTH: usize = 16;
+/// Mail that has to queue costs half as much again, so a client in the gate waits this long for a connection to catch up.
+const WAIT_FOR_ROOM: Duration = Duration::from_millis(10);
 const MAX_WAIT_AT_GATE: Duration = Duration::from_secs(10);
 
 #[async_trait::async_trait]
 impl Handover for Arc<Scheduler> {
     async fn enqueue(&self, mail: NewMail) -> repository::Result<()> {
         self.refuse_if_stalled().await?;
-        let _passage = self.pass_gate().await;
+        let _passage = self.pass_gate(&mail).await;
         let mut mail = Arc::new(mail);
         let admission = Admission::begin(self, Arc::make_mut(&mut mail));
         match admission.store(&mail).await {
@@ -49,11 +51,16 @@ impl Scheduler {
         Ok(())
     }
 
-    async fn pass_gate(&self) -> Option<SemaphorePermit<'_>> {
+    async fn pass_gate(&self, mail: &NewMail) -> Option<SemaphorePermit<'_>> {
         if !self.state.lock().dispatcher.is_behind(Instant::now()) {
             return None;
         }
-        timeout(MAX_WAIT_AT_GATE, self.gate.acquire()).await.ok()?.ok()
+        let passage = timeout(MAX_WAIT_AT_GATE, self.gate.acquire()).await.ok()?.ok();
+        let destination = &mail.recipients.first()?.progress.destination;
+        if self.state.lock().dispatcher.is_overrun(destination, self.clock.now()) {
+            sleep(WAIT_FOR_ROOM).await;
+        }
+        passage
     }
 }
 
