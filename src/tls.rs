@@ -71,9 +71,33 @@ fn roots(ca_file: Option<&Path>) -> anyhow::Result<RootCertStore> {
     Ok(roots)
 }
 
-/// rustls has no words of its own for the two mistakes that home-made certificates invite.
+/// The TLS error inside a socket's, if that is what it is.
+pub fn cause_of(error: &std::io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}
+
+/// Whether the peer and we have no version or cipher in common.
+pub fn is_too_old(error: &rustls::Error) -> bool {
+    use rustls::AlertDescription::{HandshakeFailure, InsufficientSecurity, ProtocolVersion};
+    matches!(
+        error,
+        rustls::Error::PeerIncompatible(_)
+            | rustls::Error::AlertReceived(HandshakeFailure | InsufficientSecurity | ProtocolVersion)
+    )
+}
+
+/// rustls has no words of its own for the mistakes that old devices and home-made certificates invite.
 pub fn explain(error: &rustls::Error) -> String {
     match error.to_string() {
+        text if is_too_old(error) => format!(
+            "no TLS version or cipher in common ({text}); respool needs TLS 1.2 or later, with ECDHE and AES-GCM \
+             or ChaCha20, and has no CBC cipher or RSA key exchange"
+        ),
+        text if text.contains("ServerName") => {
+            "the TLS server name (SNI) that it sent is no host name, most likely since it has a port in it; give the \
+             client the host and the port apart, as in smtplib.SMTP(host, port)"
+                .into()
+        }
         text if text.contains("CaUsedAsEndEntity") => {
             "it is marked as an authority's, as self-signed ones often are; trust it by `fingerprint`".into()
         }

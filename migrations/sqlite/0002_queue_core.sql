@@ -73,6 +73,30 @@ CREATE TABLE spool_command (
 
 CREATE INDEX spool_command_unlogged ON spool_command (seq) WHERE is_logged = 0;
 
+-- What a sender is still to be told, while the message's other recipients are under way.
+CREATE TABLE spool_notice (
+    id          TEXT NOT NULL,
+    ordinal     BIGINT NOT NULL,
+    kind        TEXT NOT NULL,
+    address     TEXT NOT NULL,
+    orcpt       TEXT,
+    cause       TEXT,
+    attempts    BIGINT NOT NULL,
+    remote      TEXT,
+    reply       TEXT,
+    retry_until BIGINT,
+    due_at      BIGINT NOT NULL,
+    PRIMARY KEY (id, ordinal, kind)
+) WITHOUT ROWID;
+CREATE INDEX spool_notice_by_due ON spool_notice (due_at);
+
+-- A dead letter's failure report, which is withdrawn once all that it tells of is replayed.
+ALTER TABLE spool_dead ADD COLUMN report TEXT;
+ALTER TABLE spool_message ADD COLUMN failures_told BIGINT;
+
+-- As JSON: what only that relay knows of itself.
+ALTER TABLE spool_node ADD COLUMN vitals TEXT;
+
 -- Each queued recipient with the cause of its wait. Mail that a rate or a pause keeps back uses
 -- none of its schedule meanwhile, and mail behind a failure timer lasts until the next probe.
 CREATE VIEW spool_waits AS

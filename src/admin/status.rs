@@ -112,6 +112,14 @@ impl Admin {
             general("disk", text, "Free some space; the relay then takes mail again by itself.");
         }
         problems.extend(repository.stuck_groups(MAX_PROBLEMS).await?.iter().map(|group| explain(group, now)));
+        let downgrades = repository.vitals().await?.into_iter().flat_map(|vitals| vitals.downgrades);
+        problems.extend(downgrades.filter(|_| relays > 0).map(|downgrade| Problem {
+            cause: "tls".into(),
+            processor: Some(downgrade.processor.to_string()),
+            text: format!("{}: mail goes unencrypted, since {}.", downgrade.processor, downgrade.error),
+            advice: "Have that host's TLS mended, or set `tls = \"required\"` to keep such mail waiting.".into(),
+            ..Problem::default()
+        }));
         problems.sort_by_key(|problem| !problem.is_blocking);
 
         let mut last_hour = Activity::default();
@@ -250,6 +258,11 @@ fn diagnose(symptom: Symptom) -> (&'static str, &'static str) {
         Symptom::QuotaUsed => ("quota used up", "Wait for the provider's quota to renew, or raise it"),
         Symptom::TokenRefused => ("token refused", "Check the oauth2 settings"),
         Symptom::UntrustedCertificate => ("certificate not trusted", "Check the host name, `ca_file` or `fingerprint`"),
+        Symptom::OldTls => ("TLS too old", "Have the hop offer TLS 1.2 with ECDHE and AES-GCM, or a later version"),
+        Symptom::HostnameRefused => ("host name refused", "Set `hostname` or `helo` to a full name that DNS knows"),
+        Symptom::NoMechanism => {
+            ("no way to log in", "Check the port, `tls` and `mechanisms`, and whether it wants OAuth2")
+        }
         Symptom::NoTls => ("no TLS", "Check `tls` and the port"),
         Symptom::LoginRequired => ("login required", "Set `username` and `password`"),
         Symptom::LoginRefused => ("login refused", "Check the password"),

@@ -82,6 +82,9 @@ fn describe_hop(smtp: &Smtp) -> Vec<(&'static str, String)> {
             ("login", format!("{} with OAuth2 tokens from {}", login.username, oauth.token_url.authority()))
         }
     }));
+    let mechanisms: Vec<&str> = smtp.mechanisms.iter().map(|mechanism| mechanism.as_str()).collect();
+    lines.extend((!mechanisms.is_empty()).then(|| ("mechanisms", joined(&mechanisms))));
+    lines.extend(smtp.helo.iter().map(|name| ("helo", name.clone())));
     lines.push(("connections", format!("{} per destination", smtp.connections)));
     lines.extend(smtp.rates.iter().map(|rate| ("rate", rate.to_string())));
     let (own, preset) = (&smtp.vocabulary.rules, smtp.vocabulary.provider);

@@ -8,12 +8,12 @@ use std::time::Duration;
 use super::provider::{self, PROVIDERS, Provider};
 use super::reader::{Result, Table, Value};
 use super::retry::{POLICY_KEYS, Written, schedule_from_argument};
-use super::{Gateway, OAuth, Overrides, Secret, oauth, secret};
+use super::{Credentials, Gateway, Login, Mechanism, Overrides, Secret, login};
 use crate::mail::Address;
 use crate::retry::{Name, Policy, Rate, ReplyRule, Vocabulary};
 use crate::text::{hex, sha256};
 
-const SMTP_KEYS: &str = "type gateway provider region tls ca_file fingerprint username password password_file \
+const SMTP_KEYS: &str = "gateway helo mechanisms provider region tls ca_file fingerprint username password password_file \
     password_env connections rate timeout mx_port rewrite_sender recipients_per_message \
     messages_per_connection oauth2 retry reply";
 
@@ -25,6 +25,10 @@ pub struct Smtp {
     needs_verified_tls: bool,
     pub trust: Trust,
     pub login: Option<Login>,
+    /// Empty: any that suits the login.
+    pub mechanisms: Vec<Mechanism>,
+    /// Replaces `hostname` in EHLO.
+    pub helo: Option<String>,
     pub connections: usize,
     pub rates: Vec<Rate>,
     pub timeout: Option<Duration>,
@@ -63,18 +67,6 @@ pub enum Trust {
     CaFile(PathBuf),
     /// The certificate's SHA-256, in lower-case hexadecimal.
     Fingerprint(String),
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Login {
-    pub username: String,
-    pub credentials: Credentials,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Credentials {
-    Password(Secret),
-    OAuth(Box<OAuth>),
 }
 
 /// A processor that ends mail instead of sending it.
@@ -120,7 +112,7 @@ impl Smtp {
 
     /// Changes when an old fault of this processor may no longer hold. It is kept short, so that
     /// it gives no hold on the password.
-    pub fn signature(&self) -> String {
+    pub fn signature(&self, hostname: &str) -> String {
         let secrets = match self.login.as_ref().map(|login| &login.credentials) {
             Some(Credentials::Password(password)) => [Some(password), None],
             Some(Credentials::OAuth(oauth)) => [oauth.client_secret.as_ref(), oauth.refresh_token.as_ref()],
@@ -138,7 +130,10 @@ impl Smtp {
             secrets,
         );
         let rules: String = self.vocabulary.rules.iter().map(|rule| format!("{rule:?}")).collect();
-        hex(&sha256(format!("{settings:?}{rules}").as_bytes()).as_ref()[..3])
+        let mechanisms: String = self.mechanisms.iter().map(|mechanism| mechanism.as_str()).collect();
+        // The nodes of a cluster have different names, which must not end each other's timers.
+        let helo = self.helo.as_deref().unwrap_or(if hostname.contains('.') { "" } else { "short" });
+        hex(&sha256(format!("{settings:?}{rules}{mechanisms}{helo}").as_bytes()).as_ref()[..3])
     }
 }
 
@@ -156,7 +151,7 @@ pub fn read_all(
 ) -> Result<Processors> {
     let mut tables = BTreeMap::new();
     for name in all.values().map(|value| value.key).chain(["outbound", "error"]) {
-        let table = all.table(name)?.only(&format!("{SMTP_KEYS} bounce keep"))?;
+        let table = all.table(name)?.only(&format!("type {SMTP_KEYS} bounce keep"))?;
         if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c)) {
             return Err(all.error(format!("has the name {name:?}; use letters, digits, hyphens and underscores")));
         }
@@ -198,15 +193,10 @@ fn kind(name: &str, table: &Table<'_>) -> Result<Option<EndingKind>> {
     }
 }
 
-fn refuse(table: &Table<'_>, keys: &str, reason: &str) -> Result<()> {
-    let misplaced = keys.split_whitespace().filter(|key| *key != "type").find_map(|key| table.get(key));
-    misplaced.map_or(Ok(()), |value| Err(value.quiet_error(format!("{} {reason}", value.key))))
-}
-
 fn ending(kind: EndingKind, table: &Table<'_>) -> Result<Ending> {
-    refuse(table, SMTP_KEYS, "is only for a processor of type \"smtp\"")?;
+    table.refuse(SMTP_KEYS, "is only for a processor of type \"smtp\"")?;
     if kind != EndingKind::DeadLetter {
-        refuse(table, "keep", "is only for a processor of type \"dead_letter\"")?;
+        table.refuse("keep", "is only for a processor of type \"dead_letter\"")?;
     }
     let bounce = table.read("bounce", Value::flag)?.unwrap_or(kind != EndingKind::Hold);
     if bounce && kind == EndingKind::Hold {
@@ -221,8 +211,8 @@ fn read_smtp(
     gateways: Option<Vec<Gateway>>,
     warnings: &mut Vec<String>,
 ) -> Result<Smtp> {
-    refuse(table, "keep", "is only for a processor of type \"dead_letter\"")?;
-    refuse(table, "bounce", "is only for a processor of type \"dead_letter\" or \"drop\"")?;
+    table.refuse("keep", "is only for a processor of type \"dead_letter\"")?;
+    table.refuse("bounce", "is only for a processor of type \"dead_letter\" or \"drop\"")?;
     let named = table.read("provider", |value| value.word(&PROVIDERS))?;
     let preset = named.unwrap_or(&provider::NONE);
     let count = |key: &str, default: usize| -> Result<usize> {
@@ -231,7 +221,7 @@ fn read_smtp(
     let sender = |value: &Value<'_>| {
         Address::parse(value.text()?, "").ok_or_else(|| value.error("write an address such as \"relay@example.org\""))
     };
-    let (login, trust) = (login(table, preset)?, trust(table)?);
+    let (login, trust) = (login::read(table, preset)?, trust(table)?);
     let smtp = Smtp {
         gateways: gateways
             .or(table.list("gateway", Value::parsed)?)
@@ -241,7 +231,9 @@ fn read_smtp(
             || trust != Trust::System
             || (named.is_some() && table.get("gateway").is_none()),
         trust,
+        mechanisms: login::read_mechanisms(table, login.as_ref())?,
         login,
+        helo: table.read("helo", Value::host_name)?,
         connections: count("connections", preset.connections)?,
         rates: table
             .list("rate", Value::parsed)?
@@ -307,24 +299,11 @@ fn preset_gateway(table: &Table<'_>, preset: &Provider) -> Result<Vec<Gateway>> 
             ))
         }
         host => {
-            refuse(table, "region", "is only for provider = \"ses\"")?;
+            table.refuse("region", "is only for provider = \"ses\"")?;
             host.map(str::to_owned)
         }
     };
     host.iter().map(|host| host.parse().map_err(|advice| table.error(advice))).collect()
-}
-
-fn login(table: &Table<'_>, preset: &Provider) -> Result<Option<Login>> {
-    let oauth = Some(table.table("oauth2")?).filter(Table::is_written);
-    let credentials = match (secret::read(table, "password")?, oauth) {
-        (Some(_), Some(_)) => return Err(table.error("has both a password and oauth2; keep one")),
-        (Some(password), None) => Credentials::Password(password),
-        (None, Some(oauth)) => Credentials::OAuth(Box::new(oauth::read(oauth, &preset.oauth)?)),
-        (None, None) => return refuse(table, "username", "needs a password or an oauth2 table").map(|()| None),
-    };
-    let username = table.read("username", Value::text)?.or(preset.username);
-    let username = username.ok_or_else(|| table.error("needs a username to log in with"))?;
-    Ok(Some(Login { username: username.to_owned(), credentials }))
 }
 
 fn trust(table: &Table<'_>) -> Result<Trust> {

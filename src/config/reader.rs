@@ -110,6 +110,12 @@ impl<'a> Table<'a> {
         Ok(self.read(key, Value::table)?.unwrap_or(Self { entries: None, name, ..*self }))
     }
 
+    /// Refuses these keys, which are separated by spaces, with the reason why they do not belong here.
+    pub fn refuse(&self, keys: &str, reason: &str) -> Result<()> {
+        let misplaced = keys.split_whitespace().find_map(|key| self.get(key));
+        misplaced.map_or(Ok(()), |value| Err(value.quiet_error(format!("{} {reason}", value.key))))
+    }
+
     pub fn is_written(&self) -> bool {
         self.entries.is_some()
     }

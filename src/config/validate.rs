@@ -23,6 +23,7 @@ pub fn check(config: &mut Config) -> Result<(), String> {
         }
         config.warnings.extend(open_relay_warning(listener));
     }
+    config.warnings.extend(short_name_warning(config));
     Ok(())
 }
 
@@ -67,6 +68,16 @@ fn is_own_listener(config: &Config, gateway: &Gateway) -> bool {
                 && (reaches(Ipv4Addr::UNSPECIFIED.into()) || reaches(Ipv6Addr::UNSPECIFIED.into()))
         }
     }
+}
+
+fn short_name_warning(config: &Config) -> Option<String> {
+    let mut names = config.smtp.values().map(|smtp| smtp.helo.as_ref().unwrap_or(&config.hostname));
+    let short = names.find(|name| !name.contains(['.', '[']))?;
+    let key = if *short == config.hostname { "hostname" } else { "helo" };
+    Some(format!(
+        "the host name {short:?} is not fully qualified, and many servers refuse such a greeting; \
+         set `{key}` to a name such as \"{short}.example.org\""
+    ))
 }
 
 fn open_relay_warning(listener: &Listener) -> Option<String> {

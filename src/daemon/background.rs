@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Daemon;
 use crate::config::Ending;
-use crate::repository::{self, Change, Disk, HistoryCursor, Repository, Scope};
+use crate::repository::{self, Change, Disk, HistoryCursor, Repository, Scope, Vitals};
 
 const WATCH: Duration = Repository::WATCH;
 
@@ -28,6 +28,7 @@ pub async fn start(daemon: &Arc<Daemon>) -> JoinSet<()> {
     tasks.spawn(daemon.clone().watch_repository());
     tasks.spawn(daemon.clone().watch_machine(wal_limit));
     tasks.spawn(daemon.clone().log_commands());
+    tasks.spawn(daemon.clone().post_vitals());
     tasks.spawn(daemon.clone().tidy());
     if daemon.repository.is_shared() {
         tasks.spawn(daemon.scheduler.clone().keep_lease());
@@ -73,13 +74,26 @@ impl Daemon {
         }
     }
 
+    async fn post_vitals(self: Arc<Self>) {
+        let (mut posted, mut posted_at) = (Vitals::default(), Instant::now());
+        loop {
+            let vitals = Vitals { downgrades: self.outbound.downgrades() };
+            // A node that was taken for dead has lost its row.
+            let may_be_lost = self.repository.is_shared() && posted_at.elapsed() > Repository::LEASE;
+            if (vitals != posted || may_be_lost) && self.repository.post_vitals(&vitals).await.is_ok() {
+                (posted, posted_at) = (vitals, Instant::now());
+            }
+            sleep(WATCH).await;
+        }
+    }
+
     async fn watch_machine(self: Arc<Self>, mut wal_limit: u64) {
         loop {
             sleep(2 * WATCH).await;
             self.check_disk(&mut wal_limit).await;
             self.outbound.close_idle(false);
             let inbound = self.inbound.clone();
-            let _ = tokio::task::spawn_blocking(move || inbound.refresh_files()).await;
+            let _ = tokio::task::spawn_blocking(move || inbound.refresh()).await;
         }
     }
 

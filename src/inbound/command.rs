@@ -80,8 +80,12 @@ fn whole<'a>(
 }
 
 fn path_after<'a>(word: &'static str) -> impl Parser<&'a str, Output = Path<'a>, Error = nom::error::Error<&'a str>> {
-    let parameter = (is_not("= \t"), opt(preceded(char('='), is_not(" \t"))));
-    let path = (alt((bracketed, mailbox)), many0(preceded(space1, parameter)));
+    let parameter = (is_not("=<> \t"), opt(preceded(char('='), take_till(|c| c == ' ' || c == '\t'))));
+    // Devices and scripts put a whole From field here, with or without brackets around it.
+    let wrapped = delimited((char('<'), name), bracketed, (space0, char('>')));
+    // Before `AUTH=<>` stands an address, and no name.
+    let named = preceded(verify(name, |name: &str| !name.contains('=') || name.starts_with("=?")), bracketed);
+    let path = (alt((bracketed, wrapped, named, mailbox)), many0(preceded(space0, parameter)));
     preceded((tag_no_case(word), space0, char(':'), space0), path)
         .map(|(address, parameters)| Path { address, parameters })
 }
@@ -89,12 +93,21 @@ fn path_after<'a>(word: &'static str) -> impl Parser<&'a str, Output = Path<'a>,
 /// A source route, as in `<@a,@b:user@c>`, is dropped (RFC 5321 §4.1.1.3).
 fn bracketed(input: &str) -> Parsed<'_, &str> {
     let route = (char('@'), take_till(|c| c == ':' || c == '>'), char(':'));
-    delimited((char('<'), space0, opt(route)), recognize(opt(mailbox)), (space0, char('>'))).parse(input)
+    let comment = (char('('), take_till(|c| c == ')'), char(')'), space0);
+    delimited((char('<'), space0, opt(route)), recognize(opt(mailbox)), (space0, opt(comment), char('>'))).parse(input)
 }
 
 fn mailbox(input: &str) -> Parsed<'_, &str> {
-    let quoted = (char('"'), many0_count(alt((preceded(char('\\'), anychar), none_of("\"\\")))), char('"'));
-    recognize(many1_count(alt((recognize(quoted), is_not("<>\" \t"))))).parse(input)
+    recognize(many1_count(alt((quoted, is_not("<>\" \t"))))).parse(input)
+}
+
+/// A display name, which may be empty.
+fn name(input: &str) -> Parsed<'_, &str> {
+    recognize(many0_count(alt((quoted, is_not("<>\""))))).parse(input)
+}
+
+fn quoted(input: &str) -> Parsed<'_, &str> {
+    recognize((char('"'), many0_count(alt((preceded(char('\\'), anychar), none_of("\"\\")))), char('"'))).parse(input)
 }
 
 fn bdat(input: &str) -> Parsed<'_, Command<'_>> {
@@ -113,9 +126,11 @@ fn auth(input: &str) -> Parsed<'_, Command<'_>> {
 /// Decodes RFC 3461 §4. The result goes into commands and reports, so it must be printable.
 pub fn xtext(text: &str) -> Option<String> {
     let digits = take_while_m_n(2, 2, |c: char| c.is_ascii_hexdigit());
-    let escaped = preceded(char('+'), verify(map_res(digits, |digits| u8::from_str_radix(digits, 16)), u8::is_ascii));
-    let decoded: Parsed<'_, Vec<char>> = all_consuming(many0(alt((escaped.map(char::from), none_of("+"))))).parse(text);
-    Some(decoded.ok()?.1.into_iter().collect::<String>()).filter(|text| !text.contains(is_unprintable))
+    let escaped = preceded(char('+'), map_res(digits, |digits| u8::from_str_radix(digits, 16))).map(|byte| vec![byte]);
+    let plain = is_not("+").map(|text: &str| text.as_bytes().to_vec());
+    let decoded: Parsed<'_, Vec<Vec<u8>>> = all_consuming(many0(alt((escaped, plain)))).parse(text);
+    let text = String::from_utf8(decoded.ok()?.1.concat()).ok()?;
+    Some(text).filter(|text| !text.contains(is_unprintable) && !text.contains(char::REPLACEMENT_CHARACTER))
 }
 
 #[cfg(test)]

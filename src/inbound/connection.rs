@@ -14,7 +14,7 @@ use super::session::{Action, Session, Settings};
 use super::socket::{End, Socket};
 use crate::config::ListenerTls;
 use crate::spool::{EnvelopeRoom, Refusal, Submission};
-use crate::tls::Stream;
+use crate::tls::{self, Stream};
 
 const HANDSHAKE: Duration = Duration::from_secs(30);
 /// The slowest that a message may come, beyond one `idle_timeout`: a modem is several times faster.
@@ -100,6 +100,9 @@ pub async fn serve(services: &Services, index: usize, mut stream: Box<dyn Stream
             Err(End::Gone) => return,
             Err(End::Say(reply)) => {
                 tracing::debug!(client = %client.ip, %reply, "closing a connection");
+                if reply.starts_with('5') {
+                    services.refusals.note(client.ip, b"DATA", &reply);
+                }
                 connection.socket.say(&reply);
                 return connection.socket.close(End::Say(reply) != STOPPING).await;
             }
@@ -112,7 +115,8 @@ async fn handshake(loaded: &LoadedListener, stream: Box<dyn Stream>, client: Cli
     match timeout(limit, loaded.acceptor()?.accept(stream)).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
         Ok(stream) => Some(Box::new(stream)),
         Err(error) => {
-            tracing::info!(client = %client.ip, %error, "a client's TLS handshake failed");
+            let error = tls::cause_of(&error).map_or_else(|| error.to_string(), tls::explain);
+            tracing::info!(client = %client.ip, error, "a client's TLS handshake failed");
             None
         }
     }
@@ -136,19 +140,25 @@ impl<'a> Connection<'a> {
             // Looked up for each command, so that a reload reaches open connections too.
             let loaded = self.services.listener(index);
             let settings = &loaded.settings;
-            let mut action = match line {
-                Some(line) => self.session.line(&line, settings, self.services.spool.has_space()),
+            let is_secret = self.session.is_logging_in();
+            let mut action = match &line {
+                Some(line) => self.session.line(line, settings, self.services.spool.has_space()),
                 None => self.session.overlong_line(settings),
             };
+            if let Action::Reply(reply) | Action::Close(reply) | Action::Skip(_, reply) = &action {
+                let command: &[u8] = if is_secret { b"AUTH" } else { line.as_deref().unwrap_or(b"(too long)") };
+                self.services.refusals.note(self.session.client.ip, command, reply);
+            }
+            drop(line);
             if let Action::Login(user, password) = action {
                 let user =
                     Box::pin(self.services.logins.check(loaded.users(), self.session.client.ip, &user, password)).await;
                 action = self.session.logged_in(user);
             }
             match action {
-                Action::Reply(reply) => self.reply(&reply),
+                Action::Reply(reply) => self.socket.say(&reply),
                 Action::Close(reply) => {
-                    self.reply(&reply);
+                    self.socket.say(&reply);
                     return Ok(if reply.starts_with("221") { Parting::Quit } else { Parting::Dismissed });
                 }
                 Action::StartTls => {
@@ -159,7 +169,7 @@ impl<'a> Connection<'a> {
                 Action::Chunk { size, is_last } => self.chunk(size, is_last, settings).await?,
                 Action::Skip(size, reply) => {
                     self.read_exactly(&mut incoming(None), size, settings).await?;
-                    self.reply(&reply);
+                    self.socket.say(&reply);
                 }
                 Action::Login(..) => {}
             }
@@ -167,14 +177,6 @@ impl<'a> Connection<'a> {
                 self.chunked = None;
             }
         }
-    }
-
-    fn reply(&mut self, reply: &str) {
-        // A refusal that the operator will be asked about; syntax errors are only noise.
-        if ["421", "452 4.3", "530", "552", "554"].iter().any(|code| reply.starts_with(code)) {
-            tracing::info!(client = %self.session.client.ip, reply, "refused");
-        }
-        self.socket.say(reply);
     }
 
     fn begin(&mut self) -> Box<Incoming<'a>> {
@@ -250,10 +252,15 @@ impl<'a> Connection<'a> {
             Some(submission) => Box::pin(submission.commit()).await,
             None => Err(Refusal::CannotStore),
         };
+        let is_chunked = self.session.transaction.as_ref().is_some_and(|transaction| transaction.is_chunked);
         self.session.finish(stored.is_ok());
         match stored {
             Ok(id) => self.socket.say(&format!("250 2.0.0 Ok: queued as {id}")),
-            Err(refusal) => self.reply(&refusal.to_string()),
+            Err(refusal) => {
+                let (command, reply) = (if is_chunked { "BDAT" } else { "DATA" }, refusal.to_string());
+                self.services.refusals.note(self.session.client.ip, command.as_bytes(), &reply);
+                self.socket.say(&reply);
+            }
         }
     }
 }

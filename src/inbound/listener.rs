@@ -15,6 +15,7 @@ use tokio_util::task::TaskTracker;
 use super::client::Client;
 use super::loaded_listener::LoadedListener;
 use super::logins::Logins;
+use super::refusals::Refusals;
 use super::seats::Seats;
 use super::services::Services;
 use super::socket::Socket;
@@ -73,6 +74,7 @@ impl Inbound {
             spool,
 
             logins: Logins::new(),
+            refusals: Refusals::default(),
             stopping: CancellationToken::new(),
             seats: Seats::default(),
             tasks: TaskTracker::new(),
@@ -90,8 +92,9 @@ impl Inbound {
         self.0.listeners.iter().zip(listeners).for_each(|(old, new)| *old.write() = Arc::new(new));
     }
 
-    /// Picks up renewed certificates and edited users files. Blocks.
-    pub fn refresh_files(&self) {
+    /// Picks up renewed certificates and edited users files, and sums up unlogged refusals. Blocks.
+    pub fn refresh(&self) {
+        self.0.refusals.end_period();
         (0..self.0.listeners.len()).for_each(|index| self.0.listener(index).refresh());
     }
 
@@ -142,7 +145,7 @@ async fn welcome(services: Arc<Services>, index: usize, stream: TcpStream, peer:
             connection::serve(&services, index, stream, client).await;
         }
         Err(reply) => {
-            tracing::info!(client = %client.ip, reply, "refused");
+            services.refusals.note(client.ip, b"CONNECT", reply);
             if loaded.settings.listener.tls != ListenerTls::Implicit {
                 let mut socket = Socket::new(stream);
                 socket.say(reply);

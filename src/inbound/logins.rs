@@ -11,15 +11,12 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::client::owner_of;
+use super::lockout::Lockout;
 use super::users::Users;
 use crate::config::Secret;
 use crate::text::printable;
 
 const PENALTY: Duration = Duration::from_secs(1);
-/// An address that fails this often within the window is refused for the rest of it.
-const MAX_FAILURES: u32 = 10;
-const WINDOW: Duration = Duration::from_mins(5);
-const MAX_ADDRESSES: usize = 50_000;
 /// Each takes 19 MiB and a core.
 const HASHES_AT_ONCE: usize = 2;
 
@@ -31,14 +28,14 @@ pub struct Logins {
     /// Each user's last good password, under a key that dies with the process.
     proven: Mutex<HashMap<String, hmac::Tag>>,
     key: Option<hmac::Key>,
-    failures: Mutex<HashMap<IpAddr, (Instant, u32)>>,
+    lockout: Mutex<Lockout>,
     hashing: Semaphore,
 }
 
 impl Logins {
     pub fn new() -> Self {
         let key = hmac::Key::generate(hmac::HMAC_SHA256, &aws_lc_rs::rand::SystemRandom::new()).ok();
-        Self { proven: Mutex::default(), key, failures: Mutex::default(), hashing: Semaphore::new(HASHES_AT_ONCE) }
+        Self { proven: Mutex::default(), key, lockout: Mutex::default(), hashing: Semaphore::new(HASHES_AT_ONCE) }
     }
 
     /// Gives the user's name, or the reply that refuses the login.
@@ -53,7 +50,7 @@ impl Logins {
         let result = self.verify(users, owner_of(client), &name, password).await;
         if let Err(reply) = result {
             // An unknown name may be a password typed into the wrong field.
-            tracing::warn!(%client, reply, "login failed");
+            tracing::warn!(%client, command = "AUTH", reply, "login failed");
             sleep(PENALTY).await;
         }
         result.map(|()| printable(&name, 255))
@@ -78,7 +75,7 @@ impl Logins {
         }
         let user = name.to_owned();
         if !tokio::task::spawn_blocking(move || users.verify(&user, &password)).await.unwrap_or(false) {
-            self.count_failure(client);
+            self.lockout.lock().count_failure(client, name, Instant::now());
             return Err(WRONG);
         }
         self.proven.lock().extend(self.key.iter().map(|key| (name.to_owned(), hmac::sign(key, claim.as_bytes()))));
@@ -86,23 +83,10 @@ impl Logins {
     }
 
     fn is_proven(&self, client: IpAddr, name: &str, claim: &str) -> Result<bool, &'static str> {
-        if self
-            .failures
-            .lock()
-            .get(&client)
-            .is_some_and(|(since, count)| since.elapsed() < WINDOW && *count >= MAX_FAILURES)
-        {
+        if self.lockout.lock().is_locked(client, name, Instant::now()) {
             return Err(LOCKED);
         }
         let proof = self.proven.lock().get(name).copied().zip(self.key.as_ref());
         Ok(proof.is_some_and(|(tag, key)| hmac::verify(key, claim.as_bytes(), tag.as_ref()).is_ok()))
-    }
-
-    fn count_failure(&self, client: IpAddr) {
-        let mut failures = self.failures.lock();
-        failures.retain(|_, (since, _)| since.elapsed() < WINDOW);
-        if failures.len() < MAX_ADDRESSES || failures.contains_key(&client) {
-            failures.entry(client).or_insert((Instant::now(), 0)).1 += 1;
-        }
     }
 }

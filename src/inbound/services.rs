@@ -8,6 +8,7 @@ use tokio_util::task::TaskTracker;
 
 use super::loaded_listener::LoadedListener;
 use super::logins::Logins;
+use super::refusals::Refusals;
 use super::seats::Seats;
 use crate::spool::Spool;
 
@@ -16,6 +17,7 @@ pub struct Services {
     pub listeners: Vec<RwLock<Arc<LoadedListener>>>,
     pub spool: Arc<Spool>,
     pub logins: Logins,
+    pub refusals: Refusals,
     pub seats: Seats,
     pub stopping: CancellationToken,
     pub tasks: TaskTracker,

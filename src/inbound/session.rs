@@ -98,7 +98,9 @@ impl Session {
         let action = match (self.sasl.take(), command::parse(&text)) {
             (Some(sasl), _) => self.continue_login(sasl, text.trim()),
             // Guessing at the bytes of an address would send the mail to someone else.
-            (_, Ok(Command::Mail(_) | Command::Rcpt(_))) if matches!(text, Cow::Owned(_)) => {
+            (_, Ok(Command::Mail(path) | Command::Rcpt(path)))
+                if path.address.contains(char::REPLACEMENT_CHARACTER) =>
+            {
                 reply("501 5.6.7 The address is not valid UTF-8")
             }
             (_, Ok(command)) => self.obey(command, settings, has_space),
@@ -108,6 +110,11 @@ impl Session {
             (_, Err(Unparsed::Http)) => Action::Close("554 5.7.0 This is a mail relay, not a web server".into()),
         };
         self.count(action, settings)
+    }
+
+    /// Whether the next line is a part of a login, and so a secret.
+    pub fn is_logging_in(&self) -> bool {
+        self.sasl.is_some()
     }
 
     pub fn overlong_line(&mut self, settings: &Settings) -> Action {
@@ -129,7 +136,7 @@ impl Session {
 
     /// Gives the spool what it needs to take the message. No recipient can be added after this.
     pub fn begin_message(&mut self) -> Option<(Origin, Envelope, Vec<Recipient>)> {
-        let (name, is_extended) = self.hello.clone().unwrap_or_default();
+        let (name, is_extended) = self.hello.clone().unwrap_or_else(|| (self.client.ip.to_string(), false));
         let client = SmtpClient { ip: self.client.ip, name, is_extended, is_encrypted: self.is_encrypted };
         let Transaction { envelope, recipients, .. } = self.transaction.as_mut()?;
         Some((Origin::Smtp(client), envelope.clone(), std::mem::take(recipients)))
@@ -225,9 +232,6 @@ impl Session {
     }
 
     fn mail(&mut self, path: &Path<'_>, settings: &Settings, has_space: bool) -> Result<Action, Text> {
-        if self.hello.is_none() {
-            return Err("503 5.5.1 Send EHLO or HELO first".into());
-        }
         if self.transaction.is_some() {
             return Err("503 5.5.1 A sender is already given; send RSET to start again".into());
         }

@@ -41,6 +41,10 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    /// Whether this relay wrote it. All other mail has a client or a user.
+    pub fn is_report(&self) -> bool {
+        self.sender.is_none() && self.client.is_none() && self.user.is_none()
+    }
     pub fn sender_text(&self) -> &str {
         self.sender.as_ref().map_or("", Address::as_str)
     }
@@ -55,8 +59,24 @@ pub struct Recipient {
 }
 
 impl Recipient {
+    /// RFC 3461 §4.2.
+    pub const MAX_ORCPT: usize = 500;
     pub fn plain(address: Address) -> Self {
         Self { address, notify: None, orcpt: None }
+    }
+
+    /// The original recipient in a form that any server takes (RFC 6533 §3).
+    pub fn ascii_orcpt(&self) -> Option<String> {
+        let orcpt = self.orcpt.as_ref()?;
+        if orcpt.is_ascii() {
+            return Some(orcpt.clone());
+        }
+        let escape = |c: char| match c {
+            '!'..='~' if !"\\+=".contains(c) => c.to_string(),
+            _ => format!("\\x{{{:02X}}}", u32::from(c)),
+        };
+        let address: String = orcpt.split_once(';')?.1.chars().map(escape).collect();
+        Some(format!("utf-8;{address}")).filter(|orcpt| orcpt.len() <= Self::MAX_ORCPT)
     }
 
     /// A sender who does not say hears of failures and delays (RFC 3461 §4.1).

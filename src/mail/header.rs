@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use mail_builder::headers::Header as _;
 use mail_parser::MessageParser;
 
-use super::{Address, LineMender};
+use super::{Address, address_list, lines};
 use crate::text::printable;
 
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,10 @@ pub struct Field<'a> {
 impl<'a> Field<'a> {
     pub fn is(&self, name: &str) -> bool {
         self.name.eq_ignore_ascii_case(name.as_bytes())
+    }
+
+    pub fn is_any(&self, names: &[impl AsRef<str>]) -> bool {
+        names.iter().any(|name| self.is(name.as_ref()))
     }
 
     /// All that follows the colon.
@@ -80,31 +84,18 @@ pub fn mend_start(message: &mut Vec<u8>) {
 /// What the relay needs to know of a header.
 #[derive(Debug, Default)]
 pub struct Summary {
-    pub length: usize,
     pub subject: Option<String>,
     pub message_id: Option<String>,
     pub author: Option<String>,
-    pub has_message_id: bool,
-    pub has_date: bool,
-    pub hops: usize,
 }
 
 pub fn summarize(message: &[u8]) -> Summary {
-    let mut summary = Summary::default();
-    for field in fields(message) {
-        summary.length += field.raw.len();
-        summary.hops += usize::from(field.is("Received"));
-        summary.has_date |= field.is("Date");
-        if field.is("Subject") && summary.subject.is_none() {
-            summary.subject = field.parsed().and_then(|f| Some(printable(f.subject()?, 250)));
-        } else if field.is("From") && summary.author.is_none() {
-            summary.author = author(field.raw).and_then(|(address, _)| Some(address?.to_string()));
-        } else if field.is("Message-ID") && !summary.has_message_id {
-            summary.has_message_id = true;
-            summary.message_id = field.parsed().and_then(|f| Some(printable(f.message_id()?, 250)));
-        }
+    let first = |name: &str| fields(message).find(|field| field.is(name));
+    Summary {
+        subject: first("Subject").and_then(|field| Some(printable(field.parsed()?.subject()?, 250))),
+        message_id: first("Message-ID").and_then(|field| Some(printable(field.parsed()?.message_id()?, 250))),
+        author: author(message).and_then(|(address, _)| Some(address?.to_string())),
     }
-    summary
 }
 
 /// The author's address and display name.
@@ -128,13 +119,11 @@ pub fn edit(message: &[u8], remove: &[impl AsRef<str>], add: &[u8]) -> Vec<u8> {
     let mut length = 0;
     for field in fields(message) {
         length += field.raw.len();
-        if !remove.iter().any(|name| field.is(name.as_ref())) {
+        if !field.is_any(remove) {
             edited.extend_from_slice(field.raw);
         }
     }
-    let mut mender = LineMender::default();
-    mender.push(add);
-    edited.extend(mender.finish());
+    edited.extend(lines::mend(add));
     edited.extend_from_slice(&message[length..]);
     edited
 }
@@ -154,19 +143,52 @@ pub fn text_field(name: &str, value: &str) -> Vec<u8> {
 
 /// Makes `sender` the author under the old display name. Replies still reach the old author.
 pub fn rewrite_from(message: &[u8], sender: &Address) -> Vec<u8> {
-    let (old_address, name) = author(message).unwrap_or_default();
-    if old_address.as_ref().is_some_and(|old| old.as_str().eq_ignore_ascii_case(sender.as_str())) {
-        return message.to_vec();
+    /// Providers check these too. The other Resent fields mean nothing without Resent-From.
+    const OTHER_SENDERS: [&str; 8] = [
+        "Sender",
+        "Return-Path",
+        "Resent-From",
+        "Resent-Sender",
+        "Resent-Date",
+        "Resent-To",
+        "Resent-Cc",
+        "Resent-Message-ID",
+    ];
+    let named = |names: &[&str]| -> Vec<Address> {
+        let fields = fields(message).filter(|field| field.is_any(names));
+        fields.flat_map(|field| address_list::addresses(field.value())).collect()
+    };
+    let is_sender = |old: &Address| old.as_str().eq_ignore_ascii_case(sender.as_str());
+    let is_alone = named(&OTHER_SENDERS[..4]).iter().all(is_sender);
+    let mut remove = if is_alone { Vec::new() } else { OTHER_SENDERS.to_vec() };
+    let authors = named(&["From"]);
+    if !authors.is_empty() && authors.iter().all(is_sender) {
+        return edit(message, &remove, b"");
     }
-    let (name, mut add) = (name.map(|name| printable(&name, 200)), Vec::new());
-    let old_address = old_address.filter(|_| !fields(message).any(|field| field.is("Reply-To")));
-    for (start, address) in [("From: ", Some(sender)), ("Reply-To: ", old_address.as_ref())] {
-        let Some(address) = address else { continue };
-        add.extend_from_slice(start.as_bytes());
-        mail_builder::headers::address::Address::new_address(name.as_deref(), address.as_str())
-            .write_header(&mut add, start.len());
+    remove.push("From");
+    let mut add = mailbox_field("From: ", message, sender);
+    if let Some(old) = authors.first().filter(|_| !fields(message).any(|field| field.is("Reply-To"))) {
+        add.extend(mailbox_field("Reply-To: ", message, old));
     }
-    edit(message, &["From"], &add)
+    edit(message, &remove, &add)
+}
+
+/// A field with `address` under the display name of the message's author.
+fn mailbox_field(start: &str, message: &[u8], address: &Address) -> Vec<u8> {
+    let mut field = start.as_bytes().to_vec();
+    let from = fields(message).find(|field| field.is("From"));
+    let raw_name = from.map(|from| address_list::raw_name(from.value())).unwrap_or_default();
+    if str::from_utf8(raw_name).is_err() {
+        // Its character set is not stated, so only its own bytes keep it.
+        let text = raw_name.iter().filter(|byte| !b"\"\\".contains(byte) && !byte.is_ascii_control());
+        field.extend(b"\"".iter().chain(text.take(200)));
+        field.extend(format!("\" <{address}>\r\n").bytes());
+        return field;
+    }
+    let name = author(message).and_then(|(_, name)| Some(printable(&name?, 200)));
+    mail_builder::headers::address::Address::new_address(name.as_deref(), address.as_str())
+        .write_header(&mut field, start.len());
+    field
 }
 
 #[cfg(test)]
@@ -184,7 +206,6 @@ mod tests {
             summarize(b"subject: =?utf-8?q?Gr=C3=BC=C3=9Fe=1B?=\r\n x\r\nMessage-Id: <a@b>\r\n\r\nDate: no\r\n");
         assert_eq!(summary.subject.unwrap(), "Grüße  x");
         assert_eq!(summary.message_id.unwrap(), "a@b");
-        assert!(!summary.has_date);
     }
 
     #[test]

@@ -1,7 +1,13 @@
 //! Makes every line one that any server accepts: ended by CRLF, and at most 998 bytes long.
 
+use super::header;
+
 /// RFC 5321 §4.5.3.1.6.
 const MAX_LINE: usize = 998;
+/// How much is read before deciding whether CR alone is how a message ends its lines.
+const LOOKAHEAD: usize = 2048;
+/// CR CR LF, the mark of text converted twice, is one line end. So are up to this many.
+const MAX_CRS_BEFORE_LF: usize = 4;
 
 /// A streaming filter. Well-formed text passes through unchanged.
 #[derive(Debug, Default)]
@@ -9,29 +15,101 @@ pub struct LineMender {
     /// Finished lines, then the line in progress.
     output: Vec<u8>,
     line_start: usize,
-    /// A CR has already ended the line, so an LF that follows belongs to it.
-    after_cr: bool,
+    place: Place,
+    /// These are held back until it is known whether an LF follows.
+    pending_crs: usize,
+}
+
+/// What a CR with no LF behind it means.
+#[derive(Debug)]
+enum Place {
+    /// Not known yet. This has the text so far.
+    Start(Vec<u8>),
+    /// It is a stray, which must not end the header.
+    Header { is_first_line: bool },
+    /// It ends a line.
+    Text,
+}
+
+impl Default for Place {
+    fn default() -> Self {
+        Self::Start(Vec::new())
+    }
+}
+
+/// For fields that we have written or changed.
+pub fn mend(text: &[u8]) -> Vec<u8> {
+    let mut mender = LineMender { place: Place::Text, ..LineMender::default() };
+    mender.push(text);
+    mender.finish()
+}
+
+/// Whether a CR ends the first line, and no header goes on behind the first LF.
+fn is_cr_only(start: &[u8]) -> bool {
+    let (first, rest) = start.split_at(memchr::memchr(b'\n', start).map_or(start.len(), |at| at + 1));
+    let is_blank = rest.trim_ascii().is_empty();
+    let header_goes_on = !is_blank && (rest[0].is_ascii_whitespace() || header::length(rest) > 0);
+    first.trim_ascii_end().contains(&b'\r') && !header_goes_on
 }
 
 impl LineMender {
     pub fn push(&mut self, mut input: &[u8]) {
         self.output.reserve(input.len());
+        if let Place::Start(start) = &mut self.place {
+            let (head, rest) = input.split_at(input.len().min(LOOKAHEAD - start.len()));
+            start.extend_from_slice(head);
+            if start.len() < LOOKAHEAD {
+                return;
+            }
+            self.leave_start();
+            input = rest;
+        }
         while let Some(&first) = input.first() {
-            if self.after_cr {
-                // CR CR LF, the mark of text converted twice, is one line end.
-                self.after_cr = first == b'\r';
-                if matches!(first, b'\r' | b'\n') {
-                    input = &input[1..];
-                    continue;
+            let length = memchr::memchr2(b'\r', b'\n', input).unwrap_or(input.len()).max(1);
+            match first {
+                b'\n' => {
+                    self.pending_crs = 0;
+                    self.end_line();
+                }
+                b'\r' if self.pending_crs == MAX_CRS_BEFORE_LF => self.bare_cr(),
+                b'\r' => self.pending_crs += 1,
+                _ => {
+                    self.settle_crs();
+                    self.extend_line(&input[..length]);
                 }
             }
-            let Some(end) = memchr::memchr2(b'\r', b'\n', input) else {
-                return self.extend_line(input);
-            };
-            self.extend_line(&input[..end]);
-            self.end_line();
-            self.after_cr = input[end] == b'\r';
-            input = &input[end + 1..];
+            input = &input[length..];
+        }
+    }
+
+    fn leave_start(&mut self) {
+        let Place::Start(start) = &mut self.place else { return };
+        let start = std::mem::take(start);
+        self.place = if is_cr_only(&start) { Place::Text } else { Place::Header { is_first_line: true } };
+        self.push(&start);
+    }
+
+    fn settle_crs(&mut self) {
+        for _ in 0..std::mem::take(&mut self.pending_crs) {
+            self.bare_cr();
+        }
+    }
+
+    fn bare_cr(&mut self) {
+        match self.place {
+            Place::Header { .. } if self.output.len() == self.line_start => {}
+            Place::Header { .. } if self.is_in_field() => self.extend_line(b" "),
+            _ => self.end_line(),
+        }
+    }
+
+    fn is_in_field(&self) -> bool {
+        let line = &self.output[self.line_start..];
+        match self.place {
+            // It may begin with a byte-order mark, or be an mbox `From ` line.
+            Place::Header { is_first_line: true } if line.starts_with(b"From ") || line.contains(&b':') => true,
+            Place::Header { .. } => matches!(line.first(), Some(b' ' | b'\t')) || header::length(line) > 0,
+            Place::Start(_) | Place::Text => false,
         }
     }
 
@@ -48,6 +126,8 @@ impl LineMender {
 
     /// Ends the last line if the text did not, and gives all that is left.
     pub fn finish(&mut self) -> Vec<u8> {
+        self.leave_start();
+        self.settle_crs();
         if self.output.len() > self.line_start {
             self.end_line();
         }
@@ -84,6 +164,7 @@ impl LineMender {
     }
 
     fn end_line(&mut self) {
+        self.place = if self.is_in_field() { Place::Header { is_first_line: false } } else { Place::Text };
         self.output.extend_from_slice(b"\r\n");
         self.line_start = self.output.len();
     }

@@ -1,10 +1,12 @@
 //! Addresses, envelopes, replies and header edits. Bodies stay bytes and are never re-serialised.
 
 mod address;
+pub mod address_list;
 mod envelope;
 pub mod header;
 mod id;
 mod lines;
+pub mod repair;
 mod reply;
 
 pub use address::{Address, dns_name};

@@ -34,8 +34,8 @@ impl Outgoing {
         if let Some(sender) = &smtp.rewrite_sender {
             outgoing.replace_header(header::rewrite_from(&outgoing.header, sender));
         }
-        let (id, now) = (&delivery.message.id, repository.clock().now());
-        let signatures = setup.signers.sign(id, &outgoing.header, &outgoing.content, now).await?;
+        let now = repository.clock().now();
+        let signatures = setup.signers.sign(&delivery.message, &outgoing.header, &outgoing.content, now).await?;
         if !signatures.is_empty() {
             outgoing.replace_header([signatures.as_bytes(), &outgoing.header].concat());
         }

@@ -15,7 +15,7 @@ use tokio::sync::{OnceCell, Semaphore};
 use super::trouble::{Setback, Trouble};
 use crate::clock::Timestamp;
 use crate::config::Dkim;
-use crate::mail::{QueueId, header};
+use crate::mail::{Message, QueueId, header};
 use crate::repository::Content;
 use crate::tls;
 
@@ -65,12 +65,12 @@ impl Signers {
     /// The signature fields for a message. Empty if there is no key for its author's domain.
     pub async fn sign(
         &self,
-        id: &QueueId,
+        Message { id, envelope, .. }: &Message,
         header: &Bytes,
         content: &Content,
         now: Timestamp,
     ) -> Result<String, Setback> {
-        let keys = self.keys_for(header);
+        let keys = self.keys_for(header, envelope.is_report());
         if keys.is_empty() {
             return Ok(String::new());
         }
@@ -81,10 +81,13 @@ impl Signers {
         tokio::task::spawn_blocking(sign).await.map_err(|error| Setback::new(Trouble::Poisoned, error))?
     }
 
-    fn keys_for(&self, header: &[u8]) -> Vec<Arc<Key>> {
-        let author = self.keys.first().and_then(|_| header::author(header)?.0);
-        let domain = author.map(|author| author.dns_domain().into_owned());
-        self.keys.iter().filter(|key| Some(&key.domain) == domain.as_ref()).cloned().collect()
+    /// A report is from the host's own name, which has the key of the nearest domain above it.
+    fn keys_for(&self, header: &[u8], is_report: bool) -> Vec<Arc<Key>> {
+        let Some(author) = self.keys.first().and_then(|_| header::author(header)?.0) else { return Vec::new() };
+        let domain = author.dns_domain();
+        let parents = domain.match_indices('.').map(|(at, _)| &domain[at + 1..]).filter(|_| is_report);
+        let keys_of = |domain: &str| self.keys.iter().filter(|key| key.domain == domain).cloned().collect::<Vec<_>>();
+        [&*domain].into_iter().chain(parents).map(keys_of).find(|keys| !keys.is_empty()).unwrap_or_default()
     }
 
     fn cell_for(&self, id: &QueueId) -> Arc<OnceCell<String>> {

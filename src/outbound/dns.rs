@@ -53,12 +53,12 @@ impl Dns {
 
     /// IPv4 first: many machines have an IPv6 address that receivers distrust for its lack of a name.
     pub async fn addresses(&self, host: &str) -> Result<Vec<IpAddr>, Setback> {
-        if let Ok(ip) = host.parse() {
+        // An address in an MX record is unlawful, but in use.
+        if let Ok(ip) = host.trim_end_matches('.').parse() {
             return Ok(vec![ip]);
         }
-        // Host names with an underscore are unlawful, but in use.
-        let name = Name::from_str_relaxed(host).map_err(|error| lookup_failed(host, &error.into()))?;
-        let found = self.resolver(host)?.lookup_ip(name).await.map_err(|error| lookup_failed(host, &error))?;
+        let found =
+            self.resolver(host)?.lookup_ip(name_of(host)?).await.map_err(|error| lookup_failed(host, &error))?;
         let (v4, v6): (Vec<IpAddr>, Vec<IpAddr>) = found.iter().partition(IpAddr::is_ipv4);
         Ok([v4, v6].into_iter().flat_map(|family| family.into_iter().take(MAX_ADDRESSES)).collect())
     }
@@ -77,7 +77,7 @@ impl Dns {
             RData::MX(mx) => Some(Exchanger { preference: mx.preference, name: mx.exchange.to_ascii().to_lowercase() }),
             _ => None,
         };
-        let mut hosts: Vec<Exchanger> = match resolver.mx_lookup(&name).await {
+        let mut hosts: Vec<Exchanger> = match resolver.mx_lookup(name_of(&name)?).await {
             Ok(found) => found.answers().iter().filter_map(|record| exchanger(&record.data)).collect(),
             Err(error) if error.is_nx_domain() => {
                 return Err(impossible(format!("5.1.2 the domain {domain} does not exist (NXDOMAIN)")));
@@ -86,9 +86,7 @@ impl Dns {
             Err(error) => return Err(lookup_failed(domain, &error)),
         };
         if hosts.is_empty() {
-            let lacks =
-                async |kind: RecordType| resolver.lookup(&name, kind).await.is_err_and(|error| is_absent(&error));
-            if lacks(RecordType::A).await && lacks(RecordType::AAAA).await {
+            if self.has_no_address(&name).await {
                 return Err(impossible(format!("5.1.2 the domain {domain} has neither an MX record nor an address")));
             }
             return Ok(vec![Exchanger { preference: 0, name }]);
@@ -103,9 +101,25 @@ impl Dns {
         Ok(hosts)
     }
 
+    /// True only if DNS says so for both kinds of address.
+    pub async fn has_no_address(&self, host: &str) -> bool {
+        let (Ok(resolver), Ok(name)) = (&self.resolver, name_of(host)) else { return false };
+        let lacks =
+            async |kind: RecordType| resolver.lookup(name.clone(), kind).await.is_err_and(|error| is_absent(&error));
+        lacks(RecordType::A).await && lacks(RecordType::AAAA).await
+    }
+
     fn resolver(&self, name: &str) -> Result<&TokioResolver, Setback> {
         self.resolver.as_ref().map_err(|error| lookup_failed(name, error))
     }
+}
+
+/// Names with an underscore, or a hyphen in an odd place, are unlawful but in use.
+fn name_of(host: &str) -> Result<Name, Setback> {
+    let labels = host.trim_end_matches('.').split('.').map(str::as_bytes);
+    let mut name = Name::from_labels(labels).map_err(|error| lookup_failed(host, &error.into()))?;
+    name.set_fqdn(host.ends_with('.'));
+    Ok(name)
 }
 
 /// An answer with no records may be a referral, which proves nothing (RFC 2308 §2.2).

@@ -1,5 +1,6 @@
 //! Carrying mail to its next hop. A transport takes a delivery, and gives a verdict for each recipient.
 
+mod cleartext;
 mod content;
 mod dkim;
 mod dns;
@@ -18,7 +19,7 @@ pub use setup::Setup;
 pub use smtp::{ProbeStep, probe};
 pub use transport::{Attempt, Receipts, Transport};
 
-use crate::repository::{Delivery, Repository};
+use crate::repository::{Delivery, Downgrade, Repository};
 use crate::retry::{Disposition, Evidence, Verdict};
 use smtp::{Courier, Pool};
 
@@ -41,6 +42,10 @@ impl Outbound {
         let (old, old_pool) = std::mem::replace(&mut *self.current.write(), with_pool(setup));
         old_pool.close_idle(true);
         old
+    }
+
+    pub fn downgrades(&self) -> Vec<Downgrade> {
+        self.current.read().0.cleartext.recent()
     }
 
     /// Closes connections that have been idle for a while, or with `all` every idle one.

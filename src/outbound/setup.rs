@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio_rustls::rustls::ClientConfig;
 
+use super::cleartext::Cleartext;
 use super::dkim::Signers;
 use super::dns::Dns;
 use super::oauth::TokenSource;
@@ -17,6 +18,7 @@ pub struct Setup {
     pub(super) processors: HashMap<Name, Processor>,
     pub(super) signers: Signers,
     pub(super) dns: Dns,
+    pub(super) cleartext: Cleartext,
     /// For opportunistic TLS.
     pub(super) unverified: Arc<ClientConfig>,
 }
@@ -39,6 +41,7 @@ impl Setup {
             processors: config.smtp.iter().map(processor).collect::<Result<_, _>>()?,
             signers: Signers::load(&config.dkim).map_err(|error| ConfigError::new(format!("dkim: {error:#}")))?,
             dns: Dns::new(&config.nameservers),
+            cleartext: Cleartext::default(),
             unverified: Arc::new(tls::client(Check::Nothing, None).map_err(ConfigError::new)?),
         })
     }

@@ -15,6 +15,7 @@ mod postgres;
 mod pruning;
 mod rates;
 mod readers;
+mod reports;
 mod rows;
 mod salvage;
 mod selection;
@@ -26,6 +27,7 @@ mod transfer;
 mod transitions;
 mod upgrade;
 mod views;
+mod vitals;
 mod witnesses;
 mod writer;
 
@@ -54,6 +56,7 @@ pub use take::{Pick, Taken, Wanted};
 pub use transitions::{Applied, Original, RecipientEvent, Results, Revision, Store, Terms};
 pub use upgrade::LOG_TARGET as UPGRADE_LOG_TARGET;
 pub use views::{Cell, StuckGroup, ViewRow};
+pub use vitals::{Downgrade, Vitals};
 pub use witnesses::Position;
 
 use crate::clock::Clock;

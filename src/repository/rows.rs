@@ -233,7 +233,8 @@ pub fn lock_message(sql: &mut dyn Sql, id: &QueueId) -> Result<()> {
 pub fn delete_message_if_finished(sql: &mut dyn Sql, id: &QueueId) -> Result<()> {
     sql.run(
         "DELETE FROM spool_message WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM spool_recipient WHERE id = ?1)
-         AND NOT EXISTS (SELECT 1 FROM spool_dead WHERE id = ?1)",
+         AND NOT EXISTS (SELECT 1 FROM spool_dead WHERE id = ?1)
+         AND NOT EXISTS (SELECT 1 FROM spool_notice WHERE id = ?1)",
         params![id],
     )?;
     bodies::delete_if_unused(sql, id)

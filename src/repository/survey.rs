@@ -8,7 +8,7 @@ use super::destinations::{DestinationState, STATE, state};
 use super::error::Result;
 use super::rows::destination;
 use super::sql::{Fields, Sql, params};
-use crate::clock::Timestamp;
+use crate::clock::{Timestamp, earliest};
 use crate::retry::Destination;
 
 /// A change is dated before its commit, so a survey looks back further than to the last one.
@@ -121,5 +121,5 @@ fn next_alarm(sql: &mut dyn Sql, exclusion: &str) -> Result<Option<Timestamp>> {
         "SELECT alarm_at FROM spool_recipient INDEXED BY spool_by_alarm
          WHERE state = 'waiting' AND alarm_at IS NOT NULL{exclusion} ORDER BY alarm_at LIMIT 1"
     );
-    sql.value(&query, &[])
+    Ok(earliest(sql.value(&query, &[])?, super::reports::next_due(sql)?))
 }

@@ -10,8 +10,16 @@ const MOVED: &str = "moved";
 const MOVED_TO: &str = "moved_to";
 
 /// A message's rows in these move in one transaction, so a relay never sees half of one.
-const BY_MESSAGE: [&str; 7] =
-    ["spool_message", "spool_chunk", "spool_recipient", "spool_dead", "spool_attempt", "spool_command", "spool_send"];
+const BY_MESSAGE: [&str; 8] = [
+    "spool_message",
+    "spool_notice",
+    "spool_chunk",
+    "spool_recipient",
+    "spool_dead",
+    "spool_attempt",
+    "spool_command",
+    "spool_send",
+];
 const WHOLE: [&str; 4] = ["spool_destination", "spool_processor", "spool_oauth", "spool_activity"];
 const BATCH_IDS: u32 = 500;
 const BATCH_BYTES: u64 = 8 << 20;

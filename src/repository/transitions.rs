@@ -3,15 +3,16 @@
 
 use std::sync::Arc;
 
-use super::bodies::{self, Body};
+use super::bodies::Body;
 use super::error::{Error, Result};
-use super::intake::{self, NewMail};
+use super::intake::NewMail;
 use super::rates::{self, RateUse};
+use super::reports::{self, Reporter, Told};
 use super::rows::{self, Delivery, Key};
 use super::sql::{Sql, params};
 use super::writer::Urgency;
 use super::{Repository, destinations, history, survey};
-use crate::clock::Timestamp;
+use crate::clock::{Timestamp, earliest};
 use crate::config::Config;
 use crate::mail::{Address, Message, QueueId};
 use crate::queue::{Command, Context, Event, Input, Notice, QueuedRecipient, Row, Transition, transition};
@@ -74,6 +75,8 @@ pub struct Applied {
     pub waiting: Vec<QueuedRecipient>,
     /// Each with the id of the message that it is about.
     pub reports: Vec<(QueueId, Arc<Message>, Address)>,
+    /// When a report that waits for more to tell must be sent.
+    pub report_due_at: Option<Timestamp>,
     pub changed: u64,
     /// Of those changed, how many were being sent.
     pub in_flight: u64,
@@ -188,6 +191,7 @@ impl Applied {
         self.events.extend(more.events);
         self.waiting.extend(more.waiting);
         self.reports.extend(more.reports);
+        self.report_due_at = earliest(self.report_due_at, more.report_due_at);
         self.changed += more.changed;
         self.in_flight += more.in_flight;
     }
@@ -286,13 +290,18 @@ struct MessageChange<'a> {
     context: Context<'a>,
     body: &'a Body,
     terms: &'a Terms,
-    notices: Vec<Notice>,
+    notices: Vec<Told>,
+    /// Reports that a replay has made untrue.
+    retracted: Vec<QueueId>,
+    /// How many recipients got an input that was not the operator's.
+    handled: u32,
     removed: u32,
 }
 
 impl<'a> MessageChange<'a> {
     fn new(message: &'a Message, body: &'a Body, terms: &'a Terms, now: Timestamp) -> Self {
-        Self { context: Context { config: &terms.config, message, now }, body, terms, notices: Vec::new(), removed: 0 }
+        let context = Context { config: &terms.config, message, now };
+        Self { context, body, terms, notices: Vec::new(), retracted: Vec::new(), handled: 0, removed: 0 }
     }
 
     fn apply(
@@ -306,6 +315,10 @@ impl<'a> MessageChange<'a> {
         let Context { message, now, .. } = self.context;
         let transition = transition(old, input, self.context);
         applied.count(old, &transition);
+        self.handled += u32::from(!matches!(input, Input::Operator { .. }));
+        if transition.events.contains(&Event::Commanded(Command::Replay)) {
+            self.retracted.extend(reports::retract(sql, &message.id, ordinal)?);
+        }
         if let Some(new) = &transition.row {
             replace(sql, &message.id, old, new)?;
         }
@@ -319,7 +332,7 @@ impl<'a> MessageChange<'a> {
                 destinations::end_pause(sql, &row.progress.destination, now)?;
             }
             match event {
-                Event::Notice(notice) => self.notices.push(notice),
+                Event::Notice(notice) => self.notices.push((ordinal, notice)),
                 event => applied.events.push(RecipientEvent { key: key.clone(), recipient: recipient.clone(), event }),
             }
         }
@@ -332,9 +345,16 @@ impl<'a> MessageChange<'a> {
     }
 
     fn finish(self, sql: &mut dyn Sql, applied: &mut Applied) -> Result<()> {
-        let message = self.context.message;
-        if !self.notices.is_empty() {
-            self.queue_reports(sql, applied)?;
+        let Context { message, now, .. } = self.context;
+        let reporter = Reporter { message, body: self.body, terms: self.terms, now };
+        let may_have_more_to_tell = (1..message.recipients).contains(&self.handled);
+        if may_have_more_to_tell {
+            reporter.send_or_wait(sql, self.notices, applied)?;
+        } else {
+            reporter.send(sql, &self.notices, applied)?;
+        }
+        for report in &self.retracted {
+            withdraw(sql, report, self.terms, now, applied)?;
         }
         if (1..message.recipients).contains(&self.removed) {
             rows::lock_message(sql, &message.id)?;
@@ -344,23 +364,25 @@ impl<'a> MessageChange<'a> {
         }
         Ok(())
     }
+}
 
-    fn queue_reports(&self, sql: &mut dyn Sql, applied: &mut Applied) -> Result<()> {
-        let Context { config, message, now } = self.context;
-        let start = match bodies::read_start(sql, self.body, message.size, Original::MAX_WHOLE) {
-            // A body that cannot be read must not keep its sender from being told.
-            Err(Error::Missing) => Vec::new(),
-            read => read?,
-        };
-        for report in (self.terms.reports)(config, &Original { message, start: &start }, &self.notices, now) {
-            intake::insert(sql, &report)?;
-            for row in report.recipients {
-                applied.reports.push((message.id.clone(), report.message.clone(), row.recipient.address.clone()));
-                applied.waiting.extend(Some(row).filter(QueuedRecipient::is_waiting));
-            }
+/// Deletes a report that is still queued, or is a dead letter itself.
+fn withdraw(sql: &mut dyn Sql, id: &QueueId, terms: &Terms, now: Timestamp, applied: &mut Applied) -> Result<()> {
+    let delete = Input::Operator { command: Command::Delete, processor: None };
+    let mut deleted = Applied::default();
+    for store in [Store::Queue, Store::DeadLetters] {
+        let keys = [Key { id: id.clone(), ordinal: 0 }];
+        let Some((message, body, rows)) = read_rows(sql, store, &keys, LOCK)? else { break };
+        let mut change = MessageChange::new(&message, &body, terms, now);
+        if let [row] = &rows[..]
+            && let Some(recipient) = row.recipient()
+        {
+            change.apply(sql, recipient, row, &delete, &mut deleted)?;
         }
-        Ok(())
+        change.finish(sql, &mut deleted)?;
     }
+    applied.events.extend(deleted.events);
+    Ok(())
 }
 
 fn replace(sql: &mut dyn Sql, id: &QueueId, old: &Row, new: &Row) -> Result<()> {

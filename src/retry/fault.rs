@@ -19,7 +19,13 @@ words! {
         Unreachable = "unreachable",
         TurnedAway = "turned_away",
         NoTls = "no_tls",
+        /// It has no version or cipher that we have.
+        OldTls = "old_tls",
         UntrustedCertificate = "certificate",
+        /// The name that we greet it with.
+        HostnameRefused = "hostname_refused",
+        /// It takes none of our ways of logging in.
+        NoMechanism = "no_mechanism",
         LoginRequired = "login_required",
         LoginRefused = "login_refused",
         TokenRefused = "token_refused",
@@ -41,6 +47,7 @@ impl Symptom {
             Self::TurnedAway | Self::Throttled | Self::Deferring | Self::Refusing => Fault::Busy,
             Self::NoTls | Self::UntrustedCertificate | Self::Blocked => Fault::Setup,
             Self::LoginRequired | Self::LoginRefused | Self::TokenRefused => Fault::Setup,
+            Self::OldTls | Self::HostnameRefused | Self::NoMechanism => Fault::Setup,
             Self::QuotaUsed => Fault::Quota,
         }
     }

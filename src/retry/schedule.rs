@@ -96,7 +96,7 @@ impl fmt::Display for Jitter {
 
 #[derive(Clone, Debug, PartialEq)]
 enum Delays {
-    /// No run has a count of zero.
+    /// Only the last run may have a count of zero. It is the one that further retries repeat.
     Listed(Vec<Run>),
     Exponential(Backoff),
 }
@@ -128,6 +128,7 @@ impl Schedule {
         warnings: &mut Vec<String>,
     ) -> Result<Self, &'static str> {
         let is_blank = runs.is_empty();
+        let only_for_repeats = runs.last().copied().filter(|run| run.count == 0);
         runs.retain(|run| run.count > 0);
         let count = count_of(&runs);
         let max_retries = match max_retries {
@@ -137,11 +138,13 @@ impl Schedule {
                 warnings.push(format!("max_retries = {max} is raised to {count}, the number of retries in delay_time"));
                 MaxRetries::Count(count)
             }
-            Some(max) if count == 0 && max != MaxRetries::Count(0) => {
+            Some(max) if is_blank && max != MaxRetries::Count(0) => {
                 return Err("it has no delay for max_retries to repeat; add one");
             }
             Some(max) => max,
         };
+        // James repeats the last delay that is written, whatever its count.
+        runs.extend(only_for_repeats);
         Ok(Self { delays: Delays::Listed(runs), max_retries, is_written: true })
     }
 

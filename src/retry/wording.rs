@@ -117,6 +117,7 @@ const LIMIT: &[&str] = &["limit", "quota", "max", "exceed", "too many"];
 const PERIOD: &[&str] = &["hour", "daily", "per day", "/day", "a day", "today"];
 const RATE: &[&str] =
     &["sending rate", "rate limit", "rate-limit", "ratelimit", "rate exceeded", "throttl", "too fast"];
+const BAD_NAME: &[&str] = &["qualified", "fqdn", "rejected", "invalid", "resolve", "bad "];
 const STOPPED: &[&str] = &["suspended", "paused"];
 const LOGIN: &[&str] = &[
     "authentication required",
@@ -143,7 +144,9 @@ fn general_form(reply: &Reply, text: &str, stage: Option<Stage>) -> Meaning {
     let is_cap = says(TOO_MANY_RECIPIENTS) || (status == ".5.3" && matches!(reply.code, 452 | 552));
     let is_session = says(&["session", "connection"]) && says(&["too many messages", "too many mail", "messages per"]);
 
+    let is_our_name = (says(&[" helo", " ehlo"]) && says(BAD_NAME)) || says(&["qualified hostname", "qualified host name"]);
     match reply.code {
+        _ if is_our_name && stage != Some(Stage::Message)            => Account(HostnameRefused),
         _ if knows_recipient && is_cap && !says(PERIOD)              => TooManyRecipients,
         _ if stage.is_some() && is_session                           => SessionFull,
         530 | 534 | 535 | 538 if !says(QUOTA) && stage.is_none()     => Account(LoginRefused),

@@ -56,7 +56,7 @@ pub struct Dispatcher {
     behind_until: Option<Instant>,
     claimed_ahead: usize,
     unwanted: Vec<Delivery>,
-    /// When some mail expires or is due a warning.
+    /// When some mail expires or is due a warning, or a report has waited long enough.
     alarm: Option<Timestamp>,
     is_expiring: bool,
     /// While any result cannot be recorded, nothing more is sent.
@@ -151,6 +151,10 @@ impl Dispatcher {
     pub fn note(&mut self, progress: &Progress, now: Moment) {
         self.alarm = earliest(self.alarm, progress.alarm_at());
         self.note_due(&progress.destination, progress.due_at, now);
+    }
+
+    pub fn note_alarm(&mut self, at: Option<Timestamp>) {
+        self.alarm = earliest(self.alarm, at);
     }
 
     pub fn note_due(&mut self, destination: &Destination, due: Timestamp, now: Moment) {

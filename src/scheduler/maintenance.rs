@@ -26,11 +26,13 @@ impl Scheduler {
                 Row::Dead(_) | Row::Gone => None,
             },
         };
-        let next = match self.revise(&config, Pick::Alarms, alarm).await {
-            Ok(_) => self.repository.next_alarm().await,
-            Err(error) => Err(error),
+        let next = async {
+            self.revise(&config, Pick::Alarms, alarm).await?;
+            let reported = self.repository.send_due_reports(&spool::terms(config.clone())).await;
+            self.note(&reported.inspect_err(|_| self.repository.note_doubt())?, &config);
+            self.repository.next_alarm().await
         };
-        let next = next.unwrap_or_else(|error| {
+        let next = next.await.unwrap_or_else(|error| {
             tracing::error!(%error, "cannot look for expired mail");
             Some(self.clock.now() + pause_after(&error))
         });

@@ -92,7 +92,7 @@ impl Scheduler {
         let facts = config.smtp.values().map(|smtp| ProcessorFacts {
             name: smtp.name().clone(),
             gateway: smtp.gateway_list(),
-            signature: smtp.signature(),
+            signature: smtp.signature(&config.hostname),
         });
         self.repository.register(facts.collect()).await?;
         self.update(|dispatcher, now| dispatcher.reconfigure(config, now));
@@ -178,6 +178,9 @@ impl Scheduler {
     /// Logs and counts what was stored, and tells the dispatcher what waits because of it.
     fn note(self: &Arc<Self>, applied: &Applied, config: &Config) {
         self.journal.note(applied, config);
+        if applied.report_due_at.is_some() {
+            self.update(|dispatcher, _| dispatcher.note_alarm(applied.report_due_at));
+        }
         if !applied.waiting.is_empty() {
             self.update(|dispatcher, now| applied.waiting.iter().for_each(|row| dispatcher.note(&row.progress, now)));
         }

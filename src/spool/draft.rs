@@ -8,6 +8,7 @@ use super::origin::Origin;
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::mail::header::{self, Summary};
+use crate::mail::repair::{Defaults, repair};
 use crate::mail::{Envelope, LineMender, Message, QueueId, Recipient};
 use crate::queue::{QueuedRecipient, place};
 use crate::repository::{NewMail, Upload};
@@ -15,8 +16,6 @@ use crate::repository::{NewMail, Upload};
 const MAX_HEADER: usize = 256 * 1024;
 /// RFC 5321 §6.3.
 const MAX_HOPS: usize = 100;
-/// Blind copies must stay blind, and the other two are for the last server to write.
-const MUST_NOT_TRAVEL: [&str; 4] = ["Bcc", "Resent-Bcc", "Return-Path", "Content-Length"];
 
 /// Why a message is not taken. Each reads as an SMTP reply.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -81,7 +80,7 @@ impl Draft {
             QueuedRecipient::new(ordinal, recipient, progress)
         };
         let recipients: Vec<QueuedRecipient> = (0..).zip(recipients).map(queue).collect();
-        let Summary { subject, message_id, author, .. } = summary.unwrap_or_default();
+        let Summary { subject, message_id, author } = summary.unwrap_or_default();
         let count = recipients.len() as u32;
         let message = Message { id, envelope, subject, message_id, author, size, recipients: count, received_at: now };
         Ok(NewMail { message: Arc::new(message), recipients, upload, last_lines, metered: Vec::new() })
@@ -98,30 +97,23 @@ impl Draft {
 
     fn mend_header(&mut self, mut lines: Vec<u8>, config: &Config, now: Timestamp) -> Result<Vec<u8>, Refusal> {
         header::mend_start(&mut lines);
-        let mut summary = header::summarize(&lines);
-        if summary.length >= MAX_HEADER {
+        if header::length(&lines) >= MAX_HEADER {
             return Err(Refusal::HeaderTooLarge);
         }
-        if summary.hops >= MAX_HOPS {
+        if header::fields(&lines).filter(|field| field.is("Received")).count() >= MAX_HOPS {
             return Err(Refusal::Loop);
         }
-        let (id, hostname, date) = (&self.id, &config.hostname, now.rfc5322());
-        let mut fields = self.origin.received_field(&self.envelope, hostname, id, &date);
-        // Gmail and others refuse mail that lacks these two.
-        if !summary.has_message_id {
-            let message_id = format!("{id}@{hostname}");
-            fields += &format!("Message-ID: <{message_id}>\r\n");
-            summary.message_id = Some(message_id);
+        let (id, hostname, date) = (&self.id, &config.hostname, &now.rfc5322());
+        let message_id = &format!("{id}@{hostname}");
+        let mut repaired = self.origin.received_field(&self.envelope, hostname, id, date).into_bytes();
+        repaired.reserve(lines.len() + 256);
+        repair(&lines, &Defaults { hostname, sender: self.envelope.sender.as_ref(), message_id, date }, &mut repaired);
+        // A short name for each of many addresses may have grown into a long one.
+        if header::length(&repaired) >= 2 * MAX_HEADER {
+            return Err(Refusal::HeaderTooLarge);
         }
-        if !summary.has_date {
-            fields += &format!("Date: {date}\r\n");
-        }
-        // Text with no header of its own must not run on from ours.
-        if summary.length == 0 && !lines.starts_with(b"\r\n") {
-            fields += "\r\n";
-        }
-        self.summary = Some(summary);
-        Ok([fields.as_bytes(), &header::edit(&lines, &MUST_NOT_TRAVEL, b"")].concat())
+        self.summary = Some(header::summarize(&repaired));
+        Ok(repaired)
     }
 }
 

@@ -10,7 +10,7 @@ use super::draft::Draft;
 use super::origin::Origin;
 use crate::clock::Timestamp;
 use crate::config::Config;
-use crate::mail::{Envelope, Message, QueueId, Recipient, Return, header, status_in};
+use crate::mail::{Address, Envelope, Message, QueueId, Recipient, Return, header, status_in};
 use crate::queue::{GiveUp, Notice, NoticeKind};
 use crate::repository::{NewMail, Original, Upload};
 use crate::text::counted;
@@ -24,7 +24,8 @@ pub fn drafts(config: &Config, original: &Original<'_>, notices: &[Notice], now:
         let notices: Vec<&Notice> = notices.iter().filter(|notice| notice.kind == kind).collect();
         let to = original.message.envelope.sender.clone().filter(|_| !notices.is_empty())?;
         let id = QueueId::new(now);
-        let mut draft = Draft::begin(id.clone(), Origin::Relay, Envelope::default(), vec![Recipient::plain(to)]);
+        let envelope = Envelope { smtputf8: to.to_ascii().is_none(), ..Envelope::default() };
+        let mut draft = Draft::begin(id.clone(), Origin::Relay, envelope, vec![Recipient::plain(to)]);
         draft.write(&write(&config.hostname, &id, original, kind, &notices, now));
         draft.finish(Upload::new(id), config, now).ok()
     };
@@ -48,7 +49,9 @@ fn write(
     };
     let status = status_part(hostname, about, action, notices);
     // RFC 6533 has types of its own for addresses and text beyond ASCII.
-    let status_type = if status.is_ascii() { "delivery-status" } else { "global-delivery-status" };
+    let is_global = !status.is_ascii() || has_utf8_header(original.start);
+    let status_type = if is_global { "global-delivery-status" } else { "delivery-status" };
+    let ascii_sender = about.envelope.sender.as_ref().and_then(Address::to_ascii);
     let parts = vec![
         MimePart::new("text/plain", explanation(hostname, about, action, notices)),
         verbatim(format!("message/{status_type}"), status.into_bytes()),
@@ -56,7 +59,7 @@ fn write(
     ];
     let mut builder = MessageBuilder::new()
         .from(("Mail Delivery System".to_owned(), format!("MAILER-DAEMON@{hostname}")))
-        .to(about.envelope.sender_text())
+        .to(ascii_sender.as_deref().map_or(about.envelope.sender_text(), Address::as_str))
         .subject(subject)
         .date(Date::new(now.millis() / 1000))
         .message_id(message_id.as_str())
@@ -76,15 +79,23 @@ fn verbatim(content_type: String, bytes: Vec<u8>) -> MimePart<'static> {
     MimePart::new(ContentType::new(content_type), bytes).transfer_encoding(encoding)
 }
 
+fn has_utf8_header(message: &[u8]) -> bool {
+    str::from_utf8(&message[..header::length(message)]).is_ok_and(|header| !header.is_ascii())
+}
+
 fn returned_part(original: &Original<'_>, action: NoticeKind, notices: &[&Notice]) -> MimePart<'static> {
     let Original { message: about, start } = *original;
     // A report goes the same way, so with the message inside it would be too large as well.
     let is_too_large = notices.iter().any(|notice| notice.reply.as_deref().and_then(status_in) == Some("5.3.4"));
     let is_wanted = about.envelope.ret.map_or(about.size <= USUAL_RETURN, |ret| ret == Return::Full);
+    let (whole, header_only) = match has_utf8_header(start) {
+        true => ("message/global", "message/global-headers"),
+        false => ("message/rfc822", "text/rfc822-headers"),
+    };
     if action == NoticeKind::Failed && is_wanted && !is_too_large && start.len() as u64 == about.size {
-        verbatim("message/rfc822".into(), start.to_vec())
+        verbatim(whole.into(), start.to_vec())
     } else {
-        verbatim("text/rfc822-headers".into(), start[..header::length(start)].to_vec())
+        verbatim(header_only.into(), start[..header::length(start)].to_vec())
     }
 }
 
@@ -129,7 +140,7 @@ fn status_part(hostname: &str, about: &Message, action: NoticeKind, notices: &[&
             format!("{kind}; {}", reply.replace(|c: char| !c.is_ascii(), "?"))
         });
         text += "\r\n";
-        text += &field("Original-Recipient", notice.recipient.orcpt.clone());
+        text += &field("Original-Recipient", notice.recipient.ascii_orcpt());
         text += &format!("Final-Recipient: {recipient}\r\nAction: {}\r\n", action.as_str());
         text += &field("Status", Some(status(action, notice)));
         text += &field("Remote-MTA", remote.as_deref().map(|remote| format!("dns; {}", host_of(remote))));

@@ -17,8 +17,6 @@ async fn every_command_is_answered_and_a_bad_one_does_not_end_the_connection() {
     let relay = Relay::to(&hop).start().await;
 
     let script = "
-        > MAIL FROM:<a@example.test>
-        < 503 5.5.1
         > EHLO
         < 501 5.5.4
         > EHLO client.test

@@ -165,3 +165,48 @@ async fn systemd_accepts_the_unit() {
     assert_lacks(&verified.err, "respool");
     verified.ok();
 }
+
+/// Reads messages apart by NULs, and prints how many verify as they are, and with a Subject added on top.
+const VERIFY_MANY: &str = "import dkim, sys
+lookup = lambda name, timeout: sys.argv[1].encode()
+messages = sys.stdin.buffer.read().split(b'\\0')
+for top in (b'', b'Subject: forged\\r\\n'):
+    print(sum(dkim.verify(top + message, dnsfunc=lookup) for message in messages))";
+
+#[tokio::test]
+#[ignore = "needs python3-dkim"]
+async fn signatures_verify_in_any_order_of_fields_and_cover_what_matters() {
+    const NAMES: [&str; 9] =
+        ["Sender", "List-Id", "Feedback-ID", "Subject", "To", "Cc", "Reply-To", "References", "X-A"];
+    let hop = Hop::start();
+    let mut relay = Relay::to(&hop).more("[[dkim]]\ndomain = 'example.test'\nselector = 's'\nkey = 's.pem'").prepare();
+    let record = relay.run("dkim keygen --domain example.test --key s.pem").await.ok();
+    relay.start().await;
+    let (mut client, mut random) = (relay.client().await, fastrand::Rng::with_seed(1));
+    for _ in 0..600 {
+        let mut fields = NAMES.map(|name| format!("{name}: <{}@example.test>\r\n", "x".repeat(random.usize(1..60))));
+        random.shuffle(&mut fields);
+        // It has no From, and sometimes no empty line.
+        let header = fields[random.usize(..NAMES.len())..].concat();
+        let message = header + if random.bool() { "\r\n" } else { "" } + "disk 3 has failed";
+        client.send_raw("b@example.test", message.as_bytes()).await;
+    }
+    let mails = hop.mails(600).await;
+    for (mail, name) in mails.iter().flat_map(|mail| NAMES[..3].iter().map(move |name| (mail, name))) {
+        assert!(mail.fields(name).is_empty() || mail.fields("DKIM-Signature")[0].contains(name), "{}", mail.data);
+    }
+    let all = mails.into_iter().map(|mail| mail.data).collect::<Vec<_>>().join("\0");
+    let record: String = record.split('"').skip(1).step_by(2).collect();
+    assert_eq!(run("/usr/bin/python3", &["-c", VERIFY_MANY, &record], all.as_bytes()).await.ok(), "600\n0\n");
+}
+
+#[tokio::test]
+#[ignore = "needs Postfix"]
+async fn an_international_recipient_gets_through_a_postfix_in_front() {
+    let hop = Hop::start().offering(&["SMTPUTF8", "DSN", "8BITMIME"]);
+    let relay = Relay::to(&hop).start().await;
+    let postfix = Postfix::start(relay.port, "");
+    let mut client = Client::greeted(postfix.port).await.unwrap();
+    client.send("<ann@example.test> SMTPUTF8", &["jörg@example.test"], MESSAGE).await.unwrap();
+    assert_eq!(hop.recipients_of(1).await, ["jörg@example.test"]);
+}

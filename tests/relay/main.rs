@@ -12,6 +12,7 @@ mod durability;
 mod endings;
 mod extensions;
 mod faults;
+mod hops;
 mod http;
 mod intake;
 mod life;
@@ -22,14 +23,17 @@ mod oauth;
 mod providers;
 mod reload;
 mod repairs;
+mod reports;
 mod routing;
 mod secure_inbound;
 mod secure_outbound;
+mod sloppy_clients;
 mod stalls;
 mod upgrades;
 
 // These need other programs, and run with `cargo test -- --ignored`.
 mod browser;
 mod cluster;
+mod differential;
 mod interop;
 mod postgres;

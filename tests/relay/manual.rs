@@ -59,7 +59,9 @@ async fn every_config_is_valid_and_gets_no_warning() {
     let relay = plan.file("postgres-url", "postgres://respool:s3cret@127.0.0.1:1/respool\n").prepare();
     relay.run("dkim keygen --domain example.org").await.ok();
     for config in all_blocks("toml") {
-        fs::write(relay.path("respool.toml"), &config).unwrap();
+        // This machine's own name may be a short one.
+        let hostname = if config.contains("hostname =") { "" } else { "hostname = 'relay.example.org'\n" };
+        fs::write(relay.path("respool.toml"), [hostname, &config].concat()).unwrap();
         let ran = relay.run("check").await;
         assert!(ran.code == 0 && !(ran.out.clone() + &ran.err).to_lowercase().contains("warning"), "{config}{ran:?}");
     }

@@ -18,8 +18,8 @@ impl Session {
         let sasl = match mechanism.to_ascii_uppercase().as_str() {
             _ if settings.listener.users_file.is_none() => return reply("502 5.5.1 This listener takes no logins"),
             _ if !self.is_encrypted => return reply("538 5.7.11 Logins need TLS; send STARTTLS first"),
-            _ if self.hello.is_none() || self.user.is_some() || self.transaction.is_some() => {
-                return reply("503 5.5.1 Log in once, after EHLO and before MAIL");
+            _ if self.user.is_some() || self.transaction.is_some() => {
+                return reply("503 5.5.1 Log in once, and before MAIL");
             }
             "PLAIN" => Sasl::Plain,
             "LOGIN" => Sasl::Username,

@@ -86,6 +86,11 @@ impl Dialer<'_> {
         Ok(addresses)
     }
 
+    /// False while DNS does not answer.
+    pub async fn is_absent(&self, host: &str) -> bool {
+        self.lookup(host, async { Ok(self.setup.dns.has_no_address(host).await) }).await.unwrap_or(false)
+    }
+
     async fn lookup<T>(&self, name: &str, lookup: impl Future<Output = Result<T, Setback>>) -> Result<T, Failure> {
         let patience = self.patience(format!("the lookup of {}", name.trim_end_matches('.')));
         patience
@@ -105,7 +110,10 @@ impl Dialer<'_> {
         let secret = self.secret(None).await?;
         let failure = match self.greet(host, address, tls, Hello::Extended, secret.as_ref()).await {
             Err(failure) => failure,
-            ready => return ready,
+            ready => {
+                self.setup.cleartext.forget(address);
+                return ready;
+            }
         };
         let (tls, hello, secret) = match (failure.step, &failure.trouble) {
             // rustls speaks no TLS before 1.2 and reads no old certificate, and unverified TLS was only ever a bonus.
@@ -123,7 +131,12 @@ impl Dialer<'_> {
             _ => return Err(failure),
         };
         (self.note)(failure.step, &failure.text, false);
-        self.greet(host, address, tls, hello, secret.as_ref()).await
+        let ready = self.greet(host, address, tls, hello, secret.as_ref()).await?;
+        if failure.step == Step::Tls {
+            self.setup.cleartext.note(&self.processor.smtp, address, &failure.text);
+            (self.note)(Step::Tls, "so going on unencrypted", true);
+        }
+        Ok(ready)
     }
 
     async fn secret(&self, refused: Option<Secret>) -> Result<Option<Secret>, Failure> {
@@ -183,7 +196,8 @@ impl Dialer<'_> {
             (Tls::None | Tls::Implicit, _) => {}
         }
         if let Some((login, secret)) = self.processor.smtp.login.as_ref().zip(secret) {
-            let mechanism = login::log_in(&mut wire, &features.info, login, secret).await?;
+            let chosen = &self.processor.smtp.mechanisms;
+            let mechanism = login::log_in(&mut wire, &features.info, login, chosen, secret).await?;
             (self.note)(Step::Login, &format!("as {} with {mechanism}", login.username), true);
         }
         Ok((wire, features))
@@ -200,7 +214,7 @@ impl Dialer<'_> {
     }
 
     async fn hello(&self, wire: &mut Wire, hello: Hello) -> Result<Features, Failure> {
-        let name = &self.setup.config.hostname;
+        let name = self.processor.smtp.helo.as_ref().unwrap_or(&self.setup.config.hostname);
         let helo = || format!("HELO {name}\r\n");
         let (first, is_extended) = match hello {
             Hello::Extended => (Ehlo::new(ClientId::Domain(name.clone())).to_string(), true),

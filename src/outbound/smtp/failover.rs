@@ -38,6 +38,8 @@ pub struct Failover<'a> {
     addresses_left: usize,
     /// The next connection must be a new one.
     distrusts_pool: bool,
+    /// Some host may exist, so a failure is not for good.
+    has_hope: bool,
     /// Of the failures so far, the one that tells the operator most.
     worst: Option<(Rank, Failure)>,
 }
@@ -53,7 +55,16 @@ impl<'a> Failover<'a> {
     pub fn new(dialer: Dialer<'a>, pool: &'a Pool, destination: &'a Destination) -> Self {
         // The operator's own list of gateways is always tried to its end.
         let addresses_left = if dialer.processor.smtp.gateways.is_empty() { MAX_MX_ADDRESSES } else { usize::MAX };
-        Self { dialer, pool, destination, hosts: None, addresses_left, distrusts_pool: false, worst: None }
+        Self {
+            dialer,
+            pool,
+            destination,
+            hosts: None,
+            addresses_left,
+            distrusts_pool: false,
+            has_hope: destination.is_gateway(),
+            worst: None,
+        }
     }
 
     pub fn has_more_hosts(&self) -> bool {
@@ -95,14 +106,24 @@ impl<'a> Failover<'a> {
             }
         }
         let no_host = || Failure::new(Step::Dns, Trouble::Broken, "no other host to try");
-        Err((self.worst.take().map_or_else(no_host, |(_, failure)| failure), usual))
+        let worst = self.worst.take().map_or_else(no_host, |(_, failure)| failure);
+        if self.has_hope {
+            return Err((worst, usual));
+        }
+        // RFC 5321 §5.1: MX records of which none is usable are an error.
+        let text = format!("5.4.4 no MX host of {} exists: {}", self.destination.domain, worst.text);
+        Err((Failure::new(Step::Dns, Trouble::Impossible, text), usual))
     }
 
     async fn try_exchanger(&mut self, name: &Gateway) -> Outcome {
         let addresses = match self.dialer.addresses(&name.host).await {
             Ok(addresses) => addresses,
-            Err(failure) => return self.weigh(failure, Circumstances::default()).map(|()| None),
+            Err(failure) => {
+                self.has_hope |= failure.trouble != Trouble::Broken || !self.dialer.is_absent(&name.host).await;
+                return self.weigh(failure, Circumstances::default()).map(|()| None);
+            }
         };
+        self.has_hope = true;
         let share = if self.has_more_hosts() { MAX_PER_HOST } else { usize::MAX };
         for address in addresses.into_iter().take(share.min(self.addresses_left)) {
             self.addresses_left -= 1;

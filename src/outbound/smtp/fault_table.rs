@@ -78,6 +78,7 @@ fn table(failure: &Failure, vocabulary: &Vocabulary, around: Circumstances) -> (
 
         // Before MAIL, the fault is the destination's.
         (Greeting | Hello | Tls | Login, _, _, Account(symptom)) => fault(symptom),
+        (Hello, _, 501 | 504, _)                               => fault(HostnameRefused),
         (Greeting | Hello, Refused(_), ..)                     => fault(TurnedAway),
         (Tls, _, 421, _) | (Login, _, 400..=499, _)            => fault(TurnedAway),
         (Tls, Refused(_), ..)                                  => fault(NoTls),

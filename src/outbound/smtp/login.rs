@@ -1,41 +1,70 @@
 //! Logging in to a next hop (RFC 4954).
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lettre::transport::smtp::authentication::{Credentials as Sasl, Mechanism};
+use lettre::transport::smtp::authentication::{self as sasl, Mechanism};
 use lettre::transport::smtp::extension::ServerInfo;
 
 use super::failure::{Failure, Step};
 use super::wire::{Wire, accepted};
-use crate::config::{Credentials, Login, Secret};
+use crate::config::{self, Login, Secret};
+use crate::mail::Reply;
 use crate::outbound::trouble::Trouble;
 use crate::retry::Symptom;
 
 /// RFC 5321 §4.5.3.1.4. Tokens run to kilobytes, and then go on a line of their own.
 const MAX_COMMAND: usize = 512;
 
+/// `chosen` are the operator's mechanisms, if any.
 pub async fn log_in(
     wire: &mut Wire,
     server: &ServerInfo,
     login: &Login,
+    chosen: &[config::Mechanism],
     secret: &Secret,
 ) -> Result<Mechanism, Failure> {
-    let misconfigured = |text: String| Failure::new(Step::Login, Trouble::Misconfigured(Symptom::LoginRefused), text);
-    let (usable, named): (&[Mechanism], &str) = match login.credentials {
-        Credentials::Password(_) => (&[Mechanism::Plain, Mechanism::Login], "PLAIN or LOGIN"),
-        Credentials::OAuth(_) => (&[Mechanism::Xoauth2], "XOAUTH2"),
-    };
-    let mechanism = server.get_auth_mechanism(usable);
-    let mechanism = mechanism
-        .ok_or_else(|| misconfigured(format!("cannot log in: {} does not offer AUTH {named}", wire.patience.peer)))?;
+    let usable = if chosen.is_empty() { login.credentials.mechanisms() } else { chosen };
+    let offered = usable.iter().map(for_lettre).filter(|mechanism| server.supports_auth_mechanism(*mechanism));
+    let mut refusal = None;
+    for mechanism in offered {
+        let reply = exchange(wire, mechanism, &login.username, secret).await?;
+        // These are about the mechanism. A wrong password is not tried twice, which could lock the account.
+        if !matches!(reply.code, 500..=504 | 534 | 538) {
+            return accepted(Step::Login, reply).map(|_| mechanism);
+        }
+        refusal = Some(reply);
+    }
+    let names = usable.iter().map(|mechanism| mechanism.as_str()).collect::<Vec<_>>().join(" or ");
+    let peer = &wire.patience.peer;
+    Err(match refusal {
+        // Google says 534 when it wants an app password.
+        Some(reply @ Reply { code: 534.., .. }) => Failure::refused(Step::Login, reply),
+        Some(reply) => no_mechanism(format!("{reply} ({peer} does not take AUTH {names})")),
+        None => no_mechanism(format!("cannot log in: {peer} does not offer AUTH {names}")),
+    })
+}
 
+fn no_mechanism(text: String) -> Failure {
+    Failure::new(Step::Login, Trouble::Misconfigured(Symptom::NoMechanism), text)
+}
+
+fn for_lettre(mechanism: &config::Mechanism) -> Mechanism {
+    match mechanism {
+        config::Mechanism::Plain => Mechanism::Plain,
+        config::Mechanism::Login => Mechanism::Login,
+        config::Mechanism::Xoauth2 => Mechanism::Xoauth2,
+    }
+}
+
+/// Gives the last reply, with no secret in it.
+async fn exchange(wire: &mut Wire, mechanism: Mechanism, username: &str, secret: &Secret) -> Result<Reply, Failure> {
     // Servers word LOGIN's two prompts as they like, so we go by their order.
     let prompts: &[Option<&str>] =
         if mechanism == Mechanism::Login { &[Some("Username:"), Some("Password:")] } else { &[None] };
-    let sasl = Sasl::new(login.username.clone(), secret.reveal().to_owned());
-    let answers =
-        prompts.iter().map(|prompt| mechanism.response(&sasl, *prompt).map(|answer| BASE64_STANDARD.encode(answer)));
-    let answers: Vec<String> = answers.collect::<Result<_, _>>().map_err(|error| misconfigured(error.to_string()))?;
-
+    let credentials = sasl::Credentials::new(username.to_owned(), secret.reveal().to_owned());
+    let answer =
+        |prompt: &Option<&str>| mechanism.response(&credentials, *prompt).map(|text| BASE64_STANDARD.encode(text));
+    let answers: Vec<String> =
+        prompts.iter().map(answer).collect::<Result<_, _>>().map_err(|error| no_mechanism(error.to_string()))?;
     let (command, unsent) = match &answers[..] {
         [only] if only.len() + 16 <= MAX_COMMAND => (format!("AUTH {mechanism} {only}\r\n"), &[][..]),
         all => (format!("AUTH {mechanism}\r\n"), all),
@@ -48,15 +77,11 @@ pub async fn log_in(
         }
     }
     // Some servers quote the line that they refuse.
+    let hidden = [answers.last().map(String::as_str), Some(secret.reveal()).filter(|secret| secret.len() >= 6)];
     for line in &mut reply.lines {
-        for hidden in answers
-            .last()
-            .map(String::as_str)
-            .into_iter()
-            .chain(Some(secret.reveal()).filter(|secret| secret.len() >= 6))
-        {
-            *line = line.replace(hidden, "(secret)");
+        for text in hidden.into_iter().flatten() {
+            *line = line.replace(text, "(secret)");
         }
     }
-    accepted(Step::Login, reply).map(|_| mechanism)
+    Ok(reply)
 }

@@ -266,7 +266,7 @@ impl Transaction<'_> {
                 self.verdicts[index] = Some(Verdict::new(Disposition::Rejected, Some(needs_utf8(&recipient.address))));
                 continue;
             };
-            let line = Rcpt::new(address, rcpt_parameters(recipient, features, is_utf8)).to_string();
+            let line = Rcpt::new(address, rcpt_parameters(recipient, features)).to_string();
             commands.push(Command { step: Step::Rcpt, recipient: index, line });
         }
         commands.push(Command { step: Step::Data, recipient: 0, line: Data.to_string() });
@@ -313,11 +313,9 @@ fn mail_parameters(envelope: &Envelope, features: &Features, size: u64, is_utf8:
     parameters.into_iter().flatten().collect()
 }
 
-fn rcpt_parameters(recipient: &Recipient, features: &Features, is_utf8: bool) -> Vec<RcptParameter> {
-    let parameters = [
-        ("NOTIFY", recipient.notify.map(|notify| notify.to_string())),
-        ("ORCPT", recipient.orcpt.clone().filter(|orcpt| is_utf8 || orcpt.is_ascii())),
-    ];
+fn rcpt_parameters(recipient: &Recipient, features: &Features) -> Vec<RcptParameter> {
+    let parameters =
+        [("NOTIFY", recipient.notify.map(|notify| notify.to_string())), ("ORCPT", recipient.ascii_orcpt())];
     let wanted = parameters.into_iter().filter(|(_, value)| features.dsn && value.is_some());
     wanted.map(|(keyword, value)| RcptParameter::Other { keyword: keyword.into(), value }).collect()
 }

@@ -19,7 +19,7 @@ use crate::mail::Reply;
 use crate::outbound::trouble::Trouble;
 use crate::retry::Symptom;
 use crate::text::exact;
-use crate::tls::{Stream, explain};
+use crate::tls::{Stream, cause_of, explain, is_too_old};
 
 /// How long each step with one host may take.
 #[derive(Clone)]
@@ -53,7 +53,12 @@ impl Patience {
 
     fn broken(&self, step: Step, error: &io::Error) -> Failure {
         let peer = &self.peer;
-        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        match cause_of(error) {
+            Some(cause) if is_too_old(cause) => Failure::new(
+                step,
+                Trouble::Misconfigured(Symptom::OldTls),
+                format!("the TLS handshake with {peer} failed: {}", explain(cause)),
+            ),
             Some(bad @ (rustls::Error::InvalidCertificate(_) | rustls::Error::General(_))) => Failure::new(
                 step,
                 Trouble::Misconfigured(Symptom::UntrustedCertificate),

@@ -77,6 +77,13 @@ impl Client {
         }
     }
 
+    /// Sends `wire` from ann@example.test, between DATA and CRLF.CRLF exactly as it is.
+    pub async fn send_raw(&mut self, to: &str, wire: &[u8]) {
+        self.dialog(&format!("> MAIL FROM:<ann@example.test>\n< 250\n> RCPT TO:<{to}>\n< 250\n> DATA\n< 354")).await;
+        self.write(&[wire, b"\r\n.\r\n"].concat()).await.unwrap();
+        super::assert_has(self.reply().await, "250 2.0.0");
+    }
+
     /// Gives the queue id, or the reply that refused the mail. `message` is not yet dot-stuffed.
     pub async fn send(&mut self, from: &str, to: &[&str], message: &str) -> Result<String, String> {
         let bracketed = |path: &str| if path.starts_with('<') { path.to_owned() } else { format!("<{path}>") };

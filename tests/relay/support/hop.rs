@@ -58,6 +58,20 @@ impl Mail {
         self.to.iter().map(|to| &to[1..to.rfind('>').unwrap()]).collect()
     }
 
+    /// The values of the fields with this name, unfolded.
+    pub fn fields(&self, name: &str) -> Vec<String> {
+        let header = self.data.split("\r\n\r\n").next().unwrap().replace("\r\n ", " ").replace("\r\n\t", " ");
+        let fields = header.lines().filter_map(|line| line.split_once(':'));
+        fields
+            .filter(|(known, _)| known.trim().eq_ignore_ascii_case(name))
+            .map(|(_, value)| value.trim().into())
+            .collect()
+    }
+
+    pub fn body(&self) -> &str {
+        self.data.split_once("\r\n\r\n").unwrap_or_default().1
+    }
+
     /// The message without the relay's `Received` field.
     pub fn below_received(&self) -> &str {
         assert!(self.data.starts_with("Received: "), "{}", self.data);
@@ -294,9 +308,12 @@ impl Session {
         self.say(refusal.as_deref().unwrap_or("250 2.0.0 taken by the hop")).await
     }
 
+    /// What is not UTF-8 is read as Latin-1.
     async fn line(&mut self) -> io::Result<String> {
-        let mut line = String::new();
-        self.stream.read_line(&mut line).await?;
+        let mut line = Vec::new();
+        self.stream.read_until(b'\n', &mut line).await?;
+        let line =
+            String::from_utf8(line).unwrap_or_else(|other| other.into_bytes().into_iter().map(char::from).collect());
         if line.ends_with('\n') { Ok(line) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
     }
 

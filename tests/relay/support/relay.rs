@@ -21,6 +21,7 @@ pub struct Plan {
     retry: String,
     outbound: String,
     more: String,
+    hostname: Option<String>,
     nameserver: Option<u16>,
     files: Vec<(String, String)>,
     wrapper: Vec<String>,
@@ -68,6 +69,10 @@ impl Plan {
 
     pub fn http(self) -> Self {
         self.more("[http]\naddress = '127.0.0.1:0'")
+    }
+
+    pub fn hostname(self, name: &str) -> Self {
+        Self { hostname: Some(name.into()), ..self }
     }
 
     pub fn nameserver(self, port: u16) -> Self {
@@ -178,10 +183,11 @@ impl Relay {
 
     pub fn write_config(&self) {
         let Plan { gateway, listener, limits, retry, outbound, more, nameserver, files, .. } = &self.plan;
+        let hostname = self.plan.hostname.as_deref().unwrap_or("relay.test");
         let space = if limits.contains("min_free_space") { "" } else { "min_free_space = 0\n" };
         // With a nameserver on loopback, nothing can reach a real host by name.
         let config = format!(
-            "hostname = 'relay.test'\n[dns]\nnameservers = '127.0.0.1:{}'\n[[listener]]\naddress = '127.0.0.1:0'\n{listener}\
+            "hostname = '{hostname}'\n[dns]\nnameservers = '127.0.0.1:{}'\n[[listener]]\naddress = '127.0.0.1:0'\n{listener}\
              [limits]\n{space}{limits}[retry]\n{retry}[processor.outbound]\ngateway = {gateway}\n{outbound}{more}",
             nameserver.unwrap_or(1)
         );
@@ -297,6 +303,19 @@ impl Relay {
 
     pub async fn json(&self, args: &str) -> Vec<Value> {
         self.run(&format!("{args} --json")).await.ok().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Waits until a command prints `text`, and gives all that it printed.
+    pub async fn says(&self, args: &str, text: &str) -> String {
+        let started = std::time::Instant::now();
+        loop {
+            let Ran { out, err, .. } = self.run(args).await;
+            if out.contains(text) {
+                return out;
+            }
+            assert!(started.elapsed() < PATIENCE, "expected {text:?} from `{args}`:\n{out}{err}");
+            tokio::time::sleep(std::time::Duration::from_millis(20) + started.elapsed() / 20).await;
+        }
     }
 
     pub fn database(&self) -> rusqlite::Connection {

@@ -1,0 +1,66 @@
+//! How a processor logs in.
+
+use super::provider::Provider;
+use super::reader::{Result, Table, Value};
+use super::{OAuth, Secret, oauth, secret};
+
+#[derive(Debug, PartialEq)]
+pub struct Login {
+    pub username: String,
+    pub credentials: Credentials,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Credentials {
+    Password(Secret),
+    OAuth(Box<OAuth>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Mechanism {
+    Plain,
+    Login,
+    Xoauth2,
+}
+
+impl Mechanism {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Plain => "PLAIN",
+            Self::Login => "LOGIN",
+            Self::Xoauth2 => "XOAUTH2",
+        }
+    }
+}
+
+impl Credentials {
+    /// The ways in which they can be sent, the best first.
+    pub fn mechanisms(&self) -> &'static [Mechanism] {
+        match self {
+            Self::Password(_) => &[Mechanism::Plain, Mechanism::Login],
+            Self::OAuth(_) => &[Mechanism::Xoauth2],
+        }
+    }
+}
+
+pub fn read(table: &Table<'_>, preset: &Provider) -> Result<Option<Login>> {
+    let oauth = Some(table.table("oauth2")?).filter(Table::is_written);
+    let credentials = match (secret::read(table, "password")?, oauth) {
+        (Some(_), Some(_)) => return Err(table.error("has both a password and oauth2; keep one")),
+        (Some(password), None) => Credentials::Password(password),
+        (None, Some(oauth)) => Credentials::OAuth(Box::new(oauth::read(oauth, &preset.oauth)?)),
+        (None, None) => {
+            return table.refuse("username mechanisms", "needs a password or an oauth2 table").map(|()| None);
+        }
+    };
+    let username = table.read("username", Value::text)?.or(preset.username);
+    let username = username.ok_or_else(|| table.error("needs a username to log in with"))?;
+    Ok(Some(Login { username: username.to_owned(), credentials }))
+}
+
+/// Those that the operator has chosen. Empty for any.
+pub fn read_mechanisms(table: &Table<'_>, login: Option<&Login>) -> Result<Vec<Mechanism>> {
+    let usable = login.iter().flat_map(|login| login.credentials.mechanisms());
+    let words: Vec<(&str, Mechanism)> = usable.map(|mechanism| (mechanism.as_str(), *mechanism)).collect();
+    Ok(table.list("mechanisms", |value| value.word(&words))?.unwrap_or_default())
+}

@@ -1,0 +1,97 @@
+//! Finding the mailboxes in an address field (RFC 5322 §3.4). mail-parser says what they are, but
+//! not where, and an edit must leave the other bytes alone.
+
+use std::ops::Range;
+
+use super::Address;
+
+/// Both parts are places in the field's value.
+#[derive(Clone, Debug, Default)]
+pub struct Mailbox {
+    /// Empty unless the address is in angle brackets.
+    pub name: Range<usize>,
+    pub address: Range<usize>,
+}
+
+/// The members of groups are among them.
+pub fn mailboxes(value: &[u8]) -> Vec<Mailbox> {
+    let mut found = Vec::new();
+    let mut words: Option<Range<usize>> = None;
+    let mut bracketed = None;
+    for token in tokens(value) {
+        match value[token.start] {
+            b',' | b';' => found.extend(finish(bracketed.take(), words.take())),
+            // What came before it names a group.
+            b':' if bracketed.is_none() => words = None,
+            b'<' => {
+                found.extend(bracketed.take());
+                bracketed = Some(Mailbox { name: words.take().unwrap_or_default(), address: inside(value, token) });
+            }
+            b'(' | b' ' | b'\t' | b'\r' | b'\n' => {}
+            _ => words = Some(words.map_or(token.start, |words| words.start)..token.end),
+        }
+    }
+    found.extend(finish(bracketed, words));
+    found
+}
+
+/// Those that have a domain.
+pub fn addresses(value: &[u8]) -> Vec<Address> {
+    let address = |mailbox: Mailbox| Address::parse(str::from_utf8(&value[mailbox.address]).ok()?, "");
+    mailboxes(value).into_iter().filter_map(address).collect()
+}
+
+/// The first display name, as it was written.
+pub fn raw_name(value: &[u8]) -> &[u8] {
+    let name = mailboxes(value).into_iter().map(|mailbox| mailbox.name).find(|name| !name.is_empty());
+    // An unquoted comma, as in `Doe, John <j@example.org>`, is part of it.
+    name.map_or(&[], |name| value[..name.end].trim_ascii())
+}
+
+fn finish(bracketed: Option<Mailbox>, words: Option<Range<usize>>) -> Option<Mailbox> {
+    bracketed.or(words.map(|address| Mailbox { address, ..Mailbox::default() }))
+}
+
+/// Without the brackets, and the spaces within them.
+fn inside(value: &[u8], token: Range<usize>) -> Range<usize> {
+    let text = &value[token.start + 1..token.end];
+    let text = text.strip_suffix(b">").unwrap_or(text);
+    let start = token.start + 1 + (text.len() - text.trim_ascii_start().len());
+    start..start + text.trim_ascii().len()
+}
+
+/// Quoted text, comments and what is in brackets are one token each, and so is any other byte.
+fn tokens(value: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    let mut start = 0;
+    std::iter::from_fn(move || {
+        let token = start..start + token_length(value.get(start..).filter(|rest| !rest.is_empty())?);
+        start = token.end;
+        Some(token)
+    })
+}
+
+fn token_length(text: &[u8]) -> usize {
+    let close = match text[0] {
+        b'"' => b'"',
+        b'(' => b')',
+        b'<' => b'>',
+        b'[' => b']',
+        _ => return 1,
+    };
+    let mut depth = 1;
+    let mut is_quoted = false;
+    let mut bytes = text.iter().enumerate().skip(1);
+    while let Some((at, &byte)) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'"' if close == b'>' => is_quoted = !is_quoted,
+            b'(' if close == b')' => depth += 1,
+            _ if byte == close && !is_quoted => depth -= 1,
+            _ => {}
+        }
+        if depth == 0 {
+            return at + 1;
+        }
+    }
+    text.len()
+}

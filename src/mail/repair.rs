@@ -1,0 +1,143 @@
+//! The repairs that are made to a header, once, before it is stored or signed.
+
+use super::header::{self, Field};
+use super::{Address, address_list, lines};
+
+/// Blind copies must stay blind, whoever has signed them.
+const BLIND: [&str; 2] = ["Bcc", "Resent-Bcc"];
+/// These are for the last server to write.
+const NOT_OURS_TO_PASS: [&str; 2] = ["Return-Path", "Content-Length"];
+const AUTHOR_FIELDS: [&str; 4] = ["From", "Sender", "Resent-From", "Resent-Sender"];
+const OTHER_ADDRESS_FIELDS: [&str; 11] = [
+    "To",
+    "Cc",
+    "Reply-To",
+    "Resent-To",
+    "Resent-Cc",
+    "Resent-Reply-To",
+    "Apparently-To",
+    "Errors-To",
+    "Return-Receipt-To",
+    "Disposition-Notification-To",
+    "Mail-Followup-To",
+];
+
+/// What a header that lacks something is completed with.
+pub struct Defaults<'a> {
+    pub hostname: &'a str,
+    /// The envelope's.
+    pub sender: Option<&'a Address>,
+    pub message_id: &'a str,
+    pub date: &'a str,
+}
+
+/// Appends `message`, which is whole lines and has all of the header, to `output`.
+pub fn repair(message: &[u8], defaults: &Defaults<'_>, output: &mut Vec<u8>) {
+    let fields: Vec<Field<'_>> = header::fields(message).collect();
+    let signed = SignedNames::of(&fields);
+    let may_add = |name: &str| !fields.iter().any(|field| field.is(name)) && !signed.covers(name);
+    // Gmail and others refuse mail that lacks any of these three.
+    if may_add("From") && !signed.has_signature {
+        output.extend(format!("From: {}\r\n", defaults.author()).bytes());
+    }
+    if may_add("Message-ID") {
+        output.extend(format!("Message-ID: <{}>\r\n", defaults.message_id).bytes());
+    }
+    if may_add("Date") {
+        output.extend(format!("Date: {}\r\n", defaults.date).bytes());
+    }
+    let is_removed = |field: &Field<'_>| {
+        field.is_any(&BLIND) || NOT_OURS_TO_PASS.iter().any(|name| field.is(name) && !signed.covers(name))
+    };
+    for field in fields.iter().filter(|field| !is_removed(field)) {
+        match if signed.has_signature { None } else { complete_addresses(field, defaults) } {
+            Some(completed) => output.extend(lines::mend(&completed)),
+            None => output.extend_from_slice(field.raw),
+        }
+    }
+    let content = &message[fields.iter().map(|field| field.raw.len()).sum()..];
+    let has_only_header = content.is_empty() && !fields.is_empty();
+    // Text that runs on from the header would be taken for a part of it.
+    if !has_only_header && !content.starts_with(b"\r\n") {
+        output.extend_from_slice(b"\r\n");
+    }
+    output.extend_from_slice(content);
+}
+
+impl Defaults<'_> {
+    fn author(&self) -> String {
+        match self.sender {
+            Some(sender) => sender.to_ascii().map_or_else(|| sender.to_string(), |ascii| ascii.to_string()),
+            None => format!("MAILER-DAEMON@{}", self.hostname),
+        }
+    }
+}
+
+/// The fields that the client's signatures name. Adding one breaks them just as removing one does.
+#[derive(Default)]
+struct SignedNames<'a> {
+    has_signature: bool,
+    names: Vec<&'a [u8]>,
+}
+
+impl<'a> SignedNames<'a> {
+    fn of(fields: &[Field<'a>]) -> Self {
+        let mut signed = Self::default();
+        for field in fields.iter().filter(|field| field.is_any(&["DKIM-Signature", "ARC-Message-Signature"])) {
+            signed.has_signature = true;
+            let tags = field.value().split(|byte| *byte == b';');
+            let lists = tags.filter_map(|tag| tag.trim_ascii().strip_prefix(b"h")?.trim_ascii().strip_prefix(b"="));
+            signed.names.extend(lists.flat_map(|list| list.split(|byte| *byte == b':')).map(<[u8]>::trim_ascii));
+        }
+        signed.names.sort_unstable();
+        signed.names.dedup();
+        signed
+    }
+
+    fn covers(&self, name: &str) -> bool {
+        self.names.iter().any(|signed| signed.eq_ignore_ascii_case(name.as_bytes()))
+    }
+}
+
+/// `None` if the field is right as it is.
+fn complete_addresses(field: &Field<'_>, defaults: &Defaults<'_>) -> Option<Vec<u8>> {
+    let is_author = field.is_any(&AUTHOR_FIELDS);
+    if !is_author && !field.is_any(&OTHER_ADDRESS_FIELDS) {
+        return None;
+    }
+    let value = field.value();
+    let mut mailboxes = address_list::mailboxes(value);
+    let has_address = mailboxes.iter().any(|mailbox| value[mailbox.address.clone()].contains(&b'@'));
+    // In `Doe, John <j@example.org>`, Doe is no second author.
+    if is_author && has_address {
+        return None;
+    }
+    mailboxes.retain(|mailbox| is_bare_name(&value[mailbox.address.clone()]));
+    if mailboxes.is_empty() {
+        return field.is("From").then(|| with_author(value, defaults)).flatten();
+    }
+    let mut completed = field.raw[..field.raw.len() - value.len()].to_vec();
+    let mut copied = 0;
+    for mailbox in mailboxes {
+        completed.extend_from_slice(&value[copied..mailbox.address.end]);
+        completed.extend(format!("@{}", defaults.hostname).bytes());
+        copied = mailbox.address.end;
+    }
+    completed.extend_from_slice(&value[copied..]);
+    Some(completed)
+}
+
+/// Such as `root`. Quoted or encoded text is someone's name, and no mailbox.
+fn is_bare_name(text: &[u8]) -> bool {
+    let is_word = !text.contains(&b'@') && !text.starts_with(b"\"") && !text.starts_with(b"=?");
+    is_word && str::from_utf8(text).is_ok_and(|name| Address::parse(name, "example.org").is_some())
+}
+
+/// For a From field that is empty, or only a name.
+fn with_author(value: &[u8], defaults: &Defaults<'_>) -> Option<Vec<u8>> {
+    let name = value.trim_ascii();
+    let name = name.strip_suffix(b"<>").unwrap_or(name).trim_ascii();
+    let is_name = !name.contains(&b'<') && !name.ends_with(b";");
+    let space = if name.is_empty() { "" } else { " " };
+    is_name.then(|| [b"From: ", name, format!("{space}<{}>\r\n", defaults.author()).as_bytes()].concat())
+}
