@@ -14,6 +14,17 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: The repository cannot be written, or its disk is nearly full. Run `respool status`.
+      - alert: RespoolStuck
+        expr: respool_health{state="stuck"} == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: A processor gets no mail through. Run `respool status`.
+      - alert: RespoolCertificateEnds
+        expr: respool_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        labels: { severity: warning }
+        annotations:
+          summary: A listener's certificate ends in {{ $value | humanizeDuration }}.
       - alert: RespoolNeedsOperator
         expr: respool_destinations_failing{fault=~"setup|quota"} > 0
         for: 5m

@@ -8,6 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
+use crate::text::roughly;
+
 /// Milliseconds since 1970, UTC. Arithmetic saturates within the dates that SQL can print.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timestamp(i64);
@@ -34,10 +36,23 @@ impl Timestamp {
         mail_builder::headers::date::Date::new(self.0 / 1000).to_rfc822()
     }
 
-    /// "Tuesday at 09:10" in the machine's time zone, with the date if it is a week or more away.
+    /// To the millisecond, in UTC.
+    pub fn iso8601(self) -> String {
+        format!("{:.3}", self.instant())
+    }
+
+    pub fn of(time: SystemTime) -> Self {
+        Self::MIN + time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+    }
+
+    /// "in 16 minutes", or "on Tuesday at 09:10" in the machine's time zone, with the date if that could be mistaken.
     pub fn in_words(self, now: Self) -> String {
-        let within_a_week = self.since(now) < Duration::from_hours(6 * 24);
-        let format = if within_a_week { "%A at %H:%M %Z" } else { "%-d %B %Y at %H:%M %Z" };
+        let format = match self.since(now).as_secs() / 3600 {
+            _ if self <= now => "on %-d %B %Y at %H:%M %Z",
+            ..48 => return format!("in {}", roughly(self.since(now))),
+            48..144 => "on %A at %H:%M %Z",
+            _ => "on %-d %B %Y at %H:%M %Z",
+        };
         self.instant().to_zoned_datetime(jiff::tz::TimeZone::system()).strftime(format).to_string()
     }
 
@@ -56,6 +71,15 @@ impl fmt::Display for Timestamp {
 impl serde::Serialize for Timestamp {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Timestamp {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let utc = String::deserialize(deserializer)? + "Z";
+        utc.parse()
+            .map(|time: jiff::Timestamp| Self::from_millis(time.as_millisecond()))
+            .map_err(serde::de::Error::custom)
     }
 }
 

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use crate::config::Config;
 use crate::mail::Message;
 use crate::metrics::Metrics;
-use crate::queue::{AttemptRecord, Event, Fate};
+use crate::queue::{AttemptRecord, Event, Fate, Outcome};
 use crate::repository::{self, Activity, Applied, CommandRecord, RecipientEvent, Repository};
 use crate::text::exact;
 
@@ -34,11 +34,10 @@ impl Journal {
 
     /// For the operator's changes, which are in the totals already.
     pub fn note_command(&self, applied: &Applied, config: &Config) {
-        let activity = Activity::of(&applied.events);
-        self.metrics.delivered.inc_by(activity.delivered);
-        self.metrics.deferred.inc_by(activity.deferred);
-        self.metrics.failed.inc_by(activity.failed);
         for about in &applied.events {
+            if let Some(outcome) = about.event.counts_as() {
+                self.count(outcome, about.is_report);
+            }
             if let Event::Delivered { delay, .. } = &about.event {
                 self.metrics.delivery_seconds.observe(delay.as_secs_f64());
             }
@@ -49,6 +48,17 @@ impl Journal {
         }
         for (about, report, to) in &applied.reports {
             tracing::info!(id = %report.id, %about, to = to.as_str(), subject = report.subject, "report queued");
+        }
+    }
+
+    fn count(&self, outcome: Outcome, is_report: bool) {
+        match outcome {
+            Outcome::Delivered => self.metrics.delivered.inc(),
+            Outcome::Deferred => self.metrics.deferred.inc(),
+            Outcome::Failed => self.metrics.failed.inc(),
+        };
+        if is_report {
+            self.metrics.reports.get_or_create(&[("outcome", outcome.as_str())]).inc();
         }
     }
 
@@ -74,7 +84,7 @@ impl Journal {
     }
 }
 
-fn log(RecipientEvent { key, recipient, event }: &RecipientEvent) {
+fn log(RecipientEvent { key, recipient, event, .. }: &RecipientEvent) {
     let (id, to) = (&key.id, recipient.as_str());
     match event {
         Event::Delivered { attempt: AttemptRecord { remote, reply, .. }, .. } => {
@@ -108,7 +118,7 @@ fn log(RecipientEvent { key, recipient, event }: &RecipientEvent) {
     }
 }
 
-fn log_decision(RecipientEvent { key, recipient, event }: &RecipientEvent, config: &Config) {
+fn log_decision(RecipientEvent { key, recipient, event, .. }: &RecipientEvent, config: &Config) {
     let (attempt, attempts, policy, decision) = match event {
         Event::Deferred { attempt, attempts, policy, next_at } => {
             let policy = config.policy(policy);

@@ -10,6 +10,7 @@ mod clock;
 mod metrics;
 mod text;
 mod tls;
+mod web;
 mod words;
 
 // What mail is, when it is retried, and what the operator asked for.
@@ -36,6 +37,8 @@ mod scheduler;
 
 // The operator's side.
 mod admin;
+
+mod hooks;
 
 mod http;
 

@@ -12,6 +12,8 @@ pub struct Metrics {
     pub delivered: Counter,
     pub deferred: Counter,
     pub failed: Counter,
+    /// The same, for our own reports alone.
+    pub reports: Family<[(&'static str, &'static str); 1], Counter>,
     /// From the final dot to the 250.
     pub accept_seconds: Histogram,
     pub attempt_seconds: Histogram,
@@ -26,6 +28,7 @@ impl Default for Metrics {
             .map(|outcome| by_outcome.get_or_create(&[("outcome", outcome)]).clone());
         Self {
             accepted: Counter::default(),
+            reports: Family::default(),
             by_outcome,
             delivered,
             deferred,

@@ -69,15 +69,21 @@ pub fn counted(count: u64, noun: &str) -> String {
     }
 }
 
-/// The known word that `word` is most like.
+/// The known word that `word` is most like, if it is like any.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
     let likeness = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
-    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    let is_alike = |candidate: &&str| likeness(candidate) >= 0.82 || (word.len() > 3 && candidate.contains(&word));
+    known.into_iter().filter(is_alike).max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Of contents and not of times, which a copy or a swapped link can leave as they were. Blocks.
+pub fn digest_of_files(paths: &[impl AsRef<std::path::Path>]) -> Vec<u8> {
+    paths.iter().flat_map(|path| sha256(&std::fs::read(path).unwrap_or_default()).as_ref().to_vec()).collect()
 }
 
 pub fn sha256(bytes: &[u8]) -> aws_lc_rs::digest::Digest {

@@ -10,8 +10,11 @@ use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::ParsedCertificate;
-use tokio_rustls::rustls::{self, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use tokio_rustls::rustls::{
+    self, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
 
+use crate::clock::Timestamp;
 use crate::text::{hex, sha256};
 
 pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
@@ -20,6 +23,11 @@ pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>>
         .with_context(|| format!("{} is not valid PEM", path.display()))?;
     ensure!(!certificates.is_empty(), "{} holds no PEM certificate", path.display());
     Ok(certificates)
+}
+
+pub fn end_date(certificate: &CertificateDer<'_>) -> Option<Timestamp> {
+    let parsed: x509_cert::Certificate = x509_cert::der::Decode::from_der(certificate).ok()?;
+    Some(Timestamp::of(parsed.tbs_certificate.validity.not_after.to_system_time()))
 }
 
 pub fn private_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
@@ -88,6 +96,16 @@ pub fn is_too_old(error: &rustls::Error) -> bool {
 
 /// rustls has no words of its own for the mistakes that old devices and home-made certificates invite.
 pub fn explain(error: &rustls::Error) -> String {
+    let date = |time: &UnixTime| Timestamp::MIN + std::time::Duration::from_secs(time.as_secs());
+    match error {
+        rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { not_after, .. }) => {
+            return format!("it expired on {} UTC", date(not_after));
+        }
+        rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext { not_before, .. }) => {
+            return format!("it is not valid before {} UTC; check this machine's clock", date(not_before));
+        }
+        _ => {}
+    }
     match error.to_string() {
         text if is_too_old(error) => format!(
             "no TLS version or cipher in common ({text}); respool needs TLS 1.2 or later, with ECDHE and AES-GCM \

@@ -6,6 +6,7 @@ mod support;
 
 mod contender;
 mod load;
+mod lookups;
 mod report;
 mod scale;
 mod situations;
@@ -47,6 +48,7 @@ enum Part {
     Situations,
     /// Silent hosts, floods, long rate windows and PostgreSQL backlogs, at two sizes
     Stress,
+    Lookups,
 }
 
 #[tokio::main]
@@ -72,6 +74,7 @@ async fn main() -> ExitCode {
             Part::Scale => scale::run(runs).await,
             Part::Situations => situations::run().await,
             Part::Stress => stress::run().await,
+            Part::Lookups => lookups::run().await,
         }
     }
     ExitCode::SUCCESS

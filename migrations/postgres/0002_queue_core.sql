@@ -98,6 +98,150 @@ ALTER TABLE spool_message ADD COLUMN failures_told BIGINT;
 -- As JSON: what only that relay knows of itself.
 ALTER TABLE spool_node ADD COLUMN vitals TEXT;
 
+-- One row for each recipient that has left the queue. Format 1 kept no subject or size of delivered mail.
+ALTER TABLE spool_attempt ADD COLUMN tls TEXT;
+CREATE TABLE spool_history (
+    id          TEXT COLLATE "C" NOT NULL,
+    ordinal     BIGINT NOT NULL,
+    sender      TEXT NOT NULL,
+    recipient   TEXT NOT NULL,
+    subject     TEXT,
+    message_id  TEXT,
+    size        BIGINT,
+    username    TEXT,
+    client      TEXT,
+    received_at BIGINT NOT NULL,
+    outcome     TEXT NOT NULL,
+    finished_at BIGINT NOT NULL,
+    attempts    BIGINT NOT NULL,
+    remote      TEXT,
+    tls         TEXT,
+    reply       TEXT,
+    PRIMARY KEY (id, ordinal)
+);
+INSERT INTO spool_history (id, ordinal, sender, recipient, subject, message_id, size, username, client, received_at,
+                           outcome, finished_at, attempts, reply)
+SELECT x.id, x.ordinal, m.sender, x.address, m.subject, m.message_id, m.size, m.login, m.client, m.received_at,
+       'failed', x.failed_at, x.attempts, x.last_error
+FROM spool_dead x JOIN spool_message m ON m.id = x.id;
+INSERT INTO spool_history (id, ordinal, sender, recipient, received_at, outcome, finished_at, attempts, remote, reply)
+SELECT a.id, a.ordinal, a.sender, a.recipient, g.first_at, CASE a.outcome WHEN 'deferred' THEN 'deleted' ELSE a.outcome END,
+       a.attempted_at, g.tries, a.remote, a.reply
+FROM (SELECT id, ordinal, min(attempted_at) AS first_at, count(*) AS tries, max(seq) AS seq
+      FROM spool_attempt GROUP BY id, ordinal) AS g
+JOIN spool_attempt a ON a.id = g.id AND a.ordinal = g.ordinal AND a.seq = g.seq
+WHERE NOT EXISTS (SELECT 1 FROM spool_recipient r WHERE r.id = g.id AND r.ordinal = g.ordinal)
+ON CONFLICT DO NOTHING;
+CREATE INDEX spool_history_by_recipient ON spool_history (lower(recipient), id, ordinal);
+CREATE INDEX spool_history_by_message_id ON spool_history (lower(message_id), id, ordinal);
+
+-- Our own reports that were delivered. The other totals no longer count reports.
+ALTER TABLE spool_activity ADD COLUMN reports BIGINT NOT NULL DEFAULT 0;
+
+-- When it last got mail through, to within a second, and as JSON the run of refusals since then.
+ALTER TABLE spool_processor ADD COLUMN delivered_at BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE spool_processor ADD COLUMN streak TEXT;
+
+-- The hooks in force, each under a digest of its target, and the events that they are still owed.
+CREATE TABLE spool_hook (
+    hook          TEXT PRIMARY KEY,
+    number        BIGINT NOT NULL,
+    name          TEXT NOT NULL,
+    failing_since BIGINT,
+    error         TEXT,
+    dropped       BIGINT NOT NULL DEFAULT 0,
+    dropped_at    BIGINT,
+    is_alerted    BIGINT NOT NULL DEFAULT 0
+);
+CREATE TABLE spool_event (
+    hook     TEXT NOT NULL,
+    due_at   BIGINT NOT NULL,
+    seq      BIGINT NOT NULL,
+    id       TEXT NOT NULL,
+    made_at  BIGINT NOT NULL,
+    failures BIGINT NOT NULL,
+    body     TEXT NOT NULL,
+    PRIMARY KEY (hook, due_at, seq)
+);
+
+CREATE INDEX spool_by_age ON spool_recipient (id) WHERE state = 'waiting';
+
+-- Recipients by destination and class: `held`, `untried`, a deferral, or with no processor `dead`. `further` are those
+-- that are not their message's first. Rows that are being sent are left out, so mail that goes at once costs no count.
+CREATE TABLE spool_tally (
+    processor  TEXT NOT NULL,
+    domain     TEXT NOT NULL,
+    class      TEXT NOT NULL,
+    recipients BIGINT NOT NULL,
+    further    BIGINT NOT NULL,
+    PRIMARY KEY (processor, domain, class)
+);
+CREATE INDEX spool_tally_empty ON spool_tally (processor) WHERE recipients = 0;
+INSERT INTO spool_tally (processor, domain, class, recipients, further)
+SELECT processor, domain, CASE WHEN held_by IS NOT NULL THEN 'held' ELSE coalesce(deferral, 'untried') END,
+       count(*), count(nullif(ordinal, 0))
+FROM spool_recipient GROUP BY 1, 2, 3
+UNION ALL SELECT '', '', 'dead', count(*), 0 FROM spool_dead;
+
+-- Nodes would wait for each other at a tally's row. They add rows here, which a relay folds in each second.
+CREATE TABLE spool_tally_change (LIKE spool_tally);
+CREATE FUNCTION spool_count() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    r spool_recipient;
+    step BIGINT := TG_ARGV[0];
+BEGIN
+    IF step > 0 THEN r := NEW; ELSE r := OLD; END IF;
+    INSERT INTO spool_tally_change (processor, domain, class, recipients, further)
+    VALUES (r.processor, r.domain, CASE WHEN r.held_by IS NOT NULL THEN 'held' ELSE coalesce(r.deferral, 'untried') END,
+            step, step * least(r.ordinal, 1));
+    RETURN NULL;
+END $$;
+CREATE TRIGGER spool_count_new AFTER INSERT OR UPDATE ON spool_recipient
+    FOR EACH ROW WHEN (NEW.state <> 'sending') EXECUTE FUNCTION spool_count('1');
+CREATE TRIGGER spool_count_old AFTER UPDATE OR DELETE ON spool_recipient
+    FOR EACH ROW WHEN (OLD.state <> 'sending') EXECUTE FUNCTION spool_count('-1');
+CREATE FUNCTION spool_count_dead() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO spool_tally_change (processor, domain, class, recipients, further)
+    VALUES ('', '', 'dead', CASE TG_OP WHEN 'INSERT' THEN 1 ELSE -1 END, 0);
+    RETURN NULL;
+END $$;
+CREATE TRIGGER spool_count_dead AFTER INSERT OR DELETE ON spool_dead FOR EACH ROW EXECUTE FUNCTION spool_count_dead();
+
+-- The counts in parts, to be added up.
+CREATE VIEW spool_tallies AS
+SELECT processor, domain, class, recipients, further, 0 AS is_sending FROM spool_tally WHERE recipients <> 0 OR further <> 0
+UNION ALL
+SELECT processor, domain, class, CAST(sum(recipients) AS BIGINT), CAST(sum(further) AS BIGINT), 0
+FROM spool_tally_change GROUP BY 1, 2, 3
+UNION ALL
+SELECT processor, domain, CASE WHEN held_by IS NOT NULL THEN 'held' ELSE coalesce(deferral, 'untried') END,
+       count(*), count(nullif(ordinal, 0)), 1
+FROM spool_recipient WHERE state = 'sending' GROUP BY 1, 2, 3;
+
+CREATE OR REPLACE VIEW spool_destination_rows AS
+SELECT k.processor, k.domain, coalesce(nullif(k.domain, ''), p.gateway, k.processor) AS destination,
+       CASE WHEN d.paused = 1 THEN 'paused' WHEN d.fault IS NOT NULL THEN 'failing' ELSE 'up' END AS state,
+       k.queued, d.fault, coalesce(d.failures, 0) AS failures, d.failing_since, d.next_probe_at, d.last_error
+FROM (SELECT processor, domain, CAST(sum(recipients) AS BIGINT) AS queued
+      FROM (SELECT processor, domain, recipients FROM spool_tallies WHERE processor <> ''
+            UNION ALL
+            SELECT processor, domain, 0 FROM spool_destination WHERE paused = 1 OR fault IS NOT NULL) AS parts
+      GROUP BY processor, domain) AS k
+LEFT JOIN spool_processor p ON p.name = k.processor
+LEFT JOIN spool_destination d ON d.processor = k.processor AND d.domain = k.domain
+WHERE k.queued > 0 OR d.paused = 1 OR d.fault IS NOT NULL;
+
+-- The history of those that are still queued.
+CREATE VIEW spool_open_rows AS
+SELECT r.id, r.ordinal, m.sender, r.address AS recipient, m.subject, m.message_id, m.size, m.login AS username, m.client,
+       m.received_at, CASE WHEN r.held_by IS NULL THEN 'queued' ELSE 'held' END AS outcome,
+       CAST(NULL AS BIGINT) AS finished_at, r.attempts,
+       (SELECT remote FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS remote,
+       (SELECT tls FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS tls,
+       r.last_error AS reply
+FROM spool_recipient r JOIN spool_message m ON m.id = r.id;
+
 -- Each queued recipient with the cause of its wait. Mail that a rate or a pause keeps back uses
 -- none of its schedule meanwhile, and mail behind a failure timer lasts until the next probe.
 CREATE VIEW spool_waits AS
@@ -120,7 +264,8 @@ FROM (SELECT r.*, p.gateway, p.rate, d.fault, d.refusals, d.last_error AS destin
 -- The public views with their keys, and with times still as numbers. Causes become words here.
 
 CREATE VIEW spool_queue_rows AS
-SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_id, m.size, w.processor, w.domain,
+SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_id, m.size,
+       m.login AS username, m.client, w.state AS stored_state, w.processor, w.domain,
        coalesce(nullif(w.domain, ''), w.gateway, w.processor) AS destination,
        CASE WHEN w.held_by IS NULL THEN w.state ELSE 'held' END AS state, w.attempts, m.received_at,
        CASE WHEN w.state = 'waiting' AND coalesce(w.cause, '') <> 'paused' THEN w.earliest_at END AS next_attempt_at,
@@ -145,7 +290,8 @@ FROM spool_waits w
 JOIN spool_message m ON m.id = w.id;
 
 CREATE VIEW spool_dead_rows AS
-SELECT x.id, x.ordinal, m.sender, x.address AS recipient, m.subject, m.message_id, x.processor, x.source_processor,
+SELECT x.id, x.ordinal, m.sender, x.address AS recipient, m.subject, m.message_id, m.login AS username, m.client,
+       x.processor, x.source_processor,
        x.domain, x.cause, x.attempts, m.received_at, x.failed_at, x.original_error, x.last_error
 FROM spool_dead x
 JOIN spool_message m ON m.id = x.id;
@@ -178,3 +324,9 @@ FROM spool_dead_rows;
 
 DROP VIEW spool_queue_rows_1;
 DROP VIEW spool_dead_rows_1;
+
+CREATE VIEW history AS
+SELECT id, sender, recipient, subject, message_id, size, username, client,
+       to_timestamp(received_at / 1000) AS received_at, outcome,
+       to_timestamp(finished_at / 1000) AS finished_at, attempts, remote, tls, reply
+FROM (SELECT * FROM spool_history UNION ALL SELECT * FROM spool_open_rows) AS h;

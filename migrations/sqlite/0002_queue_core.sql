@@ -97,6 +97,150 @@ ALTER TABLE spool_message ADD COLUMN failures_told BIGINT;
 -- As JSON: what only that relay knows of itself.
 ALTER TABLE spool_node ADD COLUMN vitals TEXT;
 
+-- One row for each recipient that has left the queue. Format 1 kept no subject or size of delivered mail.
+ALTER TABLE spool_attempt ADD COLUMN tls TEXT;
+CREATE TABLE spool_history (
+    id          TEXT NOT NULL,
+    ordinal     BIGINT NOT NULL,
+    sender      TEXT NOT NULL,
+    recipient   TEXT NOT NULL,
+    subject     TEXT,
+    message_id  TEXT,
+    size        BIGINT,
+    username    TEXT,
+    client      TEXT,
+    received_at BIGINT NOT NULL,
+    outcome     TEXT NOT NULL,
+    finished_at BIGINT NOT NULL,
+    attempts    BIGINT NOT NULL,
+    remote      TEXT,
+    tls         TEXT,
+    reply       TEXT,
+    PRIMARY KEY (id, ordinal)
+) WITHOUT ROWID;
+INSERT INTO spool_history (id, ordinal, sender, recipient, subject, message_id, size, username, client, received_at,
+                           outcome, finished_at, attempts, reply)
+SELECT x.id, x.ordinal, m.sender, x.address, m.subject, m.message_id, m.size, m.login, m.client, m.received_at,
+       'failed', x.failed_at, x.attempts, x.last_error
+FROM spool_dead x JOIN spool_message m ON m.id = x.id;
+INSERT INTO spool_history (id, ordinal, sender, recipient, received_at, outcome, finished_at, attempts, remote, reply)
+SELECT a.id, a.ordinal, a.sender, a.recipient, g.first_at, CASE a.outcome WHEN 'deferred' THEN 'deleted' ELSE a.outcome END,
+       a.attempted_at, g.tries, a.remote, a.reply
+FROM (SELECT id, ordinal, min(attempted_at) AS first_at, count(*) AS tries, max(seq) AS seq
+      FROM spool_attempt GROUP BY id, ordinal) AS g
+JOIN spool_attempt a ON a.id = g.id AND a.ordinal = g.ordinal AND a.seq = g.seq
+WHERE NOT EXISTS (SELECT 1 FROM spool_recipient r WHERE r.id = g.id AND r.ordinal = g.ordinal)
+ON CONFLICT DO NOTHING;
+CREATE INDEX spool_history_by_recipient ON spool_history (lower(recipient), id, ordinal);
+CREATE INDEX spool_history_by_message_id ON spool_history (lower(message_id), id, ordinal);
+
+-- Our own reports that were delivered. The other totals no longer count reports.
+ALTER TABLE spool_activity ADD COLUMN reports BIGINT NOT NULL DEFAULT 0;
+
+-- When it last got mail through, to within a second, and as JSON the run of refusals since then.
+ALTER TABLE spool_processor ADD COLUMN delivered_at BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE spool_processor ADD COLUMN streak TEXT;
+
+-- The hooks in force, each under a digest of its target, and the events that they are still owed.
+CREATE TABLE spool_hook (
+    hook          TEXT PRIMARY KEY,
+    number        BIGINT NOT NULL,
+    name          TEXT NOT NULL,
+    failing_since BIGINT,
+    error         TEXT,
+    dropped       BIGINT NOT NULL DEFAULT 0,
+    dropped_at    BIGINT,
+    is_alerted    BIGINT NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+CREATE TABLE spool_event (
+    hook     TEXT NOT NULL,
+    due_at   BIGINT NOT NULL,
+    seq      BIGINT NOT NULL,
+    id       TEXT NOT NULL,
+    made_at  BIGINT NOT NULL,
+    failures BIGINT NOT NULL,
+    body     TEXT NOT NULL,
+    PRIMARY KEY (hook, due_at, seq)
+) WITHOUT ROWID;
+
+CREATE INDEX spool_by_age ON spool_recipient (id) WHERE state = 'waiting';
+
+-- Recipients by destination and class: `held`, `untried`, a deferral, or with no processor `dead`. `further` are those
+-- that are not their message's first. Rows that are being sent are left out, so mail that goes at once costs no count.
+CREATE TABLE spool_tally (
+    processor  TEXT NOT NULL,
+    domain     TEXT NOT NULL,
+    class      TEXT NOT NULL,
+    recipients BIGINT NOT NULL,
+    further    BIGINT NOT NULL,
+    PRIMARY KEY (processor, domain, class)
+) WITHOUT ROWID;
+CREATE INDEX spool_tally_empty ON spool_tally (processor) WHERE recipients = 0;
+INSERT INTO spool_tally (processor, domain, class, recipients, further)
+SELECT processor, domain, CASE WHEN held_by IS NOT NULL THEN 'held' ELSE coalesce(deferral, 'untried') END,
+       count(*), count(nullif(ordinal, 0))
+FROM spool_recipient GROUP BY 1, 2, 3
+UNION ALL SELECT '', '', 'dead', count(*), 0 FROM spool_dead;
+CREATE TRIGGER spool_count_inserted AFTER INSERT ON spool_recipient WHEN new.state <> 'sending' BEGIN
+    INSERT INTO spool_tally (processor, domain, class, recipients, further)
+    VALUES (new.processor, new.domain, CASE WHEN new.held_by IS NOT NULL THEN 'held' ELSE coalesce(new.deferral, 'untried') END, 1, new.ordinal > 0)
+    ON CONFLICT DO UPDATE SET recipients = recipients + 1, further = further + excluded.further;
+END;
+CREATE TRIGGER spool_count_updated_to AFTER UPDATE ON spool_recipient WHEN new.state <> 'sending' BEGIN
+    INSERT INTO spool_tally (processor, domain, class, recipients, further)
+    VALUES (new.processor, new.domain, CASE WHEN new.held_by IS NOT NULL THEN 'held' ELSE coalesce(new.deferral, 'untried') END, 1, new.ordinal > 0)
+    ON CONFLICT DO UPDATE SET recipients = recipients + 1, further = further + excluded.further;
+END;
+CREATE TRIGGER spool_count_updated_from AFTER UPDATE ON spool_recipient WHEN old.state <> 'sending' BEGIN
+    UPDATE spool_tally SET recipients = recipients - 1, further = further - (old.ordinal > 0)
+    WHERE processor = old.processor AND domain = old.domain
+      AND class = CASE WHEN old.held_by IS NOT NULL THEN 'held' ELSE coalesce(old.deferral, 'untried') END;
+END;
+CREATE TRIGGER spool_count_deleted AFTER DELETE ON spool_recipient WHEN old.state <> 'sending' BEGIN
+    UPDATE spool_tally SET recipients = recipients - 1, further = further - (old.ordinal > 0)
+    WHERE processor = old.processor AND domain = old.domain
+      AND class = CASE WHEN old.held_by IS NOT NULL THEN 'held' ELSE coalesce(old.deferral, 'untried') END;
+END;
+CREATE TRIGGER spool_count_dead AFTER INSERT ON spool_dead BEGIN
+    INSERT INTO spool_tally (processor, domain, class, recipients, further) VALUES ('', '', 'dead', 1, 0)
+    ON CONFLICT DO UPDATE SET recipients = recipients + 1;
+END;
+CREATE TRIGGER spool_count_undead AFTER DELETE ON spool_dead BEGIN
+    UPDATE spool_tally SET recipients = recipients - 1 WHERE processor = '' AND domain = '' AND class = 'dead';
+END;
+
+-- The counts in parts, to be added up.
+CREATE VIEW spool_tallies AS
+SELECT processor, domain, class, recipients, further, 0 AS is_sending FROM spool_tally WHERE recipients <> 0 OR further <> 0
+UNION ALL
+SELECT processor, domain, CASE WHEN held_by IS NOT NULL THEN 'held' ELSE coalesce(deferral, 'untried') END,
+       count(*), count(nullif(ordinal, 0)), 1
+FROM spool_recipient WHERE state = 'sending' GROUP BY 1, 2, 3;
+
+DROP VIEW spool_destination_rows;
+CREATE VIEW spool_destination_rows AS
+SELECT k.processor, k.domain, coalesce(nullif(k.domain, ''), p.gateway, k.processor) AS destination,
+       CASE WHEN d.paused = 1 THEN 'paused' WHEN d.fault IS NOT NULL THEN 'failing' ELSE 'up' END AS state,
+       k.queued, d.fault, coalesce(d.failures, 0) AS failures, d.failing_since, d.next_probe_at, d.last_error
+FROM (SELECT processor, domain, CAST(sum(recipients) AS BIGINT) AS queued
+      FROM (SELECT processor, domain, recipients FROM spool_tallies WHERE processor <> ''
+            UNION ALL
+            SELECT processor, domain, 0 FROM spool_destination WHERE paused = 1 OR fault IS NOT NULL) AS parts
+      GROUP BY processor, domain) AS k
+LEFT JOIN spool_processor p ON p.name = k.processor
+LEFT JOIN spool_destination d ON d.processor = k.processor AND d.domain = k.domain
+WHERE k.queued > 0 OR d.paused = 1 OR d.fault IS NOT NULL;
+
+-- The history of those that are still queued.
+CREATE VIEW spool_open_rows AS
+SELECT r.id, r.ordinal, m.sender, r.address AS recipient, m.subject, m.message_id, m.size, m.login AS username, m.client,
+       m.received_at, CASE WHEN r.held_by IS NULL THEN 'queued' ELSE 'held' END AS outcome,
+       CAST(NULL AS BIGINT) AS finished_at, r.attempts,
+       (SELECT remote FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS remote,
+       (SELECT tls FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS tls,
+       r.last_error AS reply
+FROM spool_recipient r JOIN spool_message m ON m.id = r.id;
+
 -- Each queued recipient with the cause of its wait. Mail that a rate or a pause keeps back uses
 -- none of its schedule meanwhile, and mail behind a failure timer lasts until the next probe.
 CREATE VIEW spool_waits AS
@@ -119,7 +263,8 @@ FROM (SELECT r.*, p.gateway, p.rate, d.fault, d.refusals, d.last_error AS destin
 -- The public views with their keys, and with times still as numbers. Causes become words here.
 
 CREATE VIEW spool_queue_rows AS
-SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_id, m.size, w.processor, w.domain,
+SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_id, m.size,
+       m.login AS username, m.client, w.state AS stored_state, w.processor, w.domain,
        coalesce(nullif(w.domain, ''), w.gateway, w.processor) AS destination,
        CASE WHEN w.held_by IS NULL THEN w.state ELSE 'held' END AS state, w.attempts, m.received_at,
        CASE WHEN w.state = 'waiting' AND coalesce(w.cause, '') <> 'paused' THEN w.earliest_at END AS next_attempt_at,
@@ -144,7 +289,8 @@ FROM spool_waits w
 JOIN spool_message m ON m.id = w.id;
 
 CREATE VIEW spool_dead_rows AS
-SELECT x.id, x.ordinal, m.sender, x.address AS recipient, m.subject, m.message_id, x.processor, x.source_processor,
+SELECT x.id, x.ordinal, m.sender, x.address AS recipient, m.subject, m.message_id, m.login AS username, m.client,
+       x.processor, x.source_processor,
        x.domain, x.cause, x.attempts, m.received_at, x.failed_at, x.original_error, x.last_error
 FROM spool_dead x
 JOIN spool_message m ON m.id = x.id;
@@ -174,3 +320,9 @@ SELECT id, sender, recipient, subject, message_id, processor, source_processor, 
        datetime(failed_at / 1000, 'unixepoch') AS failed_at,
        original_error, last_error
 FROM spool_dead_rows;
+
+CREATE VIEW history AS
+SELECT id, sender, recipient, subject, message_id, size, username, client,
+       datetime(received_at / 1000, 'unixepoch') AS received_at, outcome,
+       datetime(finished_at / 1000, 'unixepoch') AS finished_at, attempts, remote, tls, reply
+FROM (SELECT * FROM spool_history UNION ALL SELECT * FROM spool_open_rows) AS h;

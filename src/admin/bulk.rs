@@ -100,6 +100,8 @@ impl Admin {
             return Ok(self.repository.preview(revision, self.config.clone()).await?);
         }
         let applied = self.repository.revise(revision, &spool::terms(self.config.clone())).await?;
+        // No relay may be running to do it.
+        self.repository.fold_tallies().await?;
         if let Some(journal) = &self.journal {
             journal.note_command(&applied, &self.config);
         }

@@ -1,13 +1,29 @@
 //! Pausing, resuming and retrying whole destinations.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::{Admin, Error, Result};
 use crate::mail::dns_name;
-use crate::repository::{DestinationChange, DestinationPattern, ProcessorFacts, Repository};
+use crate::repository::{DestinationChange, DestinationPattern, Occupancy, ProcessorFacts, Repository, ViewRow};
 use crate::retry::{Destination, Name};
 
 impl Admin {
+    /// Up to `limit` rows from `start` on, and how many there are. Those in trouble come first, then the fullest.
+    pub async fn destination_page(&self, start: usize, limit: usize) -> Result<(Vec<ViewRow>, usize)> {
+        let census = self.repository.census().await?;
+        let mut all: Vec<(&Destination, &Occupancy)> = census.destinations.iter().collect();
+        let rank = |(at, occupancy): &(&Destination, &Occupancy)| {
+            let is_failing = occupancy.trouble.is_some() && !occupancy.is_paused;
+            (Reverse((is_failing, occupancy.is_paused, occupancy.queued())), (*at).clone())
+        };
+        all.sort_by_cached_key(rank);
+        let mut rows = Vec::new();
+        for (at, _) in all.iter().skip(start).take(limit) {
+            rows.push(self.repository.destination(&census, at).await?);
+        }
+        Ok((rows, all.len()))
+    }
     /// Each name is a destination, one of its hosts, or a processor, and takes `*`. Gives the
     /// destinations that were meant, as `processor (destination)`.
     pub async fn change_destinations(

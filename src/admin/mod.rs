@@ -3,14 +3,19 @@
 
 mod bulk;
 mod destinations;
+mod diagnosis;
+pub mod filters;
+mod health;
 mod keygen;
 mod oauth_login;
+mod problems;
 mod status;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use bulk::{Order, Touched};
+pub use health::Severity;
 pub use keygen::{KeyKind, generate_key};
 pub use oauth_login::oauth_login;
 pub use status::Status;
@@ -19,6 +24,7 @@ use crate::config::Config;
 use crate::journal::Journal;
 use crate::mail::QueueId;
 use crate::repository::{self, Content, Repository, Selection, View, ViewRow};
+use crate::retry::Name;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -47,6 +53,9 @@ pub struct Story {
     pub queue: Vec<ViewRow>,
     pub dead_letters: Vec<ViewRow>,
     pub attempts: Vec<ViewRow>,
+    pub history: Vec<ViewRow>,
+    /// What the operator did.
+    pub commands: Vec<ViewRow>,
     /// Recipients that were tried and never delivered, and are neither queued nor kept.
     pub removed: BTreeSet<String>,
 }
@@ -70,13 +79,29 @@ impl Admin {
         for row in attempts.iter().filter(|row| row.text("outcome") == "delivered").chain(&queue).chain(&dead_letters) {
             removed.remove(row.text("recipient"));
         }
-        let story = Story { id: id.to_string(), queue, dead_letters, attempts, removed };
-        if story.queue.is_empty() && story.dead_letters.is_empty() && story.attempts.is_empty() {
+        let history = self.repository.history(&selection, None, u32::MAX).await?;
+        let history: Vec<ViewRow> = history.into_iter().rev().map(|(_, row)| row).collect();
+        let commands = self.repository.commands(id).await?;
+        let story = Story { id: id.to_string(), queue, dead_letters, attempts, history, commands, removed };
+        if story.history.is_empty() && story.dead_letters.is_empty() && story.attempts.is_empty() {
             return Err(Error::NotFound(format!(
                 "no message has the id {id}; finished mail is forgotten after `history`"
             )));
         }
         Ok(story)
+    }
+
+    /// The sender and a recipient of mail that this processor does not get through.
+    pub async fn stuck_envelope(&self, processor: &Name) -> Result<Option<(String, String)>> {
+        let census = self.repository.census().await?;
+        if let Some(streak) = census.pulses.get(processor).and_then(|pulse| pulse.streak.as_ref()) {
+            return Ok(Some((streak.sender.clone(), streak.recipient.clone())));
+        }
+        let selection = Selection { destination: Some(processor.to_string()), ..Selection::default() };
+        let mut rows = self.repository.page(View::Stuck, &selection, None, 100).await?;
+        rows.retain(|(_, row)| row.text("processor") == &**processor && row.text("state") != "held");
+        let refused = rows.iter().find(|(_, row)| !row.text("last_error").is_empty());
+        Ok(refused.or(rows.first()).map(|(_, row)| (row.text("sender").into(), row.text("recipient").into())))
     }
 
     /// A stored message's header, and the rest of it.

@@ -1,20 +1,30 @@
-//! Is mail flowing; if not, why, since when, and what to do.
+//! Is mail flowing; if not, why, since when, and what to do. The command, the API, the page, the
+//! metrics and alerts all go by this.
 
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use super::health::{self, Blockage, Group, Severity};
+use super::problems::{Details, Problem};
 use super::{Admin, Result};
 use crate::clock::Timestamp;
 use crate::queue::WaitCause;
-use crate::repository::{Activity, Selection, StuckGroup, View};
-use crate::retry::{Suspicion, Symptom};
-use crate::text::{counted, roughly};
+use crate::repository::{self, Activity, Census, Occupancy, Vitals};
+use crate::retry::{Destination, Fault, Name};
+use crate::text::counted;
 
-const MAX_PROBLEMS: u32 = 20;
+const MAX_PROBLEMS: usize = 20;
+/// How many of a group's destinations are named and looked at.
+const NAMED: usize = 3;
+/// A destination's mail is gone through if there is this little, or ten times it if only that can tell its messages.
+const LITTLE_MAIL: u64 = 200;
 
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Status {
+    pub health: Severity,
     pub flowing: bool,
     pub summary: String,
     pub relays: u64,
@@ -23,248 +33,234 @@ pub struct Status {
     pub dead_letters: u64,
     pub oldest_received_at: Option<Timestamp>,
     pub last_hour: Activity,
+    /// The worst first.
     pub problems: Vec<Problem>,
-}
-
-#[derive(Clone, Default, Serialize)]
-pub struct Problem {
-    /// A fault's class, or `paused`, `held`, `rate`, `deferred`, `stopped`, `disk` or `repository`.
-    pub cause: String,
-    pub processor: Option<String>,
-    pub destination: Option<String>,
-    pub messages: u64,
-    pub since: Option<Timestamp>,
-    pub gives_up_at: Option<Timestamp>,
-    pub text: String,
-    pub advice: String,
-    /// Whether it stops more than some particular messages.
+    pub problems_left_out: u64,
+    /// The first of our own certificates to end.
+    pub certificate_ends_at: Option<Timestamp>,
+    /// `None` if the repository could not be read.
     #[serde(skip)]
-    pub is_blocking: bool,
+    pub figures: Option<Figures>,
+    #[serde(skip)]
+    pub is_unwritable: bool,
 }
 
-impl Status {
-    /// Reads go on working under a write lock, so they alone would show a healthy relay.
-    pub fn note_unwritable(&mut self) {
-        (self.flowing, self.summary) = (false, "Mail is not flowing: the repository cannot be written.".into());
-        let problem = Problem {
-            cause: "repository".into(),
-            text: "New mail is refused, and queued mail waits.".into(),
-            advice:
-                "End any open transaction, as in a sqlite3 shell, and check the disk. The relay's log has the error."
-                    .into(),
-            is_blocking: true,
-            ..Problem::default()
+/// What only the metrics show.
+#[derive(Clone, Default)]
+pub struct Figures {
+    /// In the order of `Fault::ALL`.
+    pub failing: [u64; Fault::ALL.len()],
+    pub paused: u64,
+    pub oldest_unheld_at: Option<Timestamp>,
+}
+
+/// What the verdict depends on, beyond the problems.
+#[derive(Default)]
+struct Findings {
+    status: Status,
+    /// Says more than the health alone would.
+    headline: Option<&'static str>,
+    has_paused_gateway: bool,
+    has_waiting_mail: bool,
+}
+
+impl Findings {
+    /// Those of the relay as a whole go before the others, and the last to be added goes first.
+    fn add_general(&mut self, headline: &'static str, problem: Problem) {
+        self.headline = Some(headline);
+        self.status.problems.insert(0, problem);
+    }
+
+    /// The one place where `health`, `flowing` and the summary are decided.
+    fn verdict(self) -> Status {
+        let mut status = self.status;
+        status.problems.sort_by_key(|problem| Reverse(problem.severity));
+        status.problems_left_out += status.problems.len().saturating_sub(MAX_PROBLEMS) as u64;
+        status.problems.truncate(MAX_PROBLEMS);
+        status.health = status.problems.first().map_or(Severity::Ok, |worst| worst.severity);
+        status.flowing = status.health < Severity::Stuck && !self.has_paused_gateway;
+        let usual = match status.health {
+            Severity::Ok => "Mail is flowing.",
+            Severity::Degraded if self.has_paused_gateway => "Mail is paused by the operator.",
+            Severity::Degraded if self.has_waiting_mail => "Mail is flowing, but some of it waits.",
+            Severity::Degraded => "No mail waits, but something needs attention.",
+            Severity::Stuck | Severity::Down => "Mail is stuck.",
         };
-        self.problems.insert(0, problem);
+        Status { summary: self.headline.unwrap_or(usual).into(), ..status }
     }
 }
 
 impl Admin {
+    /// Fails only for a command that cannot read the repository. A relay that cannot is down.
     pub async fn status(&self) -> Result<Status> {
-        let mut damage = self.repository.damage_report().await?;
-        let mut status = match self.status_of_queue().await {
-            Err(super::Error::Repository(crate::repository::Error::Damaged(error))) => {
+        let (repository, is_relay) = (&self.repository, self.journal.is_some());
+        let mut damage = repository.damage_report().await?;
+        let relays = if is_relay { repository.relays().await.unwrap_or(1).max(1) } else { repository.relays().await? };
+        let (read, mut is_unwritable) = tokio::join!(self.findings(relays > 0), self.is_unwritable(relays > 0));
+        let mut findings = match read {
+            Ok(findings) => findings,
+            Err(repository::Error::Damaged(error)) => {
                 damage.error.get_or_insert(error);
-                Status { relays: self.repository.relays().await?, ..Status::default() }
+                Findings::default()
             }
-            status => status?,
+            Err(error) if !is_relay => return Err(error.into()),
+            Err(_) => {
+                is_unwritable = true;
+                Findings::default()
+            }
         };
-        let Some(error) = damage.error else { return Ok(status) };
-        let refusing = if damage.is_crippled { " New mail is refused." } else { "" };
-        let messages = damage.set_aside.len() as u64;
-        let problem = Problem {
-            cause: "damage".into(),
-            messages,
-            text: format!("The repository is damaged ({error}); {} set aside.{refusing}", counted(messages, "message")),
-            advice: "Stop the relay, and run `respool salvage --to NEW.db`.".into(),
-            is_blocking: true,
-            ..Problem::default()
-        };
-        status.problems.insert(0, problem);
-        Ok(Status { flowing: false, summary: "Mail is stuck: the repository is damaged.".into(), ..status })
-    }
-
-    async fn status_of_queue(&self) -> Result<Status> {
-        let (repository, now) = (&self.repository, self.repository.clock().now());
-        let (relays, free_space) = (repository.relays().await?, repository.disk().await?.free_space);
-        let mut problems = Vec::new();
-        let mut general = |cause: &str, text: String, advice: &str| {
-            problems.push(Problem {
-                cause: cause.into(),
-                text,
-                advice: advice.into(),
-                is_blocking: true,
-                ..Problem::default()
-            })
-        };
-        if relays == 0 {
-            general(
-                "stopped",
-                format!("No relay is running on {}.", repository.name()),
-                "Start one with `respool serve`.",
-            );
+        findings.status.relays = relays;
+        findings.status.is_unwritable = is_unwritable;
+        if is_unwritable && !damage.is_crippled {
+            let advice =
+                "End any open transaction, as in a sqlite3 shell, and check the disk. The relay's log has the error.";
+            let problem =
+                Problem::general(Severity::Down, "repository", "New mail is refused, and queued mail waits.", advice);
+            findings.add_general("Mail is not flowing: the repository cannot be written.", problem);
         }
-        if let Some(free) = free_space.filter(|free| *free < self.config.limits.min_free_space) {
+        if let Some(free) = repository.disk().await?.free_space.filter(|free| *free < self.config.limits.min_free_space)
+        {
             let text = format!(
                 "New mail is refused: the disk has {} free, which is below min_free_space.",
                 bytesize::ByteSize(free)
             );
-            general("disk", text, "Free some space; the relay then takes mail again by itself.");
+            let advice = "Free some space; the relay then takes mail again by itself.";
+            findings.add_general(
+                "Mail is not flowing: the disk is nearly full.",
+                Problem::general(Severity::Down, "disk", text, advice),
+            );
         }
-        problems.extend(repository.stuck_groups(MAX_PROBLEMS).await?.iter().map(|group| explain(group, now)));
-        let downgrades = repository.vitals().await?.into_iter().flat_map(|vitals| vitals.downgrades);
-        problems.extend(downgrades.filter(|_| relays > 0).map(|downgrade| Problem {
-            cause: "tls".into(),
-            processor: Some(downgrade.processor.to_string()),
-            text: format!("{}: mail goes unencrypted, since {}.", downgrade.processor, downgrade.error),
-            advice: "Have that host's TLS mended, or set `tls = \"required\"` to keep such mail waiting.".into(),
-            ..Problem::default()
-        }));
-        problems.sort_by_key(|problem| !problem.is_blocking);
+        if relays == 0 {
+            let text = format!("No relay is running on {}.", repository.name());
+            let problem = Problem::general(Severity::Down, "stopped", text, "Start one with `respool serve`.");
+            findings.add_general("Mail is not flowing: the relay is not running.", problem);
+        }
+        if let Some(error) = damage.error {
+            let messages = damage.set_aside.len() as u64;
+            let (severity, refusing) =
+                if damage.is_crippled { (Severity::Down, " New mail is refused.") } else { (Severity::Stuck, "") };
+            let text =
+                format!("The repository is damaged ({error}); {} set aside.{refusing}", counted(messages, "message"));
+            let problem =
+                Problem::general(severity, "damage", text, "Stop the relay, and run `respool salvage --to NEW.db`.");
+            findings.add_general("Mail is stuck: the repository is damaged.", Problem { messages, ..problem });
+        }
+        Ok(findings.verdict())
+    }
 
+    /// Reads go on working under a write lock, so they alone would show a healthy relay.
+    async fn is_unwritable(&self, is_running: bool) -> bool {
+        // For a command, a plain failure may only mean that this user has no right to write.
+        let counts =
+            |error: repository::Error| self.journal.is_some() || !matches!(error, repository::Error::Failed(_));
+        let repository = &self.repository;
+        is_running
+            && (repository.is_posted_unwritable().await.unwrap_or(false) || repository.ping().await.is_err_and(counts))
+    }
+
+    async fn findings(&self, is_running: bool) -> repository::Result<Findings> {
+        let (repository, now) = (&self.repository, self.repository.clock().now());
+        let (census, oldest) = (repository.census().await?, repository.oldest().await?);
+        let vitals = if is_running { Vitals::merged(repository.vitals().await?) } else { Vitals::default() };
+        let blockages = health::blockages(&census, &vitals.silences, now);
+        let groups = health::groups(&census, &blockages, now);
+        let mut problems = unexplained_blockages(&census, &blockages, &groups, &vitals, now);
+        let ending = vitals.certificates.iter().filter(|end| end.is_near(now));
+        problems.extend(ending.map(|end| Problem::of_certificate(end, now)));
+        problems.extend(repository.hook_states().await?.iter().filter_map(|hook| Problem::of_hook(hook, now)));
+        // These go before the many that concern only some mail, if they are as bad.
+        let others = std::mem::take(&mut problems);
+        for group in groups.iter().take(MAX_PROBLEMS) {
+            problems.push(Problem::of_group(group, &self.details(group, &census).await?, now));
+        }
+        let stoppages = groups.iter().take(MAX_PROBLEMS).take_while(|group| group.severity == Severity::Stuck).count();
+        problems.splice(stoppages..stoppages, others);
+        problems.extend(vitals.downgrades.iter().map(Problem::of_downgrade));
         let mut last_hour = Activity::default();
         for (_, minute) in repository.activity(now - Duration::from_hours(1)).await? {
             last_hour += minute;
         }
-        let flowing = !problems.iter().any(|problem| problem.is_blocking);
-        let summary = match (flowing, problems.is_empty()) {
-            (true, true) => "Mail is flowing.",
-            (true, false) => "Mail is flowing, but some of it waits.",
-            (false, _) if relays == 0 => "Mail is not flowing: the relay is not running.",
-            (false, _) => "Mail is stuck.",
+        let is_gateway = |group: &Group<'_>| group.members.iter().any(|(at, _)| at.is_gateway());
+        Ok(Findings {
+            headline: None,
+            has_paused_gateway: groups.iter().any(|group| group.cause == WaitCause::Paused && is_gateway(group)),
+            has_waiting_mail: !vitals.silences.is_empty() || groups.iter().any(|group| group.recipients() > 0),
+            status: Status {
+                queued: census.queued(),
+                dead_letters: census.dead_letters,
+                oldest_received_at: oldest.of_all,
+                last_hour,
+                problems,
+                problems_left_out: groups.len().saturating_sub(MAX_PROBLEMS) as u64,
+                certificate_ends_at: vitals.certificates.iter().map(|end| end.at).min(),
+                figures: Some(Figures { oldest_unheld_at: oldest.unheld, ..figures(&census) }),
+                ..Status::default()
+            },
+        })
+    }
+
+    async fn details(&self, group: &Group<'_>, census: &Census) -> repository::Result<Details> {
+        let named = &group.members[..group.members.len().min(NAMED)];
+        let has_all_destinations = named.len() == group.members.len();
+        let little = if group.may_share_messages && has_all_destinations { 10 * LITTLE_MAIL } else { LITTLE_MAIL };
+        let (mut samples, mut has_all_mail) = (Vec::new(), has_all_destinations);
+        for (at, _) in named.iter().take(if has_all_destinations { NAMED } else { 1 }) {
+            if census.destinations.get(at).map_or(0, Occupancy::queued) <= little {
+                samples.extend(self.repository.all_waiting(at, group.cause).await?);
+            } else {
+                samples.extend(self.repository.some_waiting(at, group.cause).await?);
+                has_all_mail = false;
+            }
+        }
+        let ids: BTreeSet<_> = samples.iter().map(|sample| &sample.id).collect();
+        let messages =
+            if group.may_share_messages { has_all_mail.then_some(ids.len() as u64) } else { Some(group.recipients()) };
+        let timer = match group.cause {
+            WaitCause::Failing => self.repository.state_of(named[0].0).await?.health.timer,
+            _ => None,
         };
-        Ok(Status {
-            flowing,
-            summary: summary.into(),
-            relays,
-            queued: repository.count(View::Queue, &Selection::default()).await?,
-            dead_letters: repository.count(View::Dead, &Selection::default()).await?,
-            oldest_received_at: repository.oldest().await?,
-            last_hour,
-            problems,
+        Ok(Details {
+            labels: named.iter().map(|(at, _)| census.label(at)).collect(),
+            timer,
+            example: samples.iter().filter_map(|sample| sample.reason.as_ref()).min().cloned(),
+            messages,
+            next_attempt_at: samples.iter().filter_map(|sample| sample.next_attempt_at).min(),
+            gives_up_at: samples.iter().filter_map(|sample| sample.gives_up_at).min().filter(|_| has_all_destinations),
         })
     }
 }
 
-fn explain(group: &StuckGroup, now: Timestamp) -> Problem {
-    let StuckGroup { label: destination, example, .. } = group;
-    let processor = &*group.destination.processor;
-    let since = group.failing_since.filter(|_| group.cause == WaitCause::Failing);
-    // Under MX delivery a destination is a domain, which a probe has to be told.
-    let is_gateway = group.destination.is_gateway();
-    let probe = if is_gateway {
-        format!("`respool probe {processor}`")
-    } else {
-        format!("`respool probe {processor} --to postmaster@{destination}`")
-    };
-    let next_try = match group.next_attempt_at.map(|at| at.since(now)) {
-        Some(wait) if wait > Duration::from_secs(1) => format!("in {}", roughly(wait)),
-        _ => "now".into(),
-    };
-    let selector = if is_gateway { processor } else { destination };
-
-    let mut cause = group.cause.as_str();
-    let (what, advice) = match (group.cause, group.symptom) {
-        (WaitCause::Held, _) => {
-            (example.clone(), "Send it on with `respool queue release`, or end it with `respool queue fail`.".into())
+/// Silences and refusals that no group of waiting mail tells of.
+fn unexplained_blockages(
+    census: &Census,
+    blockages: &BTreeMap<&Name, Blockage<'_>>,
+    groups: &[Group<'_>],
+    vitals: &Vitals,
+    now: Timestamp,
+) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for facts in &census.processors {
+        let blockage = blockages.get(&facts.name).copied().unwrap_or_default();
+        let is_told = groups.iter().any(|group| *group.processor == facts.name && group.streak.is_some());
+        let streak = blockage.streak.filter(|_| !is_told);
+        problems.extend(streak.map(|streak| Problem::of_streak(&facts.name, facts.gateway.as_deref(), streak)));
+        let Some(silence) = vitals.silences.iter().find(|silence| silence.processor == facts.name) else { continue };
+        let at = Destination { processor: facts.name.clone(), domain: silence.domain.clone() };
+        if !(at.is_gateway() && blockage.is_failing) {
+            let severity = if blockage.is_silent { Severity::Stuck } else { Severity::Degraded };
+            problems.push(Problem::of_silence(silence, &at, &census.label(&at), severity, now));
         }
-        (WaitCause::Paused, _) => {
-            ("paused by the operator".into(), format!("Run `respool destination resume {selector}`."))
-        }
-        (WaitCause::Failing, Some(symptom)) => {
-            cause = symptom.fault().as_str();
-            let (what, check) = match &group.suspicion {
-                Some(suspicion) => diagnose_suspicion(symptom, suspicion),
-                None => (diagnose(symptom).0.into(), diagnose(symptom).1.into()),
-            };
-            let lasted = roughly(now.since(since.unwrap_or(now)));
-            let error = group.last_error.as_deref().unwrap_or_default();
-            (
-                format!("{what} for {lasted} ({error})"),
-                format!("{check}, then run {probe}. The next try is {next_try}."),
-            )
-        }
-        (WaitCause::MessageRefused | WaitCause::SenderRefused | WaitCause::DomainRefused, _) => {
-            cause = WaitCause::Deferred.as_str();
-            let advice = format!(
-                "Other mail gets through, so ask the hop's operator about this mail. The next try is {next_try}; \
-                 `respool queue fail` returns it to its sender instead."
-            );
-            (example.clone(), advice)
-        }
-        (WaitCause::Rate, _) => {
-            (example.clone(), format!("The next one goes {next_try}. Raise `rate` if the provider allows more."))
-        }
-        (WaitCause::Deferred | WaitCause::Failing, _) => (
-            example.clone(),
-            format!("The next try is {next_try}; `respool queue retry --destination {selector}` tries at once."),
-        ),
-    };
-    let waiting =
-        format!("{} {}", counted(group.messages, "message"), if group.messages == 1 { "waits" } else { "wait" });
-    let giving_up = match group.gives_up_at {
-        Some(at) if at > now => format!("; the first gives up on {}", at.in_words(now)),
-        Some(_) => "; the first is at the end of its schedule".into(),
-        None => String::new(),
-    };
-    Problem {
-        cause: cause.into(),
-        processor: Some(processor.into()),
-        destination: Some(destination.clone()),
-        messages: group.messages,
-        since,
-        is_blocking: matches!(group.cause, WaitCause::Paused | WaitCause::Failing),
-        gives_up_at: group.gives_up_at,
-        text: format!("{processor} ({destination}): {what}; {waiting}{giving_up}."),
-        advice,
     }
+    problems
 }
 
-/// The same, for a pause that rests on refusals of mail.
-fn diagnose_suspicion(symptom: Symptom, suspicion: &Suspicion) -> (String, String) {
-    let (what, check) = diagnose(symptom);
-    let sender = suspicion.only_sender().filter(|sender| !sender.is_empty());
-    let from = sender.map(|sender| format!(" from {sender}")).unwrap_or_default();
-    let what = match suspicion.refusals {
-        1 => format!("has refused the last message{from}; {what}"),
-        count => format!(
-            "has refused the last {count} messages{}; {what}",
-            sender.map_or(String::new(), |_| format!(", all{from}"))
-        ),
-    };
-    // With a setup that has just worked, the words may well be about that mail alone.
-    let check = match symptom {
-        Symptom::LoginRequired if suspicion.follows_success => {
-            "It took mail just before; ask its operator what it wants"
+fn figures(census: &Census) -> Figures {
+    let mut figures = Figures::default();
+    for occupancy in census.destinations.values() {
+        figures.paused += u64::from(occupancy.is_paused);
+        if let Some((symptom, _)) = occupancy.trouble {
+            figures.failing[symptom.fault() as usize] += 1;
         }
-        _ => check,
-    };
-    (what, format!("Mail unlike the refused is still tried, and ends the pause if it gets through. {check}"))
-}
-
-/// The trouble in plain words, and what to look at.
-fn diagnose(symptom: Symptom) -> (&'static str, &'static str) {
-    match symptom {
-        Symptom::NotInDns => ("not found in DNS", "Check the name and the nameserver"),
-        Symptom::Unreachable => ("unreachable", "Check that the host is up and that no firewall blocks the port"),
-        Symptom::TurnedAway => ("turning us away", "This usually passes; if not, ask the hop's operator"),
-        Symptom::Throttled => ("throttling us", "This usually passes; if not, set a lower `rate`"),
-        Symptom::Blocked => ("account blocked", "Ask the provider to let the account send"),
-        Symptom::HangingUp => ("hanging up or timing out", "Check the host, and any firewall or proxy on the way"),
-        Symptom::Deferring => ("deferring everything", "This usually passes; if not, ask the hop's operator"),
-        Symptom::Refusing => {
-            ("refusing everything", "Ask the provider, or say what its words mean with a `reply` rule")
-        }
-        Symptom::QuotaUsed => ("quota used up", "Wait for the provider's quota to renew, or raise it"),
-        Symptom::TokenRefused => ("token refused", "Check the oauth2 settings"),
-        Symptom::UntrustedCertificate => ("certificate not trusted", "Check the host name, `ca_file` or `fingerprint`"),
-        Symptom::OldTls => ("TLS too old", "Have the hop offer TLS 1.2 with ECDHE and AES-GCM, or a later version"),
-        Symptom::HostnameRefused => ("host name refused", "Set `hostname` or `helo` to a full name that DNS knows"),
-        Symptom::NoMechanism => {
-            ("no way to log in", "Check the port, `tls` and `mechanisms`, and whether it wants OAuth2")
-        }
-        Symptom::NoTls => ("no TLS", "Check `tls` and the port"),
-        Symptom::LoginRequired => ("login required", "Set `username` and `password`"),
-        Symptom::LoginRefused => ("login refused", "Check the password"),
     }
+    figures
 }

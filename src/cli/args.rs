@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use crate::admin::KeyKind;
+use crate::admin::filters::Filters;
 use crate::config::{Gateway, parse_socket};
 use crate::retry::MaxRetries;
 use crate::retry::delay_time::parse_duration;
@@ -34,7 +35,9 @@ pub enum Command {
     /// Print when each retry falls
     Schedule(Schedule),
     /// Say whether mail is flowing; if not, why, since when, and what to do
-    Status(Format),
+    Status(Status),
+    /// List recent mail, finished or not, newest first
+    History(History),
     /// Look at and change mail that is still to be delivered
     #[command(subcommand)]
     Queue(Queue),
@@ -93,6 +96,32 @@ pub struct Format {
     /// Print JSON, one object per line
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Status {
+    /// Be a Nagios check: print one line, and exit 0 (ok), 1 (degraded), 2 (stuck or down) or 3 (unknown)
+    #[arg(long, conflicts_with = "json")]
+    pub check: bool,
+    /// Ask a relay over HTTP, with the token in RESPOOL_TOKEN
+    #[arg(long, value_name = "URL")]
+    pub url: Option<String>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct History {
+    /// Queue ids
+    #[arg(value_name = "ID")]
+    pub ids: Vec<String>,
+    #[command(flatten)]
+    pub filters: Filters,
+    /// queued, held, delivered, failed, dropped or deleted
+    #[arg(long, value_name = "OUTCOME")]
+    pub outcome: Option<String>,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Args)]
@@ -155,12 +184,8 @@ pub struct Select {
     /// Queue ids
     #[arg(value_name = "ID", conflicts_with = "all")]
     pub ids: Vec<String>,
-    /// The envelope's sender; takes *
-    #[arg(long, value_name = "ADDRESS")]
-    pub sender: Option<String>,
-    /// The recipient; takes *
-    #[arg(long, value_name = "ADDRESS")]
-    pub recipient: Option<String>,
+    #[command(flatten)]
+    pub filters: Filters,
     /// A destination or a processor; takes *
     #[arg(long, value_name = "NAME")]
     pub destination: Option<String>,
@@ -240,10 +265,10 @@ pub struct Names {
 pub struct Probe {
     /// [default: the one that --to is routed to, or else each that has a gateway]
     pub processor: Option<String>,
-    /// Also try this sender
+    /// Try this sender [default: that of stuck mail, if there is any]
     #[arg(long, value_name = "ADDRESS")]
     pub from: Option<String>,
-    /// Also try this recipient. Under MX delivery it says which domain to try
+    /// Try this recipient. Under MX delivery it says which domain to try
     #[arg(long, value_name = "ADDRESS")]
     pub to: Option<String>,
 }

@@ -1,14 +1,23 @@
 //! `check`.
 
+use std::collections::BTreeSet;
+
 use super::output::{Colour, Output, remark};
+use crate::clock::Clock;
 use crate::config::{Config, Credentials, EndingKind, Listener, Loader, Location, Smtp};
 use crate::daemon::Prepared;
+use crate::inbound::LoadedListener;
 use crate::repository;
 use crate::retry::{Fault, Jitter, ProviderReply};
 use crate::text::exact;
 
 pub fn run(loader: &Loader) -> anyhow::Result<()> {
-    let Prepared { config, .. } = Prepared::load(loader)?;
+    let Prepared { config, listeners, .. } = Prepared::load(loader)?;
+    let certificates: BTreeSet<_> = listeners.iter().filter_map(LoadedListener::certificate_end).collect();
+    let now = Clock::default().now();
+    for end in certificates.iter().filter(|end| end.is_near(now)) {
+        remark(&format!("warning: the certificate {}; renew it", end.in_words(now)));
+    }
     let repository = match &config.repository {
         Location::Sqlite(path) => std::path::absolute(path)?.display().to_string(),
         Location::Postgres(url) => repository::name_of_url(url).map_err(crate::config::ConfigError::new)?,
@@ -29,6 +38,11 @@ pub fn run(loader: &Loader) -> anyhow::Result<()> {
         ("threads", config.threads.to_string()),
     ];
     lines.extend(config.listeners.iter().map(|listener| ("listener", describe_listener(listener))));
+    lines.extend(certificates.iter().map(|end| ("certificate", end.in_words(now))));
+    for hook in &config.hooks {
+        let events: Vec<&str> = hook.events.iter().map(|event| event.as_str()).collect();
+        lines.push(("hook", format!("{}: {}", hook.name(), joined(&events))));
+    }
     lines.extend(config.http.iter().map(|http| ("http", http.address.to_string())));
     lines.extend(config.dkim.iter().map(|dkim| ("dkim", format!("{}, selector {}", dkim.domain, dkim.selector))));
     lines.extend(config.routes.iter().map(|route| ("route", route.to_string())));

@@ -1,13 +1,14 @@
-//! `queue` and `dead`.
+//! `queue`, `dead` and `history`.
 
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::bail;
 
-use super::args::{Change, Dead, Delete, List, Queue, Select};
+use super::args::{Change, Dead, Delete, Format, History, List, Queue, Select};
 use super::output::{Column, Output, Progress, remark, shown};
 use super::{open, story, usage};
-use crate::admin::{Admin, Order, Touched, queue_id};
+use crate::admin::{Admin, Order, Touched, filters, queue_id};
+use crate::clock::Clock;
 use crate::config::Loader;
 use crate::queue::Command;
 use crate::repository::{Key, Selection, Store, View, ViewRow};
@@ -37,6 +38,25 @@ const DEAD: [(&str, Column); 8] = [
     ("subject", ("SUBJECT", 12)),
     ("last_error", ("LAST ERROR", 16)),
 ];
+
+const HISTORY: [(&str, Column); 7] = [
+    ("id", ("ID", 0)),
+    ("outcome", ("OUTCOME", 0)),
+    ("received_at", ("RECEIVED", 7)),
+    ("sender", ("FROM", 6)),
+    ("recipient", ("TO", 14)),
+    ("subject", ("SUBJECT", 12)),
+    ("reply", ("LAST REPLY", 10)),
+];
+
+pub async fn history(admin: &Admin, args: &History) -> anyhow::Result<()> {
+    let selection = Selection {
+        ids: args.ids.iter().map(|id| queue_id(id)).collect(),
+        outcome: args.outcome.as_deref().map(filters::outcome).transpose()?,
+        ..args.filters.selection(admin.repository.clock().now())?
+    };
+    print_pages(admin, View::Finished, selection, args.format).await
+}
 
 pub async fn queue(loader: &Loader, command: Queue) -> anyhow::Result<()> {
     let change = async |command: Command, args: Change, is_confirmed: bool| {
@@ -75,31 +95,43 @@ fn selection(select: &Select) -> anyhow::Result<Selection> {
     }
     Ok(Selection {
         ids: select.ids.iter().map(|id| queue_id(id)).collect(),
-        sender: select.sender.clone(),
-        recipient: select.recipient.clone(),
         destination: select.destination.clone(),
         error: select.error.clone(),
         older_than: select.older_than,
-        ..Selection::default()
+        ..select.filters.selection(Clock::default().now())?
     })
 }
 
 async fn list(admin: &Admin, view: View, args: &List) -> anyhow::Result<()> {
-    let (selection, now) = (selection(&args.select)?, admin.repository.clock().now());
-    let (names, columns): (Vec<&str>, Vec<Column>) =
-        if view == View::Dead { &DEAD[..] } else { &QUEUE[..] }.iter().copied().unzip();
+    print_pages(admin, view, selection(&args.select)?, args.format).await
+}
+
+/// `View::Finished` stands for the whole history.
+async fn print_pages(admin: &Admin, view: View, selection: Selection, format: Format) -> anyhow::Result<()> {
+    let now = admin.repository.clock().now();
+    let (table, nothing) = match view {
+        View::Queue | View::Stuck => (&QUEUE[..], "The queue is empty."),
+        View::Dead => (&DEAD[..], "There are no dead letters."),
+        View::Finished | View::Unfinished => (&HISTORY[..], "No mail has come lately."),
+    };
+    let (names, columns): (Vec<&str>, Vec<Column>) = table.iter().copied().unzip();
     let (mut output, mut widths) = (Output::new(), None);
     // Each page is read on its own, so that a slow pager keeps no transaction open, and while the
     // one before it is printed.
     let fetch = |after: Option<Key>| {
         let (repository, selection) = (admin.repository.clone(), selection.clone());
-        tokio::spawn(async move { repository.page(view, &selection, after.as_ref(), PAGE).await })
+        tokio::spawn(async move {
+            match view {
+                View::Finished => repository.history(&selection, after.as_ref(), PAGE).await,
+                _ => repository.page(view, &selection, after.as_ref(), PAGE).await,
+            }
+        })
     };
     let mut next = Some(fetch(None));
     while let Some(fetching) = next {
         let page: Vec<(Key, ViewRow)> = fetching.await??;
         next = page.last().filter(|_| page.len() == PAGE as usize).map(|(key, _)| fetch(Some(key.clone())));
-        if args.format.json {
+        if format.json {
             page.iter().try_for_each(|(_, row)| output.json(row))?;
         } else if !page.is_empty() {
             let rows: Vec<Vec<String>> =
@@ -108,12 +140,8 @@ async fn list(admin: &Admin, view: View, args: &List) -> anyhow::Result<()> {
             output.rows(widths.insert(known), &rows)?;
         }
     }
-    if widths.is_none() && !args.format.json {
-        output.line(match view {
-            _ if selection != Selection::default() => "Nothing matches.",
-            View::Dead => "There are no dead letters.",
-            _ => "The queue is empty.",
-        })?;
+    if widths.is_none() && !format.json {
+        output.line(if selection == Selection::default() { nothing } else { "Nothing matches." })?;
     }
     Ok(output.flush()?)
 }

@@ -8,22 +8,23 @@ mod overview;
 mod probe;
 mod salvage;
 mod schedule;
+mod served;
 mod setup;
+mod status;
 mod story;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::{CommandFactory, Parser};
 
-use crate::admin::{self, Admin};
-use crate::clock::Clock;
-use crate::config::{ConfigError, Loader, Overrides, Secrets};
+use crate::admin;
+use crate::config::{ConfigError, Loader, Overrides};
 use crate::daemon;
-use crate::repository::{Repository, Role, UPGRADE_LOG_TARGET};
+use crate::repository::UPGRADE_LOG_TARGET;
 use crate::text::printable;
 use args::{Cli, Command};
+use served::open;
 
 pub fn run() -> ExitCode {
     let cli = Cli::parse();
@@ -33,7 +34,10 @@ pub fn run() -> ExitCode {
         runtime.shutdown_background();
         result
     });
-    let Err(error) = result else { return ExitCode::SUCCESS };
+    let error = match result {
+        Ok(code) => return code,
+        Err(error) => error,
+    };
     // The reader, such as `head`, has all that it wanted.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
@@ -52,19 +56,20 @@ fn runtime(command: &Command) -> io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_multi_thread().worker_threads(workers).max_blocking_threads(128).enable_all().build()
 }
 
-async fn dispatch(cli: Cli) -> anyhow::Result<()> {
+async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
     let mut loader = Loader::new(cli.config, Overrides { repository: cli.repository, ..Overrides::default() });
     if !matches!(cli.command, Command::Serve(_)) {
         show_upgrade_progress();
     }
-    match cli.command {
+    let done = match cli.command {
         Command::Serve(args::Serve { listen, gateway, delay_time, http }) => {
             loader.overrides = Overrides { listen, gateway, delay_time, http, ..loader.overrides };
             daemon::serve(loader).await
         }
-        Command::Check => check::run(&loader),
-        Command::Schedule(args) => schedule::run(&loader, &args),
-        Command::Status(format) => overview::status(&open(&loader).await?, format).await,
+        Command::Check => check::run(&served::loader_in_force(&loader).await),
+        Command::Schedule(args) => schedule::run(&served::loader_in_force(&loader).await, &args),
+        Command::Status(args) => return status::run(&loader, &args).await,
+        Command::History(args) => mail::history(&open(&loader).await?, &args).await,
         Command::Queue(command) => mail::queue(&loader, command).await,
         Command::Dead(command) => mail::dead(&loader, command).await,
         Command::Destination(command) => overview::destination(&open(&loader).await?, command).await,
@@ -79,7 +84,8 @@ async fn dispatch(cli: Cli) -> anyhow::Result<()> {
             clap_complete::generate(shell, &mut Cli::command(), "respool", &mut script);
             Ok(io::stdout().write_all(&script)?)
         }
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }
 
 /// Commands have no log, but whichever first opens an older repository upgrades it.
@@ -88,13 +94,6 @@ fn show_upgrade_progress() {
     let filter = tracing_subscriber::filter::Targets::new().with_target(UPGRADE_LOG_TARGET, tracing::Level::INFO);
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).with_ansi(false);
     tracing_subscriber::registry().with(filter).with(lines).init();
-}
-
-async fn open(loader: &Loader) -> anyhow::Result<Admin> {
-    let config = Arc::new(loader.load(Secrets::Skip)?);
-    let repository = Arc::new(Repository::open(&config.repository, Role::Operator, Clock::default()).await?);
-    repository.refuse_if_moved().await?;
-    Ok(Admin { repository, config, journal: None })
 }
 
 fn usage(problem: impl Into<String>) -> anyhow::Error {

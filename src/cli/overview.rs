@@ -1,10 +1,10 @@
-//! `status` and `destination`.
+//! `destination`.
 
 use super::args::{Destination, Format, Names};
-use super::output::{Colour, Column, Output, shown};
+use super::output::{Column, Output, shown};
 use crate::admin::Admin;
-use crate::repository::{Activity, DestinationChange, Error};
-use crate::text::{counted, roughly};
+use crate::repository::DestinationChange;
+use crate::text::counted;
 
 const DESTINATIONS: [(&str, Column); 8] = [
     ("processor", ("PROCESSOR", 7)),
@@ -16,39 +16,6 @@ const DESTINATIONS: [(&str, Column); 8] = [
     ("next_probe_at", ("PROBE", 6)),
     ("last_error", ("LAST ERROR", 20)),
 ];
-
-pub async fn status(admin: &Admin, format: Format) -> anyhow::Result<()> {
-    let (mut status, mut output) = (admin.status().await?, Output::new());
-    // Any other failure may only mean that this user has no right to write.
-    if status.relays > 0 && admin.repository.ping().await.is_err_and(|error| !matches!(error, Error::Failed(_))) {
-        status.note_unwritable();
-    }
-    if format.json {
-        output.json(&status)?;
-        return Ok(output.flush()?);
-    }
-    output.coloured(if status.flowing { Colour::Green } else { Colour::Red }, &status.summary)?;
-    let oldest = status
-        .oldest_received_at
-        .map(|at| format!(", the oldest for {}", roughly(admin.repository.clock().now().since(at))));
-    output.line(&format!(
-        "Queued: {}{}. Dead letters: {}.",
-        counted(status.queued, "recipient"),
-        oldest.unwrap_or_default(),
-        status.dead_letters
-    ))?;
-    let Activity { delivered, deferred, failed } = status.last_hour;
-    output.line(&format!("In the last hour: {delivered} delivered, {deferred} deferred, {failed} failed."))?;
-    if status.relays > 1 {
-        output.line(&format!("{} are running.", counted(status.relays, "relay")))?;
-    }
-    for problem in &status.problems {
-        output.line("")?;
-        output.coloured(if problem.is_blocking { Colour::Red } else { Colour::Yellow }, &problem.text)?;
-        output.line(&format!("  {}", problem.advice))?;
-    }
-    Ok(output.flush()?)
-}
 
 pub async fn destination(admin: &Admin, command: Destination) -> anyhow::Result<()> {
     match command {

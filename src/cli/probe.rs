@@ -7,20 +7,49 @@ use anyhow::bail;
 use parking_lot::Mutex;
 
 use super::output::{Colour, Output};
-use super::{args, open, usage};
+use super::{args, served, usage};
+use crate::admin::Admin;
 use crate::clock::Clock;
-use crate::config::{Credentials, Gateway, Loader, Secrets};
+use crate::config::{Config, Credentials, Loader, Secrets, Smtp};
 use crate::mail::{Address, Envelope};
 use crate::outbound::{self, ProbeStep, Setup};
 use crate::repository::{Repository, Role};
 
-pub async fn run(loader: &Loader, args: &args::Probe) -> anyhow::Result<()> {
-    let mut loader = loader.clone();
-    if loader.file.is_none() {
-        loader.overrides.gateway = served_gateways(&loader).await.unwrap_or_default();
-    }
-    let config = Arc::new(loader.load(Secrets::Read)?);
+/// One processor, and what it is tried with.
+struct Trial<'a> {
+    smtp: &'a Smtp,
+    from: Option<Address>,
+    to: Option<Address>,
+    is_of_stuck_mail: bool,
+}
+
+pub async fn run(given: &Loader, args: &args::Probe) -> anyhow::Result<()> {
+    // A probe needs no repository, but one tells it what to try.
+    let (admin, loader) = served::open_with_loader(given).await.ok().unzip();
+    let config = Arc::new(loader.as_ref().unwrap_or(given).load(Secrets::Read)?);
     let setup = Setup::load(&config)?;
+    let trials = trials(&config, admin.as_ref(), args).await?;
+    let mut failures = Vec::new();
+    for trial in &trials {
+        if let Some(step) = try_one(trial, &config, &setup, admin.as_ref()).await? {
+            failures.push(format!("{} failed at the step \"{step}\"", trial.smtp.name()));
+        }
+    }
+    if !failures.is_empty() {
+        bail!(failures.join("; "));
+    }
+    let mut output = Output::new();
+    let claim = match trials.iter().map(|trial| (trial.to.is_some(), trial.from.is_some())).min() {
+        Some((true, _)) => "The envelope was taken. No message was offered, so the hop may still refuse that.",
+        Some((_, true)) => "The sender was taken. No recipient was tried; give one with --to.",
+        _ => "The steps above work. No sender or recipient was tried; give them with --from and --to.",
+    };
+    output.coloured(Colour::Green, claim)?;
+    output.line("If you changed the config, reload the relay. Otherwise `respool destination retry --all` sends waiting mail now.")?;
+    Ok(output.flush()?)
+}
+
+async fn trials<'a>(config: &'a Config, admin: Option<&Admin>, args: &args::Probe) -> anyhow::Result<Vec<Trial<'a>>> {
     let address = |text: &String| {
         Address::parse(text, &config.hostname).ok_or_else(|| usage(format!("{text:?} is not a mail address")))
     };
@@ -28,60 +57,61 @@ pub async fn run(loader: &Loader, args: &args::Probe) -> anyhow::Result<()> {
     let processors = match (&args.processor, &to) {
         (Some(name), _) => vec![config.smtp_named(name)?],
         (None, Some(to)) => vec![config.route(&Envelope { sender: from.clone(), ..Envelope::default() }, to)],
-        (None, None) => config.smtp.values().filter(|smtp| !smtp.gateways.is_empty()).collect(),
+        (None, None) => config.smtp.values().collect(),
     };
-    if to.is_none() && processors.iter().all(|smtp| smtp.gateways.is_empty()) {
+    let mut trials = Vec::new();
+    for smtp in processors {
+        let mut trial = Trial { smtp, from: from.clone(), to: to.clone(), is_of_stuck_mail: false };
+        if let Some(admin) = admin.filter(|_| from.is_none())
+            && let Ok(Some((sender, recipient))) = admin.stuck_envelope(smtp.name()).await
+        {
+            trial.from = Address::parse(&sender, "");
+            trial.to = trial.to.or(Address::parse(&recipient, ""));
+            trial.is_of_stuck_mail = true;
+        }
+        if trial.to.is_some() || !smtp.gateways.is_empty() {
+            trials.push(trial);
+        }
+    }
+    if trials.is_empty() {
         return Err(usage("with no gateway, mail goes to each domain's MX; say which with --to ADDRESS"));
     }
+    Ok(trials)
+}
 
-    let mut failures = Vec::new();
-    let state = Mutex::new((Output::new(), Instant::now()));
+/// Gives the step that failed, if one did.
+async fn try_one(
+    trial: &Trial<'_>,
+    config: &Config,
+    setup: &Setup,
+    admin: Option<&Admin>,
+) -> anyhow::Result<Option<&'static str>> {
+    let smtp = trial.smtp;
+    // A refreshed token may replace the one that the relay has, so it must be saved.
+    let has_tokens = smtp.login.as_ref().is_some_and(|login| matches!(login.credentials, Credentials::OAuth(_)));
+    let repository = match admin {
+        Some(admin) => Some(admin.repository.clone()),
+        None if has_tokens => {
+            Some(Arc::new(Repository::open(&config.repository, Role::Installer, Clock::default()).await?))
+        }
+        None => None,
+    };
+    let mut output = Output::new();
+    let envelope = if trial.is_of_stuck_mail { ", with the envelope of stuck mail" } else { "" };
+    let title = format!("{} ({}){envelope}", smtp.name(), smtp.gateway_list().unwrap_or_else(|| "by MX".into()));
+    output.coloured(Colour::Bold, &title)?;
+    let state = Mutex::new((output, Instant::now()));
     let note = |ProbeStep { name, text, is_ok }: ProbeStep<'_>| {
         let (output, since) = &mut *state.lock();
         let line = format!(
-            "  {:<7}{:<11}{:>6} ms  {text}",
+            "  {:<7}{name:<11}{:>6} ms  {text}",
             if is_ok { "ok" } else { "FAILED" },
-            name,
             since.elapsed().as_millis()
         );
         // The probe's verdict is in the exit status, whether or not anyone is reading.
         let _ = if is_ok { output.line(&line) } else { output.coloured(Colour::Red, &line) }.and(output.flush());
         *since = Instant::now();
     };
-    for smtp in processors {
-        // A refreshed token may replace the one that the relay has, so it must be saved.
-        let has_tokens = smtp.login.as_ref().is_some_and(|login| matches!(login.credentials, Credentials::OAuth(_)));
-        let repository = if has_tokens {
-            Some(Repository::open(&config.repository, Role::Installer, Clock::default()).await?)
-        } else {
-            None
-        };
-        {
-            let (output, since) = &mut *state.lock();
-            output.coloured(
-                Colour::Bold,
-                &format!("{} ({})", smtp.name(), smtp.gateway_list().unwrap_or_else(|| "by MX".into())),
-            )?;
-            *since = Instant::now();
-        }
-        if let Err(step) =
-            outbound::probe(&setup, smtp.name(), repository.as_ref(), (from.as_ref(), to.as_ref()), &note).await
-        {
-            failures.push(format!("{} failed at the step \"{step}\"", smtp.name()));
-        }
-    }
-    if !failures.is_empty() {
-        bail!(failures.join("; "));
-    }
-    let (mut output, _) = state.into_inner();
-    output.coloured(Colour::Green, "Mail would get through.")?;
-    output.line("If you changed the config, reload the relay. Otherwise `respool destination retry --all` sends waiting mail now.")?;
-    Ok(output.flush()?)
-}
-
-/// With no config file, only the repository knows what `serve --gateway` was given.
-async fn served_gateways(loader: &Loader) -> Option<Vec<Gateway>> {
-    let processors = open(loader).await.ok()?.repository.processors().await.ok()?;
-    let list = processors.into_iter().find(|facts| &*facts.name == "outbound")?.gateway?;
-    list.split(", ").map(|gateway| gateway.parse().ok()).collect()
+    let envelope = (trial.from.as_ref(), trial.to.as_ref());
+    Ok(outbound::probe(setup, smtp.name(), repository.as_deref(), envelope, &note).await.err())
 }

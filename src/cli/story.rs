@@ -25,7 +25,7 @@ fn tell(output: &mut Output, story: &Story, now: Timestamp) -> std::io::Result<(
         })
     };
     output.coloured(Colour::Bold, &format!("Message {}", story.id))?;
-    if let Some(row) = story.queue.iter().chain(&story.dead_letters).chain(&story.attempts).next() {
+    if let Some(row) = story.history.iter().chain(&story.dead_letters).chain(&story.attempts).next() {
         fields(
             output,
             row,
@@ -35,6 +35,8 @@ fn tell(output: &mut Output, story: &Story, now: Timestamp) -> std::io::Result<(
                 ("Message-ID", "message_id"),
                 ("Bytes", "size"),
                 ("Received", "received_at"),
+                ("Client", "client"),
+                ("User", "username"),
             ],
         )?;
     }
@@ -64,9 +66,23 @@ fn tell(output: &mut Output, story: &Story, now: Timestamp) -> std::io::Result<(
             ],
         )?;
     }
-    for recipient in &story.removed {
+    let is_dead = |row: &ViewRow| story.dead_letters.iter().any(|dead| dead.text("recipient") == row.text("recipient"));
+    for row in story.history.iter().filter(|row| row.time("finished_at").is_some() && !is_dead(row)) {
+        let (colour, what) = match row.text("outcome") {
+            "delivered" => (Colour::Green, "delivered".into()),
+            outcome => (Colour::Red, format!("not delivered, and since deleted or dropped ({outcome})")),
+        };
         output.line("")?;
-        output.coloured(Colour::Red, &format!("To {recipient}: not delivered, and since deleted or dropped"))?;
+        output.coloured(colour, &format!("To {}: {what}", row.text("recipient")))?;
+        fields(output, row, &[("Finished", "finished_at"), ("TLS", "tls")])?;
+    }
+    if !story.commands.is_empty() {
+        output.line("")?;
+        output.coloured(Colour::Bold, "Changes")?;
+    }
+    for row in &story.commands {
+        let at = row.time("made_at").unwrap_or(now);
+        output.line(&format!("  {at} UTC  {} by the operator: {}", row.text("command"), row.text("recipient")))?;
     }
     output.line("")?;
     output.coloured(Colour::Bold, if story.attempts.is_empty() { "No attempt has been made." } else { "Attempts" })?;

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use crate::mail::dns_name;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Gateway {
     pub host: String,
     pub port: u16,

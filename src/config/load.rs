@@ -8,13 +8,13 @@ use toml::de::DeTable;
 use tracing::Level;
 
 use super::reader::{Result, Source, Table, Value};
-use super::{Config, ConfigError, Dkim, Http, Location, Log, Overrides, Secret, Secrets};
-use super::{listener, processor, retry, route, secret, validate};
+use super::{Config, ConfigError, Dkim, Location, Log, Overrides, Secret, Secrets};
+use super::{hook, http, listener, processor, retry, route, secret, validate};
 use crate::mail::dns_name;
 
 const SYSTEM_FILE: &str = "/etc/respool/respool.toml";
 
-#[derive(Clone)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Loader {
     pub file: Option<PathBuf>,
     pub overrides: Overrides,
@@ -28,24 +28,29 @@ impl Loader {
     }
 
     pub fn load(&self, secrets: Secrets) -> Result<Config> {
-        let Some(file) = &self.file else {
-            return parse(&Source { name: "defaults", text: "", folder: PathBuf::new(), secrets }, &self.overrides);
+        let read = |file: &PathBuf| {
+            std::fs::read_to_string(file)
+                .map_err(|error| ConfigError::new(format!("cannot read the config file {}: {error}", file.display())))
         };
-        let name = file.display().to_string();
-        let text = std::fs::read_to_string(file)
-            .map_err(|error| ConfigError::new(format!("cannot read the config file {name}: {error}")))?;
-        let folder = file.parent().map(Path::to_owned).unwrap_or_default();
-        parse(&Source { name: &name, text: &text, folder, secrets }, &self.overrides)
+        self.parse(&self.file.as_ref().map(read).transpose()?.unwrap_or_default(), secrets)
+    }
+
+    /// Reads the secrets anew, but not the file, which the operator may be in the middle of editing.
+    pub fn load_again(&self, config: &Config) -> Result<Config> {
+        self.parse(config.text.reveal(), Secrets::Read)
+    }
+
+    fn parse(&self, text: &str, secrets: Secrets) -> Result<Config> {
+        let name = self.file.as_ref().map_or("defaults".into(), |file| file.display().to_string());
+        let folder = self.file.as_deref().and_then(Path::parent).map(Path::to_owned).unwrap_or_default();
+        parse(&Source { name: &name, text, folder, secrets, secret_files: Default::default() }, &self.overrides)
     }
 }
 
 #[cfg(test)]
 impl Config {
     pub fn from_text(text: &str) -> Result<Self> {
-        parse(
-            &Source { name: "test.toml", text, folder: PathBuf::new(), secrets: Secrets::Read },
-            &Overrides::default(),
-        )
+        Loader { file: Some("test.toml".into()), ..Loader::default() }.parse(text, Secrets::Read)
     }
 }
 
@@ -74,7 +79,7 @@ fn parse(source: &Source<'_>, overrides: &Overrides) -> Result<Config> {
         ConfigError::new(format!("{place}: not valid TOML: {}", error.message()))
     })?;
     let root = Table::root(source, entries.get_ref())
-        .only("hostname listener limits retry processor route dkim dns http log")?;
+        .only("hostname listener limits retry processor route dkim dns http log hook")?;
     let retry = root.table("retry")?.only(&format!("{} {}", retry::SHARED_KEYS, retry::POLICY_KEYS))?;
 
     let mut warnings = Vec::new();
@@ -94,9 +99,12 @@ fn parse(source: &Source<'_>, overrides: &Overrides) -> Result<Config> {
         endings: processors.endings,
         dkim: root.list("dkim", |value| dkim(value.table()?))?.unwrap_or_default(),
         nameservers: root.table("dns")?.only("nameservers")?.list("nameservers", nameserver)?.unwrap_or_default(),
-        http: http(root.table("http")?, overrides)?,
+        http: http::read(root.table("http")?, overrides)?,
+        hooks: hook::read_all(&root)?,
         log: log(root.table("log")?)?,
         warnings,
+        text: Secret::new(source.text),
+        secret_files: source.secret_files.take(),
     };
     validate::check(&mut config).map_err(|problem| ConfigError::new(format!("{}: {problem}", source.name)))?;
     Ok(config)
@@ -128,18 +136,6 @@ fn dkim(table: Table<'_>) -> Result<Dkim> {
 
 fn nameserver(value: &Value<'_>) -> Result<SocketAddr> {
     value.text()?.parse::<IpAddr>().map_or_else(|_| value.socket(), |ip| Ok((ip, 53).into()))
-}
-
-fn http(table: Table<'_>, overrides: &Overrides) -> Result<Option<Http>> {
-    let table = table.only("address token token_file token_env hosts")?;
-    let hosts = table.list("hosts", Value::host_name)?.unwrap_or_default();
-    let (written, token) = (table.read("address", Value::socket)?, secret::read(&table, "token")?);
-    match overrides.http.or(written) {
-        Some(address) if token.is_none() && !address.ip().is_loopback() => {
-            Err(table.error(format!("needs a token, because {address} is not a loopback address")))
-        }
-        address => Ok(address.map(|address| Http { address, token, hosts })),
-    }
 }
 
 fn log(table: Table<'_>) -> Result<Log> {

@@ -2,6 +2,8 @@
 
 mod error;
 mod gateway;
+mod hook;
+mod http;
 mod listener;
 mod load;
 mod login;
@@ -23,6 +25,8 @@ use std::time::Duration;
 
 pub use error::ConfigError;
 pub use gateway::Gateway;
+pub use hook::{Hook, HookEvent, Target};
+pub use http::Http;
 pub use listener::{Limits, Listener, ListenerTls};
 pub use load::Loader;
 pub use login::{Credentials, Login, Mechanism};
@@ -54,7 +58,20 @@ pub struct Config {
     pub nameservers: Vec<SocketAddr>,
     pub http: Option<Http>,
     pub log: Log,
+    pub hooks: Vec<Hook>,
     pub warnings: Vec<String>,
+    /// What it was read from, and the files that its secrets came from.
+    text: Secret,
+    secret_files: Vec<PathBuf>,
+}
+
+impl Config {
+    /// The secrets, authorities and signing keys that it names. Listeners watch their own files.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let ca_file = |smtp: &Arc<Smtp>| if let Trust::CaFile(path) = &smtp.trust { Some(path.clone()) } else { None };
+        let keys = self.dkim.iter().map(|dkim| dkim.key.clone());
+        self.secret_files.iter().cloned().chain(self.smtp.values().filter_map(ca_file)).chain(keys).collect()
+    }
 }
 
 /// Where the repository is.
@@ -70,14 +87,6 @@ pub struct Dkim {
     pub domain: String,
     pub selector: String,
     pub key: PathBuf,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Http {
-    pub address: SocketAddr,
-    pub token: Option<Secret>,
-    /// Further names by which it is reached, such as a reverse proxy's.
-    pub hosts: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -2,10 +2,15 @@
 
 use std::net::SocketAddr;
 
+use serde::{Deserialize, Serialize};
+
 use super::gateway::Gateway;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Overrides {
+    /// It may hold a password.
+    #[serde(skip)]
     pub repository: Option<String>,
     pub listen: Option<SocketAddr>,
     pub gateway: Vec<Gateway>,

@@ -1,5 +1,6 @@
 //! Typed access to TOML that remembers where each value was written.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::ops::{Range, RangeInclusive};
@@ -32,6 +33,8 @@ pub struct Source<'a> {
     /// Relative paths start here.
     pub folder: PathBuf,
     pub secrets: Secrets,
+    /// Those that have been read so far.
+    pub secret_files: RefCell<Vec<PathBuf>>,
 }
 
 impl Source<'_> {
@@ -61,10 +64,12 @@ impl<'a> Table<'a> {
             return Ok(self);
         };
         let within = if self.name.is_empty() { String::new() } else { format!(" in [{}]", self.name) };
-        let nearest = nearest(unknown.key, known.split_whitespace()).unwrap_or_default();
+        let advice = match nearest(unknown.key, known.split_whitespace()) {
+            Some(key) => format!("the nearest known key is \"{key}\""),
+            None => "docs/configuration.md lists the keys of each table".into(),
+        };
         // The value is left out, since the key may be a misspelt "password".
-        Err(unknown
-            .quiet_error(format!("unknown key {:?}{within}; the nearest known key is \"{nearest}\"", unknown.key)))
+        Err(unknown.quiet_error(format!("unknown key {:?}{within}; {advice}", unknown.key)))
     }
 
     pub fn values(&self) -> impl Iterator<Item = Value<'a>> + use<'a> {

@@ -136,8 +136,12 @@ pub fn processor_name(value: &Value<'_>, processors: &[(Name, bool)], must_send:
         Some((_, false)) if must_send => Err(value.error("it must be a processor of type \"smtp\"")),
         Some((name, _)) => Ok(name.clone()),
         None => {
-            let nearest = nearest(text, processors.iter().map(|(name, _)| &**name)).unwrap_or_default();
-            Err(value.error(format!("no such processor is defined; did you mean \"{nearest}\"?")))
+            let names: Vec<&str> = processors.iter().map(|(name, _)| &**name).collect();
+            let advice = match nearest(text, names.iter().copied()) {
+                Some(name) => format!("did you mean \"{name}\"?"),
+                None => format!("there are: {}", names.join(", ")),
+            };
+            Err(value.error(format!("no such processor is defined; {advice}")))
         }
     }
 }

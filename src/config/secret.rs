@@ -35,6 +35,7 @@ pub fn fetch(value: &Value<'_>) -> Result<Secret> {
     let key = value.key;
     let text = if key.ends_with("_file") {
         let path = value.path()?;
+        value.source.secret_files.borrow_mut().push(path.clone());
         let text = std::fs::read_to_string(&path)
             .map_err(|error| value.quiet_error(format!("cannot read {key} {}: {error}", path.display())))?;
         text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()

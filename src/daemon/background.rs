@@ -7,8 +7,10 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::Daemon;
+use super::vitals::Posted;
 use crate::config::Ending;
-use crate::repository::{self, Change, Disk, HistoryCursor, Repository, Scope, Vitals};
+use crate::hooks;
+use crate::repository::{self, Change, Disk, HistoryCursor, Repository, Scope};
 
 const WATCH: Duration = Repository::WATCH;
 
@@ -24,11 +26,15 @@ pub async fn start(daemon: &Arc<Daemon>) -> JoinSet<()> {
     // Before the first client, which might find the disk already full.
     let mut wal_limit = SWOLLEN_WAL;
     daemon.check_disk(&mut wal_limit).await;
+    let mut posted = Posted::default();
+    daemon.post_vitals(&mut posted).await;
     let mut tasks = JoinSet::new();
     tasks.spawn(daemon.clone().watch_repository());
     tasks.spawn(daemon.clone().watch_machine(wal_limit));
     tasks.spawn(daemon.clone().log_commands());
-    tasks.spawn(daemon.clone().post_vitals());
+    tasks.spawn(daemon.clone().keep_posting_vitals(posted));
+    tasks.spawn(daemon.clone().keep_posting_writability());
+    tasks.spawn(hooks::run(daemon.config.subscribe(), daemon.repository.clone(), daemon.journal.clone()));
     tasks.spawn(daemon.clone().tidy());
     if daemon.repository.is_shared() {
         tasks.spawn(daemon.scheduler.clone().keep_lease());
@@ -74,19 +80,6 @@ impl Daemon {
         }
     }
 
-    async fn post_vitals(self: Arc<Self>) {
-        let (mut posted, mut posted_at) = (Vitals::default(), Instant::now());
-        loop {
-            let vitals = Vitals { downgrades: self.outbound.downgrades() };
-            // A node that was taken for dead has lost its row.
-            let may_be_lost = self.repository.is_shared() && posted_at.elapsed() > Repository::LEASE;
-            if (vitals != posted || may_be_lost) && self.repository.post_vitals(&vitals).await.is_ok() {
-                (posted, posted_at) = (vitals, Instant::now());
-            }
-            sleep(WATCH).await;
-        }
-    }
-
     async fn watch_machine(self: Arc<Self>, mut wal_limit: u64) {
         loop {
             sleep(2 * WATCH).await;
@@ -126,6 +119,8 @@ impl Daemon {
         loop {
             sleep(Duration::from_secs(1)).await;
             let is_busy = self.journal.save_activity(&self.repository).await;
+            // If it fails, the next one has more to fold.
+            let _ = self.repository.fold_tallies().await;
             let config = self.config();
             let shortest = config.endings.values().map(|ending| ending.keep).fold(config.history, Duration::min);
             if pruned.is_none_or(|at| at.elapsed() > (shortest / 2).min(Duration::from_mins(1))) {

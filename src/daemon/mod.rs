@@ -3,6 +3,7 @@
 mod background;
 mod logging;
 mod reload;
+mod vitals;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,6 +30,10 @@ use crate::repository::{Repository, Role};
 use crate::scheduler::Scheduler;
 use crate::spool::Spool;
 use logging::Logging;
+use reload::{Cause, FileWatch};
+
+/// The setting that has the running relay's config file and flags.
+pub const SERVED: &str = "served";
 
 /// On the way down: how long a client may take to finish its message, and a next hop to answer
 /// a final dot.
@@ -57,6 +62,7 @@ pub async fn serve(loader: Loader) -> anyhow::Result<()> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
     let Prepared { config, listeners, setup } = Prepared::load(&loader)?;
+    let mut files = FileWatch::of(&config).await;
     let logging = Logging::start(config.log)?;
     let repository = Arc::new(Repository::open(&config.repository, Role::Relay, Clock::default()).await?);
     let sockets = Sockets::bind(&config)?;
@@ -81,7 +87,8 @@ pub async fn serve(loader: Loader) -> anyhow::Result<()> {
 
     loop {
         tokio::select! {
-            _ = hang_up.recv() => daemon.reload().await,
+            _ = hang_up.recv() => daemon.reload(Cause::Signal, &mut files).await,
+            () = files.changed() => daemon.reload(Cause::ChangedFile, &mut files).await,
             () = stop_signal() => break,
         }
     }
@@ -118,6 +125,10 @@ impl Daemon {
                 "delivering"
             );
         }
+        let file = self.loader.file.as_deref().map(std::path::absolute).transpose()?;
+        if let Ok(served) = serde_json::to_string(&Loader { file, ..self.loader.clone() }) {
+            self.repository.set(SERVED, served).await?;
+        }
         let mut background = background::start(self).await;
         if let Some(listener) = web {
             tracing::info!(url = format!("http://{}/", listener.local_addr()?), "serving HTTP");
@@ -142,6 +153,7 @@ impl Daemon {
         let leave = async {
             self.journal.save_activity(&self.repository).await;
             self.repository.leave().await?;
+            self.repository.fold_tallies().await?;
             self.repository.close().await
         };
         // The next start, or another relay, does the same.

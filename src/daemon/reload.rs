@@ -1,6 +1,8 @@
-//! Loading the config with every file it names, at start and on SIGHUP.
+//! Loading the config with every file it names: at start, on SIGHUP, and when one of those files changes.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use sd_notify::NotifyState;
 
@@ -8,6 +10,7 @@ use super::{Daemon, notify};
 use crate::config::{Config, ConfigError, Loader, Secrets};
 use crate::inbound::LoadedListener;
 use crate::outbound::Setup;
+use crate::text::digest_of_files;
 
 /// Everything that can be wrong with a config has been found by the time this exists.
 pub struct Prepared {
@@ -28,19 +31,71 @@ impl Prepared {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cause {
+    Signal,
+    ChangedFile,
+}
+
+/// The secrets and keys that a config names, as they last were.
+pub(super) struct FileWatch {
+    paths: Arc<[PathBuf]>,
+    digest: Vec<u8>,
+}
+
+impl FileWatch {
+    pub(super) async fn of(config: &Config) -> Self {
+        let mut watch = Self { paths: config.files().into(), digest: Vec::new() };
+        watch.digest = watch.read().await;
+        watch
+    }
+
+    pub(super) async fn changed(&mut self) {
+        if self.paths.is_empty() {
+            return std::future::pending().await;
+        }
+        loop {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            let digest = self.read().await;
+            if digest != self.digest {
+                self.digest = digest;
+                return;
+            }
+        }
+    }
+
+    async fn read(&self) -> Vec<u8> {
+        let paths = self.paths.clone();
+        tokio::task::spawn_blocking(move || digest_of_files(&paths)).await.unwrap_or_default()
+    }
+}
+
 impl Daemon {
-    pub(super) async fn reload(&self) {
+    pub(super) async fn reload(&self, cause: Cause, files: &mut FileWatch) {
         notify(&[NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect::<Vec<_>>());
-        match self.try_reload().await {
-            Ok(()) => tracing::info!("reloaded the config"),
+        match self.try_reload(cause).await {
+            Ok(()) if cause == Cause::ChangedFile => tracing::info!("loaded a changed secret or key"),
+            Ok(()) => {
+                *files = FileWatch::of(&self.config()).await;
+                tracing::info!("reloaded the config");
+            }
+            Err(error) if cause == Cause::ChangedFile => {
+                tracing::error!(
+                    error = error.to_string(),
+                    "a changed secret or key is bad, so the old one stays in use"
+                )
+            }
             Err(error) => tracing::error!(error = error.to_string(), "reload failed; the old config stays in force"),
         }
         notify(&[NotifyState::Ready]);
     }
 
-    async fn try_reload(&self) -> anyhow::Result<()> {
+    async fn try_reload(&self, cause: Cause) -> anyhow::Result<()> {
         let (loader, old) = (self.loader.clone(), self.config());
-        let load = move || Prepared::of(keep_fixed_keys(loader.load(Secrets::Read)?, &old));
+        let load = move || {
+            let new = if cause == Cause::Signal { loader.load(Secrets::Read)? } else { loader.load_again(&old)? };
+            Prepared::of(keep_fixed_keys(new, &old))
+        };
         let Prepared { config, listeners, setup } = tokio::task::spawn_blocking(load).await??;
         // The new hosts must be in place before the failure timers are ended.
         let previous = self.outbound.reconfigure(Arc::new(setup));

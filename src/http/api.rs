@@ -15,9 +15,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Site;
+use crate::admin::filters::{self, Filters};
 use crate::admin::{self, Order, queue_id};
+use crate::clock::Timestamp;
 use crate::queue::Command;
-use crate::repository::{self, Content, DestinationChange, Key, Selection, Store, View, ViewRow};
+use crate::repository::{self, Activity, Content, DestinationChange, Key, Selection, Store, View, ViewRow};
 use crate::retry::delay_time::parse_duration;
 
 const USUAL_PAGE: u32 = 100;
@@ -39,6 +41,7 @@ pub fn routes() -> Router<Arc<Site>> {
     Router::new()
         .route("/status", get(status))
         .route("/activity", get(activity))
+        .route("/history", get(history))
         .nest("/queue", mail(View::Queue))
         .nest("/dead", mail(View::Dead))
         .route("/destinations", get(destinations))
@@ -69,6 +72,13 @@ struct Request {
     destination: Option<String>,
     error: Option<String>,
     search: Option<String>,
+    subject: Option<String>,
+    message_id: Option<String>,
+    user: Option<String>,
+    client: Option<String>,
+    since: Option<String>,
+    until: Option<String>,
+    outcome: Option<String>,
     older_than: Option<String>,
     stuck: bool,
     limit: Option<u32>,
@@ -79,20 +89,46 @@ struct Request {
 }
 
 impl Request {
-    fn selection(&self) -> Result<Selection, Refusal> {
+    fn selection(&self, now: Timestamp) -> Result<Selection, Refusal> {
+        let filters = Filters {
+            sender: self.sender.clone(),
+            recipient: self.recipient.clone(),
+            subject: self.subject.clone(),
+            message_id: self.message_id.clone(),
+            user: self.user.clone(),
+            client: self.client.clone(),
+            since: self.since.clone(),
+            until: self.until.clone(),
+            search: self.search.clone(),
+        };
         let age = |text: &String| {
             parse_duration(text).map_err(|error| bad(format!("older_than: {}; {}", error.problem, error.advice)))
         };
         Ok(Selection {
             ids: self.ids.iter().map(|id| queue_id(id)).collect(),
-            sender: self.sender.clone(),
-            recipient: self.recipient.clone(),
             destination: self.destination.clone(),
             error: self.error.clone().filter(|text| !text.is_empty()),
-            search: self.search.clone().filter(|text| !text.is_empty()),
+            outcome: self.outcome.as_deref().map(filters::outcome).transpose()?,
             older_than: self.older_than.as_ref().map(age).transpose()?,
             is_stuck: self.stuck,
+            ..filters.selection(now)?
         })
+    }
+
+    /// Where a listing goes on.
+    fn cursor(&self) -> Result<Option<Key>, Refusal> {
+        if self.all || self.dry_run || self.processor.is_some() {
+            return Err(bad("a listing takes no all, dry_run or processor; `destination` also matches a processor"));
+        }
+        let key = |cursor: &str| {
+            let (id, ordinal) = cursor.split_once('.')?;
+            Some(Key { id: queue_id(id), ordinal: ordinal.parse().ok()? })
+        };
+        self.after.as_deref().map(|cursor| key(cursor).ok_or_else(bad_cursor)).transpose()
+    }
+
+    fn refuse_outcome(&self) -> Result<(), Refusal> {
+        if self.outcome.is_some() { Err(bad("only history takes an outcome")) } else { Ok(()) }
     }
 }
 
@@ -101,17 +137,14 @@ fn page_size(limit: Option<u32>) -> u32 {
 }
 
 async fn status(State(site): State<Arc<Site>>) -> Answer {
-    let mut status = site.status.get(site.admin().status()).await?;
-    if !site.is_writable().await {
-        status.note_unwritable();
-    }
-    Ok(Json(json!(status)))
+    Ok(Json(json!(site.admin().status().await?)))
 }
 
 async fn activity(State(site): State<Arc<Site>>) -> Answer {
     let (repository, now) = (&site.relay.repository, site.relay.repository.clock().now());
     let minutes = repository.activity(now - Duration::from_hours(24)).await?;
-    let items: Vec<Value> = minutes.iter().map(|(at, sum)| json!({ "minute": at, "delivered": sum.delivered, "deferred": sum.deferred, "failed": sum.failed })).collect();
+    let item = |(at, Activity { delivered, deferred, failed, reports }): &(Timestamp, Activity)| json!({ "minute": at, "delivered": delivered, "deferred": deferred, "failed": failed, "reports": reports });
+    let items: Vec<Value> = minutes.iter().map(item).collect();
     Ok(Json(json!({ "now": now, "items": items })))
 }
 
@@ -121,19 +154,25 @@ async fn list(
     query: Result<Query<Request>, QueryRejection>,
 ) -> Answer {
     let Query(request) = query?;
-    if request.all || request.dry_run || request.processor.is_some() {
-        return Err(bad("a listing takes no all, dry_run or processor; `destination` also matches a processor"));
-    }
-    let limit = page_size(request.limit);
-    let after = request.after.as_deref().map(|cursor| {
-        let key = cursor
-            .split_once('.')
-            .and_then(|(id, ordinal)| Some(Key { id: queue_id(id), ordinal: ordinal.parse().ok()? }));
-        key.ok_or_else(bad_cursor)
-    });
+    request.refuse_outcome()?;
+    let (repository, limit) = (&site.relay.repository, page_size(request.limit));
     let view = if request.stuck && view == View::Queue { View::Stuck } else { view };
-    let mut page =
-        site.relay.repository.page(view, &request.selection()?, after.transpose()?.as_ref(), limit + 1).await?;
+    let selection = request.selection(repository.clock().now())?;
+    listing(repository.page(view, &selection, request.cursor()?.as_ref(), limit + 1).await?, limit)
+}
+
+async fn history(State(site): State<Arc<Site>>, query: Result<Query<Request>, QueryRejection>) -> Answer {
+    let Query(request) = query?;
+    if request.destination.is_some() || request.stuck {
+        return Err(bad("history takes no destination or stuck"));
+    }
+    let (repository, limit) = (&site.relay.repository, page_size(request.limit));
+    let selection = request.selection(repository.clock().now())?;
+    listing(repository.history(&selection, request.cursor()?.as_ref(), limit + 1).await?, limit)
+}
+
+/// `page` has one row more than `limit` if there is a next page.
+fn listing(mut page: Vec<(Key, ViewRow)>, limit: u32) -> Answer {
     let has_more = page.len() > limit as usize;
     page.truncate(limit as usize);
     let next = page.last().filter(|_| has_more).map(|(key, _)| format!("{}.{}", key.id, key.ordinal));
@@ -172,7 +211,8 @@ async fn change(
         (View::Queue, "fail") => (Store::Queue, Command::Fail),
         _ => return Err(Refusal(StatusCode::NOT_FOUND, "no such change".into())),
     };
-    let selection = request.selection()?;
+    request.refuse_outcome()?;
+    let selection = request.selection(site.relay.repository.clock().now())?;
     if request.limit.is_some() || request.after.is_some() || (request.processor.is_some() && command != Command::Replay)
     {
         return Err(bad("a change takes no limit or after, and only replay takes a processor"));
@@ -185,7 +225,6 @@ async fn change(
     let admin = site.admin();
     let changing = tokio::spawn(async move { admin.change(&order, &selection, |_| ()).await });
     let touched = changing.await.map_err(|error| Refusal(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))??;
-    site.status.forget().await;
     Ok(Json(json!(touched)))
 }
 
@@ -199,10 +238,8 @@ struct Paging {
 async fn destinations(State(site): State<Arc<Site>>, query: Result<Query<Paging>, QueryRejection>) -> Answer {
     let Query(request) = query?;
     let start: usize = request.after.as_deref().map_or(Ok(0), str::parse).map_err(|_| bad_cursor())?;
-    let all = site.relay.repository.destinations().await?;
-    let items: Vec<&ViewRow> =
-        all.iter().skip(start).take(page_size(request.limit) as usize).map(|(_, row)| row).collect();
-    let next = Some(start.saturating_add(items.len())).filter(|end| *end < all.len()).map(|end| end.to_string());
+    let (items, total) = site.admin().destination_page(start, page_size(request.limit) as usize).await?;
+    let next = Some(start.saturating_add(items.len())).filter(|end| *end < total).map(|end| end.to_string());
     Ok(Json(json!({ "items": items, "next": next })))
 }
 
@@ -230,7 +267,6 @@ async fn change_destinations(
     let name = destination.or_else(|| (all || processor.is_some()).then(|| "*".into()));
     let name = name.ok_or_else(|| bad("say which: give a destination, a processor, or \"all\": true"))?;
     let changed = site.admin().change_destinations(change, &[name], processor.as_deref(), dry_run).await?;
-    site.status.forget().await;
     Ok(Json(json!({ "changed": changed.len() })))
 }
 

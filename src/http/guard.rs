@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 
 use super::api::Refusal;
 use super::{Site, page};
-use crate::config::Config;
+use crate::config::{Config, Secret};
 use crate::text::sha256;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
@@ -62,15 +62,25 @@ fn check(config: &Config, request: &Request) -> Result<(), Refusal> {
 
     // These hold no data, and the page must load before it can ask for the token.
     let is_open = request.uri().path() == "/healthz" || page::has(request.uri().path());
-    let Some(token) = http.and_then(|http| http.token.as_ref()).filter(|_| !is_open) else {
+    let Some(http) = http.filter(|http| !is_open && (http.token.is_some() || http.read_token.is_some())) else {
         return Ok(());
     };
     let given = text("authorization")
         .and_then(|value| value.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let given = sha256(given.map_or("", |(_, given)| given.trim()).as_bytes());
     // Digests have one length, so the comparison does not show the token's either.
-    let [given, token] =
-        [given.map_or("", |(_, given)| given.trim()), token.reveal()].map(|text| sha256(text.as_bytes()));
-    aws_lc_rs::constant_time::verify_slices_are_equal(given.as_ref(), token.as_ref())
-        .map_err(|_| Refusal(StatusCode::UNAUTHORIZED, "send the token as `Authorization: Bearer TOKEN`".into()))
+    let is_given = |token: &Secret| {
+        aws_lc_rs::constant_time::verify_slices_are_equal(given.as_ref(), sha256(token.reveal().as_bytes()).as_ref())
+            .is_ok()
+    };
+    let is_only_reading = request.method().is_safe() && ["/metrics", "/api/v1/status"].contains(&request.uri().path());
+    match (http.token.as_ref().is_some_and(is_given), http.read_token.as_ref().is_some_and(is_given)) {
+        (true, _) => Ok(()),
+        (_, true) if is_only_reading => Ok(()),
+        (_, true) => {
+            Err(Refusal(StatusCode::UNAUTHORIZED, "the read token opens only the status and the metrics".into()))
+        }
+        _ => Err(Refusal(StatusCode::UNAUTHORIZED, "send the token as `Authorization: Bearer TOKEN`".into())),
+    }
 }

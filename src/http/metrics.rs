@@ -12,7 +12,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use super::Site;
-use crate::repository::{self, Selection, View};
+use crate::admin::{Severity, Status};
+use crate::clock::Timestamp;
 use crate::retry::Fault;
 
 /// Half of what Prometheus waits for a scrape.
@@ -29,11 +30,16 @@ pub async fn scrape(State(site): State<Arc<Site>>, headers: HeaderMap) -> impl I
     );
     registry.register("attempt_duration_seconds", "Time that one attempt took", metrics.attempt_seconds.clone());
     registry.register("delivery_delay_seconds", "Time from receipt to delivery", metrics.delivery_seconds.clone());
+    registry.register("reports", "Those of the recipients that are of our own reports", metrics.reports.clone());
+    let read = async {
+        // So that a command that has just returned is counted.
+        let _ = site.relay.journal.catch_up(&site.relay.repository).await;
+        site.admin().status().await
+    };
     // The counters matter most when the repository is in trouble, so they are served without it.
-    let (read, is_writable) =
-        tokio::join!(tokio::time::timeout(READ_TIMEOUT, add_queue(&site, &mut registry)), site.is_writable());
-    let is_up = is_writable && matches!(read, Ok(Ok(())));
-    registry.register("repository_up", "Whether the repository works", gauge(is_up.into()));
+    let unread = || Status { health: Severity::Down, ..Status::default() };
+    let status = tokio::time::timeout(READ_TIMEOUT, read).await.ok().and_then(Result::ok).unwrap_or_else(unread);
+    add_status(&status, site.relay.repository.clock().now(), &mut registry);
     registry.register(
         "disk_low",
         "Whether new mail is refused for lack of space",
@@ -52,30 +58,29 @@ pub async fn scrape(State(site): State<Arc<Site>>, headers: HeaderMap) -> impl I
     }
 }
 
-async fn add_queue(site: &Site, registry: &mut Registry) -> repository::Result<()> {
-    let (repository, all) = (&site.relay.repository, Selection::default());
-    // So that a command that has just returned is counted.
-    site.relay.journal.catch_up(repository).await?;
-    let count = async {
-        Ok::<_, repository::Error>((
-            repository.count(View::Queue, &all).await?,
-            repository.count(View::Dead, &all).await?,
-        ))
-    };
-    let (queued, dead) = site.depths.get(count).await?;
-    let age = repository.oldest().await?.map_or(0, |oldest| repository.clock().now().since(oldest).as_secs());
-    let troubles = repository.troubles().await?;
-    let with = |fault: Option<Fault>| troubles.iter().find(|(kind, _)| *kind == fault).map_or(0, |(_, count)| *count);
-    let failing = Family::<[(&str, &str); 1], Gauge>::default();
-    for fault in Fault::ALL {
-        failing.get_or_create(&[("fault", fault.as_str())]).set(gauge(with(Some(fault))).get());
+fn add_status(status: &Status, now: Timestamp, registry: &mut Registry) {
+    let health = Family::<[(&str, &str); 1], Gauge>::default();
+    for (word, severity) in Severity::WORDS {
+        health.get_or_create(&[("state", word)]).set((status.health == severity).into());
     }
-    registry.register("queue_depth", "Recipients still owed mail", gauge(queued));
-    registry.register("dead_letters", "Recipients given up on and kept", gauge(dead));
-    registry.register("oldest_message_age_seconds", "Age of the oldest queued message", gauge(age));
+    registry.register("health", "1 for the state that `respool status` gives", health);
+    let is_up = status.figures.is_some() && !status.is_unwritable;
+    registry.register("repository_up", "Whether the repository works", gauge(is_up.into()));
+    if let Some(at) = status.certificate_ends_at {
+        let seconds = gauge(at.since(Timestamp::MIN).as_secs());
+        registry.register("certificate_expiry_timestamp_seconds", "When the first of our certificates ends", seconds);
+    }
+    let Some(figures) = &status.figures else { return };
+    let failing = Family::<[(&str, &str); 1], Gauge>::default();
+    for (fault, count) in Fault::ALL.into_iter().zip(figures.failing) {
+        failing.get_or_create(&[("fault", fault.as_str())]).set(gauge(count).get());
+    }
+    let age = figures.oldest_unheld_at.map_or(0, |oldest| now.since(oldest).as_secs());
+    registry.register("queue_depth", "Recipients still owed mail", gauge(status.queued));
+    registry.register("dead_letters", "Recipients given up on and kept", gauge(status.dead_letters));
+    registry.register("oldest_message_age_seconds", "Age of the oldest queued message that is not held", gauge(age));
     registry.register("destinations_failing", "Destinations behind a failure timer", failing);
-    registry.register("destinations_paused", "Destinations paused by the operator", gauge(with(None)));
-    Ok(())
+    registry.register("destinations_paused", "Destinations paused by the operator", gauge(figures.paused));
 }
 
 fn gauge(value: u64) -> Gauge {

@@ -1,7 +1,6 @@
 //! Metrics, the JSON API and the web page.
 
 mod api;
-mod cached;
 mod guard;
 mod metrics;
 mod page;
@@ -17,13 +16,12 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 
-use crate::admin::{Admin, Status};
+use crate::admin::Admin;
 use crate::config::Config;
 use crate::journal::Journal;
 use crate::repository::Repository;
 use crate::scheduler::Scheduler;
 use crate::spool::Spool;
-use cached::Cached;
 
 const MAX_CONNECTIONS: usize = 128;
 /// Also how long an idle connection is kept.
@@ -42,8 +40,6 @@ pub struct Relay {
 
 struct Site {
     relay: Relay,
-    status: Cached<Status>,
-    depths: Cached<(u64, u64)>,
 }
 
 impl Site {
@@ -56,12 +52,13 @@ impl Site {
     }
 
     async fn is_writable(&self) -> bool {
-        !self.relay.scheduler.is_stalled() && self.relay.repository.ping().await.is_ok()
+        let Relay { scheduler, spool, repository, .. } = &self.relay;
+        !scheduler.is_stalled() && spool.failed_at().is_none() && repository.ping().await.is_ok()
     }
 }
 
 pub async fn serve(listener: TcpListener, relay: Relay) {
-    let site = Arc::new(Site { relay, status: Cached::default(), depths: Cached::default() });
+    let site = Arc::new(Site { relay });
     let router = page::routes()
         .route("/healthz", get(health))
         .route("/metrics", get(metrics::scrape))

@@ -1,5 +1,6 @@
 //! Accepting connections, within the limits on how many there may be.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use super::services::Services;
 use super::socket::Socket;
 use super::{connection, proxy};
 use crate::config::{Config, ListenerTls};
+use crate::repository::CertificateEnd;
 use crate::spool::Spool;
 use crate::tls::Stream;
 
@@ -96,6 +98,11 @@ impl Inbound {
     pub fn refresh(&self) {
         self.0.refusals.end_period();
         (0..self.0.listeners.len()).for_each(|index| self.0.listener(index).refresh());
+    }
+
+    pub fn certificate_ends(&self) -> Vec<CertificateEnd> {
+        let all = (0..self.0.listeners.len()).filter_map(|index| self.0.listener(index).certificate_end());
+        all.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// Turns idle clients away, and waits for those in the middle of a message.

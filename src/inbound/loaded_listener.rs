@@ -9,14 +9,21 @@ use tokio_rustls::rustls::ServerConfig;
 
 use super::session::Settings;
 use super::users::Users;
+use crate::clock::Timestamp;
 use crate::config::{Config, ConfigError, Listener};
-use crate::text::sha256;
+use crate::repository::CertificateEnd;
+use crate::text::digest_of_files;
 use crate::tls;
 
 pub struct LoadedListener {
     pub(super) settings: Settings,
-    tls: Option<Watched<TlsAcceptor>>,
+    tls: Option<Watched<Identity>>,
     users: Option<Watched<Arc<Users>>>,
+}
+
+struct Identity {
+    acceptor: TlsAcceptor,
+    ends_at: Option<Timestamp>,
 }
 
 /// Something made from files, and made again when they change.
@@ -41,7 +48,7 @@ impl LoadedListener {
             tls: listener
                 .identity
                 .as_ref()
-                .map(|(chain, key)| Watched::new(&[chain, key], || acceptor(chain, key)))
+                .map(|(chain, key)| Watched::new(&[chain, key], || identity(chain, key)))
                 .transpose()?,
             users: listener
                 .users_file
@@ -55,7 +62,7 @@ impl LoadedListener {
     /// Picks up a renewed certificate or an edited users file. Blocks.
     pub(super) fn refresh(&self) {
         if let Some((tls, (chain, key))) = self.tls.as_ref().zip(self.settings.listener.identity.as_ref()) {
-            tls.refresh("certificate", &[chain, key], || acceptor(chain, key));
+            tls.refresh("certificate", &[chain, key], || identity(chain, key));
         }
         if let Some((users, path)) = self.users.as_ref().zip(self.settings.listener.users_file.as_ref()) {
             users.refresh("users file", &[path], || Users::load(path).map(Arc::new));
@@ -63,7 +70,13 @@ impl LoadedListener {
     }
 
     pub(super) fn acceptor(&self) -> Option<TlsAcceptor> {
-        self.tls.as_ref().map(|tls| tls.value.read().clone())
+        self.tls.as_ref().map(|tls| tls.value.read().acceptor.clone())
+    }
+
+    /// Of the certificate in use.
+    pub fn certificate_end(&self) -> Option<CertificateEnd> {
+        let at = self.tls.as_ref()?.value.read().ends_at?;
+        Some(CertificateEnd { file: self.settings.listener.identity.as_ref()?.0.display().to_string(), at })
     }
 
     pub(super) fn users(&self) -> Arc<Users> {
@@ -73,11 +86,11 @@ impl LoadedListener {
 
 impl<T> Watched<T> {
     fn new(paths: &[&Path], load: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<Self> {
-        Ok(Self { digest: Mutex::new(digest(paths)), value: RwLock::new(load()?) })
+        Ok(Self { digest: Mutex::new(digest_of_files(paths)), value: RwLock::new(load()?) })
     }
 
     fn refresh(&self, what: &str, paths: &[&Path], load: impl FnOnce() -> anyhow::Result<T>) {
-        let current = digest(paths);
+        let current = digest_of_files(paths);
         if std::mem::replace(&mut *self.digest.lock(), current.clone()) == current {
             return;
         }
@@ -93,18 +106,15 @@ impl<T> Watched<T> {
     }
 }
 
-/// Contents and not times, which a copy or a swapped link can leave as they were.
-fn digest(paths: &[&Path]) -> Vec<u8> {
-    paths.iter().flat_map(|path| sha256(&std::fs::read(path).unwrap_or_default()).as_ref().to_vec()).collect()
-}
-
-fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
+fn identity(chain: &Path, key: &Path) -> anyhow::Result<Identity> {
+    let certificates = tls::certificates(chain)?;
+    let ends_at = certificates.first().and_then(tls::end_date);
     let config = ServerConfig::builder_with_provider(tls::provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
-        .with_single_cert(tls::certificates(chain)?, tls::private_key(key)?);
+        .with_single_cert(certificates, tls::private_key(key)?);
     let config = config.map_err(|error| {
         anyhow::anyhow!("cannot use {} with the key {}: {}", chain.display(), key.display(), tls::explain(&error))
     })?;
-    Ok(Arc::new(config).into())
+    Ok(Identity { acceptor: Arc::new(config).into(), ends_at })
 }

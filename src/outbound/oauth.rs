@@ -13,6 +13,7 @@ use crate::config::{OAuth, Secret};
 use crate::repository::{self, Grant, Repository, Tokens};
 use crate::retry::{Name, Symptom};
 use crate::text::{hex, printable, sha256};
+use crate::web;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long other relays leave a refresh to the one that began it.
@@ -153,24 +154,15 @@ impl TokenSource {
 }
 
 async fn fetch(url: &Url, form: &[(&str, &str)]) -> anyhow::Result<(reqwest::StatusCode, Vec<u8>)> {
-    // A redirect would carry the secrets elsewhere, and plain HTTP must stay on this machine.
-    let builder = reqwest::Client::builder().timeout(REQUEST_TIMEOUT).redirect(reqwest::redirect::Policy::none());
-    let builder = if url.scheme() == "http" { builder.no_proxy().tls_certs_only([]) } else { builder };
-    // Building reads the system's certificates from disk.
-    let client = tokio::task::spawn_blocking(|| builder.build()).await??;
-    let mut response = client
+    let client = web::client_for(url, REQUEST_TIMEOUT).await?;
+    let response = client
         .post(url.clone())
         .header("Accept", "application/json")
         .form(form)
         .send()
         .await
         .map_err(reqwest::Error::without_url)?;
-    let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await? {
-        body.extend_from_slice(&chunk);
-        anyhow::ensure!(body.len() <= MAX_RESPONSE, "its answer is too long");
-    }
-    Ok((response.status(), body))
+    Ok((response.status(), web::read_body(response, MAX_RESPONSE).await?))
 }
 
 impl Issued {

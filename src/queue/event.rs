@@ -92,6 +92,7 @@ pub struct AttemptRecord {
     pub at: Timestamp,
     pub processor: Name,
     pub remote: Option<String>,
+    pub tls: Option<&'static str>,
     pub outcome: Outcome,
     pub reply: String,
 }

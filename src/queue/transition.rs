@@ -117,6 +117,7 @@ impl<'a> Step<'a> {
             at: self.context.now,
             processor: result.destination.processor.clone(),
             remote: verdict.remote.clone(),
+            tls: verdict.tls,
             outcome: match verdict.disposition {
                 Disposition::Delivered => Outcome::Delivered,
                 Disposition::Deferred | Disposition::Untried => Outcome::Deferred,

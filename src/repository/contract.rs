@@ -45,6 +45,8 @@ on_both![
     a_hold_outlasts_a_send_in_flight,
     selections_ignore_case_and_take_text_as_text,
     one_relay_refreshes_a_token_for_all,
+    the_counters_and_the_history_match_the_rows_whatever_happens,
+    a_full_outbox_drops_its_oldest_events_and_counts_them,
 ];
 
 async fn join(location: &Location) -> Repository {
@@ -99,7 +101,7 @@ fn results(delivery: &Delivery, dispositions: &[Disposition]) -> Results {
         Input::Result(AttemptResult { token, destination: gateway(), verdict, deferral: Deferral::Own, chance: 0.0 })
     };
     let (inputs, at) = (dispositions.iter().map(input).collect(), delivery.message.received_at);
-    Results { delivery: delivery.clone(), inputs, at, health: None, rate_use: None }
+    Results { delivery: delivery.clone(), inputs, at, health: None, pulse: None, rate_use: None }
 }
 
 async fn record(repository: &Repository, results: Results) -> Applied {
@@ -191,8 +193,9 @@ async fn a_failing_destination_gives_out_one_probe(location: &Location) {
     assert_eq!(column(&second, View::Stuck, "reason").await, ["destination failing (quota): no credit"; 2]);
     assert!(take(&second, &[]).await.deliveries.is_empty());
     first.change_destinations(DestinationChange::Retry, vec![gateway()]).await.unwrap();
-    let (one, other) = tokio::join!(take(&first, &[]), take(&second, &[]));
-    assert_eq!(one.deliveries.len() + other.deliveries.len(), 1);
+    let relays = if first.is_shared() { vec![&first, &second] } else { vec![&first] };
+    let taken = futures_util::future::join_all(relays.into_iter().map(|relay| take(relay, &[]))).await;
+    assert_eq!(taken.iter().map(|taken| taken.deliveries.len()).sum::<usize>(), 1);
 }
 
 async fn rates_count_every_relays_sends(location: &Location) {
@@ -239,6 +242,9 @@ async fn selections_ignore_case_and_take_text_as_text(location: &Location) {
         (Selection { recipient: text("*@EXAMPLE.test"), ..all() }, 2),
         (Selection { recipient: text("a_b@*"), sender: text("<ann@example.test>"), ..all() }, 1),
         (Selection { recipient: text("%"), ..all() }, 0),
+        (Selection { subject: text("-- GRÜßE"), user: text("ANN"), clients: vec!["10.*".into()], ..all() }, 3),
+        (Selection { search: text("<C@other.test> grüße"), ..all() }, 1),
+        (Selection { subject: text("grüße others"), ..all() }, 0),
         (Selection { search: text("'; --"), destination: text("outbound"), ..all() }, 3),
         (Selection { older_than: Some(Duration::from_hours(1)), ..all() }, 0),
     ] {
@@ -263,4 +269,57 @@ async fn one_relay_refreshes_a_token_for_all(location: &Location) {
         matches!(second.grant(&name, "one", access, lease).await.unwrap(), Grant::Refresh(saved) if saved == refresh)
     );
     assert!(matches!(second.grant(&name, "other", None, lease).await.unwrap(), Grant::Refresh(None)));
+}
+
+async fn the_counters_and_the_history_match_the_rows_whatever_happens(location: &Location) {
+    use Disposition::{Deferred, Delivered, Rejected, Untried};
+    let (repository, mut random) = (join(location).await, fastrand::Rng::with_seed(1));
+    let (mut claimed, mut accepted) = (Vec::new(), 0);
+    for _ in 0..400 {
+        match random.u8(..8) {
+            0 | 1 => {
+                let to = &["b@example.test", "c@example.test", "d@example.test"][random.usize(..3)..];
+                enqueue(&repository, to).await;
+                accepted += to.len();
+            }
+            2 => claimed.extend(take(&repository, &[]).await.deliveries),
+            3 | 4 => {
+                let Some(delivery) = claimed.pop() else { continue };
+                let ends = [(); 3].map(|()| random.choice([Deferred, Delivered, Rejected, Untried]).unwrap());
+                record(&repository, results(&delivery, &ends)).await;
+            }
+            5 => repository.fold_tallies().await.unwrap(),
+            _ => {
+                let (view, store) =
+                    random.choice([(View::Queue, Store::Queue), (View::Dead, Store::DeadLetters)]).unwrap();
+                let page = repository.page(view, &Selection::default(), None, 1000).await.unwrap();
+                let keys: Vec<Key> = page.into_iter().map(|(key, _)| key).filter(|_| random.u8(..4) == 0).collect();
+                order(&repository, store, random.choice(Command::ALL).unwrap(), &keys).await;
+            }
+        }
+        let census = repository.census().await.unwrap();
+        let count = async |view: View| repository.count(view, &Selection::default()).await.unwrap();
+        let tallies = census.destinations.values().flat_map(|occupancy| &occupancy.tallies);
+        let stuck: u64 = tallies.filter(|tally| tally.class != Class::Untried).map(Tally::recipients).sum();
+        let counted = [count(View::Queue).await, count(View::Stuck).await, count(View::Dead).await];
+        assert_eq!([census.queued(), stuck, census.dead_letters], counted);
+    }
+    let from_clients = Selection { user: Some("ann".into()), ..Selection::default() };
+    assert_eq!(repository.history(&from_clients, None, 10_000).await.unwrap().len(), accepted);
+}
+
+async fn a_full_outbox_drops_its_oldest_events_and_counts_them(location: &Location) {
+    let repository = join(location).await;
+    let hooks = |url: &str| Config::from_text(&format!("[[hook]]\nurl = '{url}'")).unwrap().hooks;
+    let (mistyped, corrected) = (hooks("http://127.0.0.1:1/"), hooks("http://127.0.0.1:2/"));
+    repository.register_hooks(mistyped.clone()).await.unwrap();
+    let fill = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 50003)
+        INSERT INTO spool_event SELECT hook, i, i, 'ID', i, 0, CAST(i AS TEXT) FROM n, spool_hook";
+    repository.write(|sql| sql.run(fill, &[])).await.unwrap();
+
+    assert_eq!(repository.trim_outbox(&mistyped[0].key).await.unwrap(), 3);
+    repository.register_hooks(corrected.clone()).await.unwrap();
+
+    assert_eq!(repository.hook_states().await.unwrap()[0].dropped, 3);
+    assert_eq!(repository.due_events(&corrected[0].key, 1).await.unwrap()[0].body, "4");
 }

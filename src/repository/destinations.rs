@@ -9,6 +9,7 @@ use super::Repository;
 use super::error::Result;
 use super::rows::{self, destination};
 use super::sql::{Fields, Sql, params};
+use super::streaks;
 use super::survey::mark_changed;
 use crate::clock::Timestamp;
 use crate::retry::{Destination, FailureTimer, Health, Name};
@@ -31,6 +32,7 @@ pub enum DestinationChange {
     Retry,
 }
 
+#[derive(Debug)]
 pub struct ProcessorFacts {
     pub name: Name,
     pub gateway: Option<String>,
@@ -49,6 +51,7 @@ impl Repository {
                 ),
                 DestinationChange::Retry => {
                     end_pause(sql, at, now)?;
+                    streaks::forget(sql, &at.processor)?;
                     free_backlog(sql, at, now)
                 }
             })
@@ -103,7 +106,8 @@ pub fn processors(sql: &mut dyn Sql) -> Result<Vec<ProcessorFacts>> {
 
 pub fn set(sql: &mut dyn Sql, name: &str, value: &str) -> Result<()> {
     sql.run(
-        "INSERT INTO spool_setting (name, value) VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = ?2",
+        "INSERT INTO spool_setting AS s (name, value) VALUES (?1, ?2)
+         ON CONFLICT (name) DO UPDATE SET value = ?2 WHERE s.value <> ?2",
         params![name, value],
     )
 }
@@ -202,5 +206,5 @@ pub fn forgive(sql: &mut dyn Sql, processor: &Name, now: Timestamp) -> Result<()
         health.recover(now);
         write_health(sql, &at, &health, now)?;
     }
-    Ok(())
+    streaks::forget(sql, processor)
 }

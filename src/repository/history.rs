@@ -12,18 +12,28 @@ use crate::mail::{Address, Message};
 use crate::queue::{AttemptRecord, Command, Event, Outcome, Token};
 
 /// Recipients by what became of their tries.
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Activity {
     pub delivered: u64,
     pub deferred: u64,
     pub failed: u64,
+    /// Our own reports that were delivered. The others count only clients' mail.
+    pub reports: u64,
 }
 
 impl Activity {
     pub fn of(events: &[RecipientEvent]) -> Self {
-        let count = |outcome: Outcome| events.iter().filter(|about| about.event.counts_as() == Some(outcome)).count();
-        let [delivered, deferred, failed] = Outcome::ALL.map(|outcome| count(outcome) as u64);
-        Self { delivered, deferred, failed }
+        let mut activity = Self::default();
+        for about in events {
+            match (about.event.counts_as(), about.is_report) {
+                (Some(Outcome::Delivered), true) => activity.reports += 1,
+                (Some(Outcome::Delivered), false) => activity.delivered += 1,
+                (Some(Outcome::Deferred), false) => activity.deferred += 1,
+                (Some(Outcome::Failed), false) => activity.failed += 1,
+                (Some(_), true) | (None, _) => {}
+            }
+        }
+        activity
     }
 }
 
@@ -32,6 +42,7 @@ impl AddAssign for Activity {
         self.delivered += more.delivered;
         self.deferred += more.deferred;
         self.failed += more.failed;
+        self.reports += more.reports;
     }
 }
 
@@ -78,10 +89,12 @@ impl Repository {
 
     /// The totals of each minute since `since` that has any.
     pub async fn activity(&self, since: Timestamp) -> Result<Vec<(Timestamp, Activity)>> {
-        let query =
-            "SELECT minute_at, delivered, deferred, failed FROM spool_activity WHERE minute_at >= ?1 ORDER BY 1";
+        let query = "SELECT minute_at, delivered, deferred, failed, reports FROM spool_activity WHERE minute_at >= ?1 ORDER BY 1";
         let read = |row: &mut Fields<'_>| {
-            Ok((row.get()?, Activity { delivered: row.get()?, deferred: row.get()?, failed: row.get()? }))
+            Ok((
+                row.get()?,
+                Activity { delivered: row.get()?, deferred: row.get()?, failed: row.get()?, reports: row.get()? },
+            ))
         };
         self.read(move |sql| sql.all(query, params![since], read)).await
     }
@@ -95,21 +108,21 @@ pub fn log_attempt(
     attempt: &AttemptRecord,
 ) -> Result<()> {
     const HOSTS_PER_CLAIM: i64 = 16;
-    let AttemptRecord { token, host, at, processor, remote, outcome, reply } = attempt;
+    let AttemptRecord { token, host, at, processor, remote, tls, outcome, reply } = attempt;
     let seq = token.0.wrapping_mul(HOSTS_PER_CLAIM).wrapping_add(*host as i64);
     let (sender, recipient) = (message.envelope.sender_text(), recipient.as_str());
     sql.run(
-        "INSERT INTO spool_attempt (id, ordinal, seq, sender, recipient, attempted_at, processor, remote, outcome, reply)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10) ON CONFLICT DO NOTHING",
-        params![message.id, ordinal, seq, sender, recipient, at, processor, remote, outcome, reply],
+        "INSERT INTO spool_attempt (id, ordinal, seq, sender, recipient, attempted_at, processor, remote, outcome, reply, tls)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11) ON CONFLICT DO NOTHING",
+        params![message.id, ordinal, seq, sender, recipient, at, processor, remote, outcome, reply, tls],
     )
 }
 
 /// Notes the commands among `events`, and counts what they led to. No relay need be running for that.
 pub fn log_commands(sql: &mut dyn Sql, events: &[RecipientEvent], is_logged: bool, now: Timestamp) -> Result<()> {
     for events in events.chunk_by(|a, b| a.key == b.key) {
-        let [RecipientEvent { key, recipient, event: Event::Commanded(command) }, ..] = events else { continue };
-        let is_failure = Activity::of(events).failed > 0;
+        let [RecipientEvent { key, recipient, event: Event::Commanded(command), .. }, ..] = events else { continue };
+        let is_failure = events.iter().any(|about| about.event.counts_as() == Some(Outcome::Failed));
         sql.run(
             "INSERT INTO spool_command (id, ordinal, seq, recipient, made_at, command, is_failure, is_logged)
              VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",
@@ -125,9 +138,10 @@ fn add_activity(sql: &mut dyn Sql, activity: Activity, now: Timestamp) -> Result
     }
     let minute = now.millis() / 60_000 * 60_000;
     sql.run(
-        "INSERT INTO spool_activity AS a (minute_at, delivered, deferred, failed) VALUES (?1, ?2, ?3, ?4)
+        "INSERT INTO spool_activity AS a (minute_at, delivered, deferred, failed, reports) VALUES (?1, ?2, ?3, ?4, ?5)
          ON CONFLICT (minute_at)
-         DO UPDATE SET delivered = a.delivered + ?2, deferred = a.deferred + ?3, failed = a.failed + ?4",
-        params![minute, activity.delivered, activity.deferred, activity.failed],
+         DO UPDATE SET delivered = a.delivered + ?2, deferred = a.deferred + ?3, failed = a.failed + ?4,
+                       reports = a.reports + ?5",
+        params![minute, activity.delivered, activity.deferred, activity.failed, activity.reports],
     )
 }

@@ -6,12 +6,14 @@ use bytes::Bytes;
 
 use super::bodies::{self, Body, Upload};
 use super::error::Result;
+use super::outcomes::Entry;
 use super::sql::Sql;
 use super::writer::Urgency;
 use super::{Repository, rates, rows};
+use crate::config::HookEvent;
 use crate::mail::Message;
 use crate::queue::{Claim, QueuedRecipient};
-use crate::retry::Destination;
+use crate::retry::{Destination, Name};
 
 #[derive(Clone, Debug)]
 pub struct NewMail {
@@ -23,6 +25,8 @@ pub struct NewMail {
     pub last_lines: Bytes,
     /// The destinations whose claimed recipients count against a rate. If it has no room, storing fails as `Overtaken`.
     pub metered: Vec<Destination>,
+    /// Those that want to hear of it.
+    pub hooks: Vec<Name>,
 }
 
 impl NewMail {
@@ -47,6 +51,11 @@ pub fn insert(sql: &mut dyn Sql, mail: &NewMail) -> Result<()> {
         if let Some(claim) = claims.first() {
             rates::begin_if_allowed(sql, &mail.message.id, claim.token, destination, claims.len())?;
         }
+    }
+    let message = &mail.message;
+    for row in mail.recipients.iter().filter(|_| !mail.hooks.is_empty()) {
+        let entry = Entry::accepted(message, &row.recipient.address);
+        entry.announce(sql, HookEvent::Accepted, &mail.hooks, message, message.received_at)?;
     }
     bodies::complete(sql, &mail.upload, &mail.last_lines)?;
     rows::insert_message(sql, &mail.message, &mail.body())?;

@@ -2,6 +2,7 @@
 //! PostgreSQL.
 
 mod bodies;
+mod census;
 #[cfg(test)]
 mod contract;
 mod damage;
@@ -11,6 +12,8 @@ mod history;
 mod intake;
 mod nodes;
 mod oauth;
+mod outbox;
+mod outcomes;
 mod postgres;
 mod pruning;
 mod rates;
@@ -21,6 +24,7 @@ mod salvage;
 mod selection;
 mod sql;
 mod sqlite;
+mod streaks;
 mod survey;
 mod take;
 mod transfer;
@@ -32,6 +36,7 @@ mod witnesses;
 mod writer;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -39,11 +44,14 @@ use parking_lot::Mutex;
 #[cfg(test)]
 pub use bodies::Body;
 pub use bodies::{Content, Upload};
+pub use census::{Census, Class, Occupancy, Tally};
 pub use destinations::{DestinationChange, DestinationState, ProcessorFacts};
 pub use error::{Error, Result};
 pub use history::{Activity, CommandRecord};
 pub use intake::NewMail;
 pub use oauth::{Grant, Tokens};
+pub use outbox::{HookState, OwedEvent, body as event_body};
+pub use outcomes::Standing;
 pub use postgres::name_of_url;
 pub use pruning::HistoryCursor;
 pub use rates::{RateRoom, RateUse};
@@ -51,12 +59,14 @@ pub use rows::{Delivery, Key};
 pub use salvage::{Salvage, salvage};
 pub use selection::{DestinationPattern, Selection, View};
 pub use sql::Disk;
+pub use sqlite::is_in_use;
+pub use streaks::{PulseChange, Streak};
 pub use survey::{Scope, Survey};
 pub use take::{Pick, Taken, Wanted};
 pub use transitions::{Applied, Original, RecipientEvent, Results, Revision, Store, Terms};
 pub use upgrade::LOG_TARGET as UPGRADE_LOG_TARGET;
-pub use views::{Cell, StuckGroup, ViewRow};
-pub use vitals::{Downgrade, Vitals};
+pub use views::{Cell, ViewRow};
+pub use vitals::{CertificateEnd, Downgrade, Silence, Vitals};
 pub use witnesses::Position;
 
 use crate::clock::Clock;
@@ -102,6 +112,7 @@ pub struct Repository {
     node: NodeId,
     /// The backend reports only other processes' changes; this reports an operator's in our own.
     changed_here: Mutex<Change>,
+    is_unwritable: AtomicBool,
 }
 
 impl Repository {
@@ -128,6 +139,7 @@ impl Repository {
             clock,
             node: NodeId(fastrand::i64(1..)),
             changed_here: Mutex::default(),
+            is_unwritable: AtomicBool::new(false),
         };
         repository.set_clock().await?;
         Ok(repository)

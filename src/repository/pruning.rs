@@ -15,7 +15,8 @@ const DAY: Duration = Duration::from_hours(24);
 /// One pruning looks at no more than this much history that it must keep.
 const MAX_KEPT: usize = 5000;
 /// Each with the column that dates its rows.
-const HISTORY: [(&str, &str); 2] = [("spool_attempt", "attempted_at"), ("spool_command", "made_at")];
+const HISTORY: [(&str, &str); 3] =
+    [("spool_history", "finished_at"), ("spool_attempt", "attempted_at"), ("spool_command", "made_at")];
 
 /// How far the last pruning got in each table of the history.
 #[derive(Default)]
@@ -109,6 +110,7 @@ impl Repository {
     pub async fn prune_leftovers(&self) -> Result<()> {
         let now = self.clock.now();
         self.write(move |sql| {
+            sql.run("DELETE FROM spool_tally INDEXED BY spool_tally_empty WHERE recipients = 0", &[])?;
             sql.run("DELETE FROM spool_activity WHERE minute_at < ?1", params![now - 7 * DAY])?;
             sql.run(
                 "DELETE FROM spool_destination AS d WHERE changed_at < ?1 AND paused = 0

@@ -14,8 +14,8 @@ use super::damage::DamageReport;
 use super::sql::Backend;
 use super::sqlite::{self, MIGRATIONS, Sqlite};
 
-/// A relay makes these anew, and they may no longer match the rest.
-const DERIVED: [&str; 2] = ["spool_rate", "spool_node"];
+/// These are made anew, since they may no longer match the rest.
+const DERIVED: [&str; 3] = ["spool_rate", "spool_node", "spool_tally"];
 
 pub struct Salvage {
     pub messages: u64,

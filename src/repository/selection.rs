@@ -1,11 +1,13 @@
 //! Which mail the operator means, as SQL.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use wildmatch::WildMatch;
 
 use super::destinations::{self, ProcessorFacts};
 use super::error::Result;
+use super::outcomes::Standing;
 use super::sql::{Owned, Sql, ToValue};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
@@ -15,19 +17,35 @@ pub enum View {
     Queue,
     Stuck,
     Dead,
+    /// The two halves of `history`.
+    Finished,
+    Unfinished,
 }
 
 /// Every part that is given must hold.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
     pub ids: Vec<QueueId>,
-    /// These three take `*`.
+    /// These five take `*`.
+    pub message_id: Option<String>,
+    pub user: Option<String>,
     pub sender: Option<String>,
     pub recipient: Option<String>,
     pub destination: Option<String>,
+    /// Any of these patterns.
+    pub clients: Vec<String>,
     pub error: Option<String>,
-    /// Text in the id, an address, the subject or an error.
+    /// Words that are all in the subject.
+    pub subject: Option<String>,
+    /// Words that are each in the id, an address, the subject or an error.
     pub search: Option<String>,
+    /// These two bound the time of receipt, and include their ends.
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+    /// Only what was queued, or a dead letter, by then.
+    pub as_of: Option<Timestamp>,
+    /// Only for history.
+    pub outcome: Option<Standing>,
     pub older_than: Option<Duration>,
     /// Only what `stuck_mail` shows. Every dead letter counts as stuck.
     pub is_stuck: bool,
@@ -67,21 +85,38 @@ impl Query {
             View::Queue if !selection.is_stuck => ("FROM spool_queue_rows WHERE true", QUEUE_ERRORS, "processor"),
             View::Queue | View::Stuck => ("FROM spool_queue_rows WHERE cause IS NOT NULL", QUEUE_ERRORS, "processor"),
             View::Dead => ("FROM spool_dead_rows WHERE true", &QUEUE_ERRORS[1..], "source_processor"),
+            View::Finished => ("FROM spool_history WHERE true", &["reply"][..], ""),
+            View::Unfinished => ("FROM spool_open_rows WHERE true", &["reply"][..], ""),
         };
         let mut query = Self { text: text.into(), params: Vec::new() };
         if !selection.ids.is_empty() {
             let ids: Vec<String> = selection.ids.iter().map(|id| query.bind(id)).collect();
             query.require(&format!("id IN ({})", ids.join(", ")));
         }
-        if let Some(age) = selection.older_than {
-            let before = query.bind(&(now - age));
-            query.require(&format!("received_at <= {before}"));
+        let bounds = [
+            ("received_at <=", selection.older_than.map(|age| now - age)),
+            ("received_at >=", selection.since),
+            ("received_at <=", selection.until),
+            (if view == View::Dead { "failed_at <=" } else { "received_at <=" }, selection.as_of),
+        ];
+        for (test, time) in bounds.into_iter().filter_map(|(test, time)| Some((test, time?))) {
+            let time = query.bind(&time);
+            query.require(&format!("{test} {time}"));
         }
-        for (column, pattern) in [("sender", &selection.sender), ("recipient", &selection.recipient)] {
-            if let Some(pattern) = pattern {
-                let test = query.like(&[column], &whole(pattern));
-                query.require(&test);
-            }
+        if let Some(outcome) = selection.outcome {
+            let outcome = query.bind(&outcome.as_str());
+            query.require(&format!("outcome = {outcome}"));
+        }
+        let patterns = [
+            ("sender", selection.sender.as_slice()),
+            ("recipient", selection.recipient.as_slice()),
+            ("message_id", selection.message_id.as_slice()),
+            ("username", selection.user.as_slice()),
+            ("client", &selection.clients),
+        ];
+        for (column, choices) in patterns.into_iter().filter(|(_, choices)| !choices.is_empty()) {
+            let tests: Vec<String> = choices.iter().map(|pattern| query.matches(column, pattern)).collect();
+            query.require(&tests.join(" OR "));
         }
         if let Some(name) = &selection.destination {
             let pattern = DestinationPattern::new(name);
@@ -95,10 +130,12 @@ impl Query {
             let test = query.like(errors, &part(text));
             query.require(&test);
         }
-        if let Some(text) = &selection.search {
-            let test =
-                query.like(&[&["id", "sender", "recipient", "subject", "message_id"], errors].concat(), &part(text));
-            query.require(&test);
+        let anywhere = [&["id", "sender", "recipient", "subject", "message_id"], errors].concat();
+        for (columns, text) in [(&["subject"][..], &selection.subject), (&anywhere, &selection.search)] {
+            for word in text.iter().flat_map(|text| text.split_whitespace()) {
+                let test = query.like(columns, &part(unwrapped(word)));
+                query.require(&test);
+            }
         }
         Ok(query)
     }
@@ -107,10 +144,29 @@ impl Query {
         self.text += &format!(" AND ({condition})");
     }
 
-    /// The test for `pattern` in any of the columns.
+    /// The test for a whole value, in a form that an index can serve if the pattern is a plain one.
+    fn matches(&mut self, column: &str, pattern: &str) -> String {
+        let plain = pattern.trim().trim_matches(['<', '>']);
+        if plain.is_ascii() && !plain.contains(['*', '\0']) {
+            return format!("lower({column}) = {}", self.bind(&plain.to_ascii_lowercase()));
+        }
+        self.like(&[column], &whole(pattern))
+    }
+
+    /// The test for `pattern` in any of the columns, whatever the case.
     fn like(&mut self, columns: &[&str], pattern: &str) -> String {
+        let pattern: String = pattern.chars().map(folded).collect();
+        // SQL's lower() knows only ASCII, so the pattern's other letters are lowered by name.
+        let letters: BTreeSet<char> = pattern.chars().filter(|letter| !letter.is_ascii()).collect();
+        let forms = letters.into_iter().flat_map(|letter| other_forms(letter).map(move |form| (form, letter)));
+        let swaps: Vec<String> = forms
+            .map(|(form, letter)| format!("{}, {}", self.bind(&form.to_string()), self.bind(&letter.to_string())))
+            .collect();
         let pattern = self.bind(&pattern);
-        let test = |column: &&str| format!("lower({column}) LIKE lower({pattern}) ESCAPE '\\'");
+        let test = |column: &&str| {
+            let text = swaps.iter().fold(format!("lower({column})"), |text, swap| format!("replace({text}, {swap})"));
+            format!("{text} LIKE {pattern} ESCAPE '\\'")
+        };
         columns.iter().map(test).collect::<Vec<_>>().join(" OR ")
     }
 
@@ -118,6 +174,25 @@ impl Query {
         self.params.push(value.to_value().into());
         format!("?{}", self.params.len())
     }
+}
+
+/// By way of upper case, which makes one letter of both Greek sigmas.
+fn folded(letter: char) -> char {
+    let upper = if letter.to_uppercase().len() == 1 { letter.to_uppercase().next() } else { Some(letter) };
+    upper
+        .filter(|upper| upper.to_lowercase().len() == 1)
+        .and_then(|upper| upper.to_lowercase().next())
+        .unwrap_or(letter)
+}
+
+fn other_forms(letter: char) -> impl Iterator<Item = char> {
+    let forms = letter.to_uppercase().chain(['ς', 'ẞ', 'µ']);
+    forms.filter(move |form| *form != letter && !form.is_ascii() && folded(*form) == letter)
+}
+
+/// A word as it was pasted, without the brackets or the comma that came along.
+fn unwrapped(word: &str) -> &str {
+    Some(word.trim_matches(['<', '>', '"', ','])).filter(|inner| !inner.is_empty()).unwrap_or(word)
 }
 
 fn escaped(text: &str) -> String {

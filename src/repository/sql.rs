@@ -108,6 +108,14 @@ pub trait Backend: Send + Sync {
     fn has_relay(&self) -> Option<bool> {
         None
     }
+    fn post_unwritable(&self, _is_unwritable: bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_posted_unwritable(&self) -> bool {
+        false
+    }
+
     /// Where damage is noted, if not only in the log.
     fn damage_file(&self) -> Option<std::path::PathBuf> {
         None

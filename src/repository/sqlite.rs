@@ -186,6 +186,11 @@ impl Sqlite {
     }
 }
 
+/// Whether a relay is running on this file. It is not opened.
+pub fn is_in_use(path: &Path) -> bool {
+    path.canonicalize().is_ok_and(|path| Sqlite { path, lock: None }.has_relay() == Some(true))
+}
+
 /// What cannot be changed once a table exists. Smaller pages slow large mail down, and larger ones small.
 pub(super) fn set_up(connection: &rusqlite::Connection) -> rusqlite::Result<()> {
     connection.execute_batch(&format!(
@@ -226,6 +231,16 @@ impl Backend for Sqlite {
     fn has_relay(&self) -> Option<bool> {
         let is_locked = |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
         Some(self.lock.is_some() || File::open(self.beside("-lock")).is_ok_and(is_locked))
+    }
+
+    /// As the length of the lock file, which a full disk lets us change.
+    fn post_unwritable(&self, is_unwritable: bool) -> Result<()> {
+        let posted = self.lock.iter().try_for_each(|file| file.set_len(is_unwritable.into()));
+        posted.map_err(|error| Error::Failed(error.to_string()))
+    }
+
+    fn is_posted_unwritable(&self) -> bool {
+        self.beside("-lock").metadata().is_ok_and(|file| file.len() > 0)
     }
 
     fn damage_file(&self) -> Option<PathBuf> {

@@ -73,7 +73,16 @@ impl Repository {
 
     async fn take_from(&self, wanted: &Arc<Wanted>, source: Source) -> Result<Taken> {
         let (wanted, clock, exclusion) = (wanted.clone(), self.clock.clone(), self.damage.exclusion());
-        self.write(move |sql| take(sql, &wanted, &source, &exclusion, clock.now())).await
+        let is_shared = self.is_shared();
+        self.write(move |sql| {
+            let taken = take(sql, &wanted, &source, &exclusion, clock.now())?;
+            // A relay on its own knows of its probe.
+            if let Some(probe) = taken.deliveries.first().filter(|_| is_shared && taken.health.timer.is_some()) {
+                note_probe(sql, probe)?;
+            }
+            Ok(taken)
+        })
+        .await
     }
 
     /// Tries the first message alone, and sets it aside if the damage is there.
@@ -188,7 +197,7 @@ fn take(sql: &mut dyn Sql, wanted: &Wanted, source: &Source, exclusion: &str, no
             delivery.recipients.truncate(wanted.recipients_each);
             allowance.spend(&mut delivery);
             if !delivery.recipients.is_empty() {
-                claim(sql, &mut delivery, wanted, is_probe)?;
+                claim(sql, &mut delivery, wanted)?;
                 taken.deliveries.push(delivery);
             }
         }
@@ -254,24 +263,23 @@ fn due_deliveries(
     Ok(deliveries)
 }
 
-fn claim(sql: &mut dyn Sql, delivery: &mut Delivery, wanted: &Wanted, is_probe: bool) -> Result<()> {
-    let (id, Destination { processor, domain }) = (&delivery.message.id, &wanted.destination);
+fn claim(sql: &mut dyn Sql, delivery: &mut Delivery, wanted: &Wanted) -> Result<()> {
+    let id = &delivery.message.id;
     for row in std::mem::take(&mut delivery.recipients) {
         if let Some(claimed) = row.claimed(wanted.claim) {
             rows::update_queued(sql, id, &row, &claimed)?;
             delivery.recipients.push(claimed);
         }
     }
-    if is_probe {
-        sql.run(
-            "UPDATE spool_destination SET probe_id = ?3 WHERE processor = ?1 AND domain = ?2",
-            params![processor, domain, id],
-        )?;
-    }
     if wanted.rates.is_empty() {
         return Ok(());
     }
     rates::begin(sql, id, wanted.claim.token, &wanted.destination, delivery.recipients.len())
+}
+
+fn note_probe(sql: &mut dyn Sql, Delivery { message, destination: at, .. }: &Delivery) -> Result<()> {
+    let update = "UPDATE spool_destination SET probe_id = ?3 WHERE processor = ?1 AND domain = ?2";
+    sql.run(update, params![at.processor, at.domain, message.id])
 }
 
 /// A whole cluster sends one probe at a time.

@@ -10,9 +10,10 @@ const MOVED: &str = "moved";
 const MOVED_TO: &str = "moved_to";
 
 /// A message's rows in these move in one transaction, so a relay never sees half of one.
-const BY_MESSAGE: [&str; 8] = [
+const BY_MESSAGE: [&str; 9] = [
     "spool_message",
     "spool_notice",
+    "spool_history",
     "spool_chunk",
     "spool_recipient",
     "spool_dead",
@@ -20,7 +21,8 @@ const BY_MESSAGE: [&str; 8] = [
     "spool_command",
     "spool_send",
 ];
-const WHOLE: [&str; 4] = ["spool_destination", "spool_processor", "spool_oauth", "spool_activity"];
+const WHOLE: [&str; 6] =
+    ["spool_hook", "spool_event", "spool_destination", "spool_processor", "spool_oauth", "spool_activity"];
 const BATCH_IDS: u32 = 500;
 const BATCH_BYTES: u64 = 8 << 20;
 
@@ -93,6 +95,7 @@ impl Repository {
             progress(moved);
             after = last;
         }
+        target.fold_tallies().await?;
         let now = target.clock.now();
         let all: Vec<_> = target.survey(Scope::Everything).await?.destinations.into_keys().collect();
         target.write(move |sql| survey::mark_changed(sql, &all, now)).await?;
@@ -115,7 +118,8 @@ impl Repository {
 fn next_batch(sql: &mut dyn Sql, after: &QueueId) -> Result<Option<(QueueId, Vec<Rows>)>> {
     let query =
         "SELECT id, size FROM spool_message WHERE id > ?1 UNION ALL SELECT id, 0 FROM spool_attempt WHERE id > ?1
-                 UNION ALL SELECT id, 0 FROM spool_command WHERE id > ?1
+                 UNION ALL SELECT id, 0 FROM spool_history WHERE id > ?1
+        UNION ALL SELECT id, 0 FROM spool_command WHERE id > ?1
                  UNION ALL SELECT id, 0 FROM spool_send WHERE id > ?1 ORDER BY id LIMIT ?2";
     let sizes: Vec<(QueueId, u64)> = sql.all(query, params![after, BATCH_IDS], |row| Ok((row.get()?, row.get()?)))?;
     let mut bytes = 0;

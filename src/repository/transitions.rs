@@ -10,8 +10,9 @@ use super::rates::{self, RateUse};
 use super::reports::{self, Reporter, Told};
 use super::rows::{self, Delivery, Key};
 use super::sql::{Sql, params};
+use super::streaks::{self, PulseChange};
 use super::writer::Urgency;
-use super::{Repository, destinations, history, survey};
+use super::{Repository, destinations, history, outcomes, survey};
 use crate::clock::{Timestamp, earliest};
 use crate::config::Config;
 use crate::mail::{Address, Message, QueueId};
@@ -46,6 +47,8 @@ pub struct Results {
     pub at: Timestamp,
     /// Of its destination, if the attempt changed that.
     pub health: Option<Health>,
+    /// Of its processor, if the attempt changed that.
+    pub pulse: Option<PulseChange>,
     /// For a processor with a rate, once the claim is over.
     pub rate_use: Option<RateUse>,
 }
@@ -86,6 +89,7 @@ pub struct Applied {
 pub struct RecipientEvent {
     pub key: Key,
     pub recipient: Address,
+    pub is_report: bool,
     pub event: Event,
 }
 
@@ -228,6 +232,9 @@ fn record(
     if let Some(health) = &results.health {
         destinations::write_health(sql, destination, health, now)?;
     }
+    if let Some(change) = &results.pulse {
+        streaks::write(sql, &destination.processor, change, results.at)?;
+    }
     if let Some(rate_use) = results.rate_use {
         rates::settle(sql, &results.delivery, rate_use, now)?;
     }
@@ -327,13 +334,22 @@ impl<'a> MessageChange<'a> {
             if let Some(attempt) = event.attempt() {
                 history::log_attempt(sql, message, ordinal, recipient, attempt)?;
             }
+            outcomes::note(sql, self.context, ordinal, old, &event)?;
             // "Now" would mean nothing behind a running failure timer.
             if let (Event::Commanded(Command::Retry), Row::Queued(row)) = (&event, old) {
                 destinations::end_pause(sql, &row.progress.destination, now)?;
             }
             match event {
                 Event::Notice(notice) => self.notices.push((ordinal, notice)),
-                event => applied.events.push(RecipientEvent { key: key.clone(), recipient: recipient.clone(), event }),
+                event => {
+                    let is_report = message.envelope.is_report();
+                    applied.events.push(RecipientEvent {
+                        key: key.clone(),
+                        recipient: recipient.clone(),
+                        is_report,
+                        event,
+                    });
+                }
             }
         }
         match transition.row {

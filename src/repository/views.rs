@@ -3,14 +3,14 @@
 use serde::ser::SerializeMap;
 
 use super::Repository;
+use super::census::{Census, Occupancy};
 use super::error::Result;
 use super::rows::{self, Key};
 use super::selection::{Query, Selection, View};
-use super::sql::{Fields, Sql, Value, borrowed, params};
+use super::sql::{Fields, Value, borrowed, params};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
-use crate::queue::WaitCause;
-use crate::retry::{Destination, Fault, Suspicion, Symptom};
+use crate::retry::Destination;
 
 /// Those of `stuck_mail`. `queue` lacks the last two.
 const STUCK: &[&str] = &[
@@ -58,6 +58,24 @@ const DESTINATIONS: &[&str] = &[
     "next_probe_at",
     "last_error",
 ];
+const HISTORY: &[&str] = &[
+    "id",
+    "sender",
+    "recipient",
+    "subject",
+    "message_id",
+    "size",
+    "username",
+    "client",
+    "received_at",
+    "outcome",
+    "finished_at",
+    "attempts",
+    "remote",
+    "tls",
+    "reply",
+];
+const COMMANDS: &[&str] = &["recipient", "made_at", "command"];
 const ATTEMPTS: &[&str] = &["id", "sender", "recipient", "attempted_at", "processor", "remote", "outcome", "reply"];
 
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -74,25 +92,6 @@ pub enum Cell {
 pub struct ViewRow {
     columns: &'static [&'static str],
     cells: Vec<Cell>,
-}
-
-/// Stuck mail that has a destination and a cause in common.
-#[derive(Debug)]
-pub struct StuckGroup {
-    pub destination: Destination,
-    /// The destination as operators see it.
-    pub label: String,
-    pub cause: WaitCause,
-    /// The reason of one of them.
-    pub example: String,
-    /// These four are the destination's, if it is failing.
-    pub suspicion: Option<std::sync::Arc<Suspicion>>,
-    pub symptom: Option<Symptom>,
-    pub failing_since: Option<Timestamp>,
-    pub last_error: Option<String>,
-    pub messages: u64,
-    pub next_attempt_at: Option<Timestamp>,
-    pub gives_up_at: Option<Timestamp>,
 }
 
 impl ViewRow {
@@ -130,7 +129,22 @@ impl serde::Serialize for ViewRow {
 }
 
 impl Repository {
-    /// Up to `limit` rows after `after`, oldest first.
+    /// Up to `limit` rows after `after`, newest first.
+    pub async fn history(&self, selection: &Selection, after: Option<&Key>, limit: u32) -> Result<Vec<(Key, ViewRow)>> {
+        let mut rows = Vec::new();
+        // In this order, a recipient that finishes meanwhile is found twice, and not never.
+        for (view, is_final) in [(View::Unfinished, false), (View::Finished, true)] {
+            if selection.outcome.is_none_or(|outcome| outcome.is_final() == is_final) {
+                rows.splice(..0, self.page(view, selection, after, limit).await?);
+            }
+        }
+        rows.sort_by(|(a, _), (b, _)| (&b.id, b.ordinal).cmp(&(&a.id, a.ordinal)));
+        rows.dedup_by(|(a, _), (b, _)| a == b);
+        rows.truncate(limit as usize);
+        Ok(rows)
+    }
+
+    /// Up to `limit` rows after `after`. History comes newest first, and the rest oldest first.
     pub async fn page(
         &self,
         view: View,
@@ -142,16 +156,21 @@ impl Repository {
             View::Queue => &STUCK[..STUCK.len() - 2],
             View::Stuck => STUCK,
             View::Dead => DEAD,
+            View::Finished | View::Unfinished => HISTORY,
         };
+        let (beyond, order) = if columns == HISTORY { ("<", "DESC") } else { (">", "ASC") };
         let (selection, after, now) = (selection.clone(), after.cloned(), self.clock.now());
         self.search(move |sql| {
             let mut query = Query::new(sql, view, &selection, now)?;
             if let Some(key) = &after {
                 let (id, ordinal) = (query.bind(&key.id), query.bind(&key.ordinal));
-                query.require(&format!("id >= {id} AND (id > {id} OR ordinal > {ordinal})"));
+                query.require(&format!("id {beyond}= {id} AND (id {beyond} {id} OR ordinal {beyond} {ordinal})"));
             }
             let (limit, names) = (query.bind(&limit), columns.join(", "));
-            let text = format!("SELECT id, ordinal, {names} {} ORDER BY id, ordinal LIMIT {limit}", query.text);
+            let text = format!(
+                "SELECT id, ordinal, {names} {} ORDER BY id {order}, ordinal {order} LIMIT {limit}",
+                query.text
+            );
             sql.all(&text, &borrowed(&query.params), |row| Ok((rows::key(row)?, ViewRow::read(columns, row))))
         })
         .await
@@ -160,12 +179,7 @@ impl Repository {
     pub async fn count(&self, view: View, selection: &Selection) -> Result<u64> {
         let (selection, now) = (selection.clone(), self.clock.now());
         self.search(move |sql| {
-            let whole = |table: &str| Query { text: format!("FROM {table}"), params: Vec::new() };
-            let query = match view {
-                View::Queue if selection == Selection::default() => whole("spool_recipient"),
-                View::Dead if selection == Selection::default() => whole("spool_dead"),
-                _ => Query::new(sql, view, &selection, now)?,
-            };
+            let query = Query::new(sql, view, &selection, now)?;
             Ok(sql.value(&format!("SELECT count(*) {}", query.text), &borrowed(&query.params))?.unwrap_or(0))
         })
         .await
@@ -180,6 +194,30 @@ impl Repository {
         self.search(move |sql| sql.all(&query, params![id], |row| Ok(ViewRow::read(ATTEMPTS, row)))).await
     }
 
+    /// What the operator has done to a message's recipients.
+    pub async fn commands(&self, id: &QueueId) -> Result<Vec<ViewRow>> {
+        let query = format!("SELECT {} FROM spool_command WHERE id = ?1 ORDER BY made_at, seq", COMMANDS.join(", "));
+        let id = id.clone();
+        self.search(move |sql| sql.all(&query, params![id], |row| Ok(ViewRow::read(COMMANDS, row)))).await
+    }
+
+    /// One row of `destinations`, for a page that must not pay for all the others.
+    pub async fn destination(&self, census: &Census, at: &Destination) -> Result<ViewRow> {
+        let stored = self.state_of(at).await?;
+        let timer = stored.health.timer.as_ref();
+        let state = match timer {
+            _ if stored.is_paused => "paused",
+            Some(_) => "failing",
+            None => "up",
+        };
+        let (label, queued) = (census.label(at), census.destinations.get(at).map_or(0, Occupancy::queued));
+        let (fault, failures) = (timer.map(|timer| timer.symptom.fault()), timer.map_or(0, |timer| timer.failures));
+        let (since, probe_at) = (timer.map(|timer| timer.since), timer.map(|timer| timer.next_probe_at));
+        let error = timer.map(|timer| &timer.last_error);
+        let values = params![at.processor, label, state, queued, fault, failures, since, probe_at, error];
+        Ok(ViewRow::read(DESTINATIONS, &Fields::new(values)))
+    }
+
     /// Those in trouble first, then the fullest.
     pub async fn destinations(&self) -> Result<Vec<(Destination, ViewRow)>> {
         let query = format!(
@@ -190,49 +228,5 @@ impl Repository {
             sql.all(&query, &[], |row| Ok((rows::destination(row)?, ViewRow::read(DESTINATIONS, row))))
         })
         .await
-    }
-
-    /// The largest groups first.
-    pub async fn stuck_groups(&self, limit: u32) -> Result<Vec<StuckGroup>> {
-        let query =
-            "SELECT g.processor, g.domain, label, cause, example, suspicion, symptom, failing_since, last_error,
-                         messages, next_attempt_at, gives_up_at
-                     FROM (SELECT processor, domain, destination AS label, cause, min(reason) AS example,
-                               count(DISTINCT id) AS messages, min(next_attempt_at) AS next_attempt_at,
-                               min(gives_up_at) AS gives_up_at
-                           FROM spool_queue_rows WHERE cause IS NOT NULL GROUP BY 1, 2, 3, 4) AS g
-                     LEFT JOIN spool_destination d ON d.processor = g.processor AND d.domain = g.domain
-                     ORDER BY messages DESC, 1, 2, 4 LIMIT ?1";
-        let read = |row: &mut Fields<'_>| {
-            Ok(StuckGroup {
-                destination: rows::destination(row)?,
-                label: row.get()?,
-                cause: row.get()?,
-                example: row.get()?,
-                suspicion: super::destinations::from_json(row.get()?),
-                symptom: row.get()?,
-                failing_since: row.get()?,
-                last_error: row.get()?,
-                messages: row.get()?,
-                next_attempt_at: row.get()?,
-                gives_up_at: row.get()?,
-            })
-        };
-        self.search(move |sql| sql.all(query, params![limit], read)).await
-    }
-
-    /// When the oldest queued message was received.
-    pub async fn oldest(&self) -> Result<Option<Timestamp>> {
-        self.search(|sql| {
-            sql.value("SELECT received_at FROM spool_message WHERE id = (SELECT min(id) FROM spool_recipient)", &[])
-        })
-        .await
-    }
-
-    /// How many destinations have each fault; under `None`, how many the operator has paused.
-    pub async fn troubles(&self) -> Result<Vec<(Option<Fault>, u64)>> {
-        let query = "SELECT fault, count(*) FROM spool_destination WHERE fault IS NOT NULL GROUP BY fault
-                     UNION ALL SELECT NULL, count(*) FROM spool_destination WHERE paused = 1";
-        self.search(move |sql: &mut dyn Sql| sql.all(query, &[], |row| Ok((row.get()?, row.get()?)))).await
     }
 }

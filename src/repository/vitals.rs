@@ -1,9 +1,12 @@
 //! What only a running relay knows of itself, kept where `status` can read it.
 
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::Repository;
-use super::error::Result;
+use super::error::{Result, blocking};
 use super::sql::params;
 use crate::clock::Timestamp;
 use crate::retry::Name;
@@ -12,6 +15,57 @@ use crate::retry::Name;
 #[serde(default)]
 pub struct Vitals {
     pub downgrades: Vec<Downgrade>,
+    pub silences: Vec<Silence>,
+    pub certificates: Vec<CertificateEnd>,
+}
+
+impl Vitals {
+    /// Those of a whole cluster.
+    pub fn merged(all: Vec<Self>) -> Self {
+        let mut merged = Self::default();
+        for vitals in all {
+            let is_new = |downgrade: &Downgrade| !merged.downgrades.contains(downgrade);
+            merged.downgrades.extend(vitals.downgrades.into_iter().filter(is_new).collect::<Vec<_>>());
+            merged.silences.extend(vitals.silences);
+            merged.certificates.extend(vitals.certificates);
+        }
+        merged.certificates.sort();
+        merged.certificates.dedup();
+        merged
+    }
+}
+
+/// A processor's destinations that have kept all their mail waiting for an answer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Silence {
+    pub processor: Name,
+    pub destinations: u64,
+    /// These two are of the one that has been silent longest. A gateway has no domain.
+    pub domain: Name,
+    pub since: Timestamp,
+}
+
+impl Silence {
+    pub const AFTER: Duration = Duration::from_secs(30);
+}
+
+/// When a certificate of ours ends.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CertificateEnd {
+    pub at: Timestamp,
+    pub file: String,
+}
+
+impl CertificateEnd {
+    const NOTICE: Duration = Duration::from_hours(14 * 24);
+
+    pub fn is_near(&self, now: Timestamp) -> bool {
+        self.at.since(now) < Self::NOTICE
+    }
+
+    pub fn in_words(&self, now: Timestamp) -> String {
+        format!("{} {} {}", self.file, if self.at > now { "ends" } else { "ended" }, self.at.in_words(now))
+    }
 }
 
 /// A host that gets its mail in the clear, since TLS with it fails.
@@ -26,6 +80,31 @@ impl Repository {
     pub async fn post_vitals(&self, vitals: &Vitals) -> Result<()> {
         let (node, text) = (self.node, serde_json::to_string(vitals).ok());
         self.write(move |sql| sql.run("UPDATE spool_node SET vitals = ?2 WHERE id = ?1", params![node, text])).await
+    }
+
+    /// Says, by a way that needs no write to the database, whether this relay can store mail.
+    pub async fn post_unwritable(&self, is_unwritable: bool) -> Result<()> {
+        self.is_unwritable.store(is_unwritable, Ordering::Relaxed);
+        let backend = self.backend.clone();
+        blocking(move || backend.post_unwritable(is_unwritable)).await
+    }
+
+    pub async fn is_posted_unwritable(&self) -> Result<bool> {
+        let backend = self.backend.clone();
+        Ok(self.is_unwritable.load(Ordering::Relaxed) || blocking(move || Ok(backend.is_posted_unwritable())).await?)
+    }
+
+    /// Unlike `ping`, this reaches the disk.
+    pub async fn try_a_write(&self) -> Result<()> {
+        self.set("last_trial", self.clock.now().iso8601()).await
+    }
+
+    /// Whether this is the relay that does what only one of a cluster may do.
+    pub async fn is_leader(&self) -> Result<bool> {
+        if !self.is_shared() {
+            return Ok(true);
+        }
+        Ok(self.read(|sql| sql.value("SELECT min(id) FROM spool_node", &[])).await? == Some(self.node))
     }
 
     /// Of each relay that has posted any. On SQLite, a relay that was killed leaves its own behind.

@@ -121,7 +121,10 @@ fn unit_millis(text: &str, word: &str) -> Result<u64, SyntaxError> {
     let found = UNITS.iter().find(|(_, names)| names.iter().any(|name| name.eq_ignore_ascii_case(word)));
     found.map(|(millis, _)| *millis).ok_or_else(|| {
         let plurals = UNITS.iter().filter_map(|(_, names)| names.last().copied());
-        let advice = format!("did you mean \"{}\"?", nearest(word, plurals).unwrap_or_default());
+        let advice = match nearest(word, plurals) {
+            Some(unit) => format!("did you mean \"{unit}\"?"),
+            None => "the units are ms, s, m, h, d, w, month and y".into(),
+        };
         error(text, word, format!("unknown unit {word:?}"), advice)
     })
 }

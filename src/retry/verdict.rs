@@ -25,6 +25,8 @@ pub struct Verdict {
     pub reply: Option<String>,
     /// The host that answered, if one did.
     pub remote: Option<String>,
+    /// The version of TLS that it was spoken to in, if any.
+    pub tls: Option<&'static str>,
     /// The next try must wait at least this long, whatever the schedule says.
     pub not_before: Option<Duration>,
     /// This failure is the one that the attempt's evidence is about, and not the recipient's own.
@@ -41,6 +43,7 @@ impl Verdict {
             disposition,
             reply,
             remote: None,
+            tls: None,
             not_before: None,
             is_evidence: false,
             hop_reports: false,

@@ -12,6 +12,7 @@ mod retry_thread;
 mod simulation;
 mod threads;
 mod waiting_list;
+mod watch;
 mod window;
 
 use std::sync::Arc;
@@ -28,8 +29,9 @@ use crate::config::Config;
 use crate::journal::Journal;
 use crate::outbound::Transport;
 use crate::queue::Claim;
-use crate::repository::{self, Applied, ProcessorFacts, Repository, Scope};
+use crate::repository::{self, Applied, ProcessorFacts, Repository, Scope, Silence};
 use dispatcher::{Dispatcher, Job};
+use watch::Watch;
 
 /// Sleep is on the steady clock, so this bounds how long a jump of the wall clock goes unseen.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
@@ -40,6 +42,7 @@ const MAX_OVERDUE: u64 = 16_384;
 
 pub struct Scheduler {
     state: Mutex<State>,
+    watch: Mutex<Watch>,
     timer: Notify,
     repository: Arc<Repository>,
     clock: Clock,
@@ -72,6 +75,7 @@ impl Scheduler {
         let scheduler = Arc::new(Self {
             state: Mutex::new(State { dispatcher, timer_at: Timestamp::MIN }),
             gate: Semaphore::new(handover::GATE_WIDTH),
+            watch: Mutex::default(),
             timer: Notify::new(),
             clock: repository.clock().clone(),
             repository,
@@ -95,6 +99,7 @@ impl Scheduler {
             signature: smtp.signature(&config.hostname),
         });
         self.repository.register(facts.collect()).await?;
+        self.repository.register_hooks(config.hooks.clone()).await?;
         self.update(|dispatcher, now| dispatcher.reconfigure(config, now));
         self.tasks.spawn(self.clone().reroute());
         Ok(())
@@ -110,6 +115,10 @@ impl Scheduler {
     /// Whether new mail would not be sent, since the repository is failing us.
     pub fn is_stalled(&self) -> bool {
         self.state.lock().dispatcher.is_stalled() || self.repository.is_crippled()
+    }
+
+    pub fn silences(&self) -> Vec<Silence> {
+        self.watch.lock().silences(self.clock.now())
     }
 
     /// Starts nothing more, and waits for what is in flight to be recorded.

@@ -61,6 +61,7 @@ impl Scheduler {
             delivery,
             at: self.clock.now(),
             health: None,
+            pulse: None,
             rate_use,
         }
     }
@@ -79,16 +80,18 @@ impl Scheduler {
             return;
         }
         let receipts = EarlyReceipts { scheduler: self, config, delivery: &delivery, recorded: Mutex::default() };
+        self.watch.lock().begin(&delivery, self.clock.now());
         let mut attempt = self.attempt(&delivery, &receipts).await;
         let recorded = receipts.recorded.into_inner();
         let rate_use = rate_use(config, &delivery, attempt.rate_use);
 
         let chance = fastrand::f64() * 2.0 - 1.0;
         let (config, at, Sequel { judgement, health, sweep }) = self.judge(turn, &delivery, &attempt, chance);
+        let pulse = self.watch.lock().end(&delivery, &attempt.verdicts, judgement.deferral, at);
         let verdicts = std::mem::take(&mut attempt.verdicts).into_iter().enumerate();
         let unrecorded = verdicts.filter(|(index, _)| !recorded.contains(index));
         let results = results_of(&delivery, unrecorded, judgement, chance, at);
-        self.record(&config, vec![Results { health: health.clone(), rate_use, ..results }]).await;
+        self.record(&config, vec![Results { health: health.clone(), pulse, rate_use, ..results }]).await;
         drop(attempt.lease);
 
         if let Some(health) = health.filter(|_| judgement.change != Some(HealthChange::Noted)) {
@@ -213,7 +216,7 @@ fn results_of(
     let (recipients, inputs) = verdicts.filter_map(result).unzip();
     let (message, body, destination) = (message.clone(), body.clone(), destination.clone());
     let delivery = Delivery { message, body, destination, claim: *claim, recipients };
-    Results { delivery, inputs, at, health: None, rate_use: None }
+    Results { delivery, inputs, at, health: None, pulse: None, rate_use: None }
 }
 
 /// `None` unless the delivery was counted against a rate.

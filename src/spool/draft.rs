@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::origin::Origin;
 use crate::clock::Timestamp;
-use crate::config::Config;
+use crate::config::{Config, HookEvent};
 use crate::mail::header::{self, Summary};
 use crate::mail::repair::{Defaults, repair};
 use crate::mail::{Envelope, LineMender, Message, QueueId, Recipient};
@@ -83,7 +83,8 @@ impl Draft {
         let Summary { subject, message_id, author } = summary.unwrap_or_default();
         let count = recipients.len() as u32;
         let message = Message { id, envelope, subject, message_id, author, size, recipients: count, received_at: now };
-        Ok(NewMail { message: Arc::new(message), recipients, upload, last_lines, metered: Vec::new() })
+        let hooks = config.hooks_for(HookEvent::Accepted).cloned().collect();
+        Ok(NewMail { message: Arc::new(message), recipients, upload, last_lines, metered: Vec::new(), hooks })
     }
 
     fn prepare(&mut self, mut lines: Vec<u8>, config: &Config, now: Timestamp) -> Result<Bytes, Refusal> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
 
@@ -27,6 +28,8 @@ pub struct Spool {
     handover: Box<dyn Handover>,
     journal: Arc<Journal>,
     has_space: AtomicBool,
+    /// When a message last could not be stored, unless one has been since.
+    failed_at: Mutex<Option<Instant>>,
     pub memory: Memory,
 }
 
@@ -38,7 +41,7 @@ impl Spool {
         journal: Arc<Journal>,
     ) -> Self {
         let (handover, has_space) = (Box::new(handover), AtomicBool::new(true));
-        Self { config, repository, handover, journal, has_space, memory: Memory::new() }
+        Self { config, repository, handover, journal, has_space, failed_at: Mutex::default(), memory: Memory::new() }
     }
 
     pub fn begin(&self, origin: Origin, envelope: Envelope, recipients: Vec<Recipient>) -> Submission<'_> {
@@ -58,6 +61,23 @@ impl Spool {
     /// Whether the disk has room for new mail.
     pub fn has_space(&self) -> bool {
         self.has_space.load(Ordering::Relaxed)
+    }
+
+    pub fn failed_at(&self) -> Option<Instant> {
+        *self.failed_at.lock()
+    }
+
+    pub fn note_writable(&self) {
+        *self.failed_at.lock() = None;
+    }
+
+    fn refusal_for(&self, id: &QueueId, error: &repository::Error) -> Refusal {
+        tracing::error!(%id, %error, "cannot store a message; the client is told to try again");
+        *self.failed_at.lock() = Some(Instant::now());
+        match error {
+            repository::Error::Full => Refusal::DiskFull,
+            _ => Refusal::CannotStore,
+        }
     }
 
     pub fn set_has_space(&self, has_space: bool) {
@@ -131,7 +151,7 @@ impl Submission<'_> {
         if !self.spool.has_space() {
             return Err(Refusal::DiskFull);
         }
-        repository.append(&mut self.upload, lines).await.map_err(|error| refusal_for(&self.id, &error))
+        repository.append(&mut self.upload, lines).await.map_err(|error| self.spool.refusal_for(&self.id, &error))
     }
 
     /// Gives the queue id once the message is on disk.
@@ -141,7 +161,8 @@ impl Submission<'_> {
         // The routes are those in force now, since a reload looks only at mail that is queued.
         let config = spool.config.borrow().clone();
         let mail = draft.finish(self.upload.clone(), &config, spool.repository.clock().now())?;
-        spool.handover.enqueue(mail).await.map_err(|error| refusal_for(&self.id, &error))?;
+        spool.handover.enqueue(mail).await.map_err(|error| self.spool.refusal_for(&self.id, &error))?;
+        spool.note_writable();
         spool.journal.metrics.accept_seconds.observe(started.elapsed().as_secs_f64());
         self.upload = Upload::new(self.id.clone());
         Ok(self.id.clone())
@@ -155,13 +176,5 @@ impl Drop for Submission<'_> {
             // If this fails, the next start does it.
             tokio::spawn(async move { repository.discard(upload).await });
         }
-    }
-}
-
-fn refusal_for(id: &QueueId, error: &repository::Error) -> Refusal {
-    tracing::error!(%id, %error, "cannot store a message; the client is told to try again");
-    match error {
-        repository::Error::Full => Refusal::DiskFull,
-        _ => Refusal::CannotStore,
     }
 }

@@ -138,7 +138,7 @@ async fn an_independent_verifier_accepts_our_signatures() {
 #[tokio::test]
 #[ignore = "needs promtool"]
 async fn prometheus_accepts_the_metrics_and_the_alert_rules() {
-    let relay = Relay::to(&Hop::down()).http().start().await;
+    let relay = Relay::to(&Hop::down()).certificate(&Certificate::new()).http().start().await;
     let metrics = web().get(relay.url("/metrics")).send().await.unwrap().text().await.unwrap();
     let rules = concat!(env!("CARGO_MANIFEST_DIR"), "/etc/alerts.yml");
 

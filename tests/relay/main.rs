@@ -2,6 +2,7 @@
 
 mod support;
 
+mod advice;
 mod blame;
 mod commands;
 mod config;
@@ -12,6 +13,9 @@ mod durability;
 mod endings;
 mod extensions;
 mod faults;
+mod health;
+mod history;
+mod hooks;
 mod hops;
 mod http;
 mod intake;

@@ -56,7 +56,11 @@ fn every_link_leads_somewhere() {
 async fn every_config_is_valid_and_gets_no_warning() {
     let plan = Relay::through("[]").certificate(&Certificate::new()).user("printer", "s3cret").await;
     let plan = ["password", "client-secret", "token"].iter().fold(plan, |plan, name| plan.file(name, "s3cret\n"));
-    let relay = plan.file("postgres-url", "postgres://respool:s3cret@127.0.0.1:1/respool\n").prepare();
+    let plan = plan.file("slack-url", "https://hooks.example.org/T0/B0/x\n").file("hook-secret", "whsec_c2VjcmV0\n");
+    let relay = plan
+        .file("read-token", "s3cond\n")
+        .file("postgres-url", "postgres://respool:s3cret@127.0.0.1:1/respool\n")
+        .prepare();
     relay.run("dkim keygen --domain example.org").await.ok();
     for config in all_blocks("toml") {
         // This machine's own name may be a short one.

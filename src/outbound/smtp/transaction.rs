@@ -211,6 +211,7 @@ impl Transaction<'_> {
         let Connection { wire, features, .. } = &*self.connection;
         let verdict = |own: Option<Verdict>| Verdict {
             remote: Some(wire.patience.peer.clone()),
+            tls: wire.tls,
             hop_reports: features.dsn,
             ..own.unwrap_or_else(|| shared.clone())
         };

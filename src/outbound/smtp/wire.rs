@@ -78,11 +78,12 @@ pub struct Wire {
     stream: Box<dyn Stream>,
     unread: Vec<u8>,
     pub patience: Patience,
+    pub tls: Option<&'static str>,
 }
 
 impl Wire {
     pub fn new(stream: impl Stream + 'static, patience: Patience) -> Self {
-        Self { stream: Box::new(stream), unread: Vec::with_capacity(1024), patience }
+        Self { stream: Box::new(stream), unread: Vec::with_capacity(1024), patience, tls: None }
     }
 
     pub async fn write(&mut self, step: Step, bytes: &[u8]) -> Result<(), Failure> {
@@ -91,7 +92,7 @@ impl Wire {
     }
 
     pub async fn reply(&mut self, step: Step) -> Result<Reply, Failure> {
-        let Self { stream, unread, patience } = self;
+        let Self { stream, unread, patience, .. } = self;
         let read = async {
             loop {
                 if let Some((reply, length)) =
@@ -124,7 +125,8 @@ impl Wire {
             .map_err(|error| Failure::new(Step::Tls, Trouble::Broken, format!("{host}: {error}")))?;
         let stream =
             self.patience.wait(Step::Tls, TlsConnector::from(config.clone()).connect(name, self.stream)).await?;
-        Ok(Self::new(stream, self.patience))
+        let is_newest = stream.get_ref().1.protocol_version() == Some(rustls::ProtocolVersion::TLSv1_3);
+        Ok(Self { tls: Some(if is_newest { "TLSv1.3" } else { "TLSv1.2" }), ..Self::new(stream, self.patience) })
     }
 }
 

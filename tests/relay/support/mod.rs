@@ -3,6 +3,7 @@
 mod browser;
 mod client;
 mod dns;
+mod endpoint;
 mod hop;
 mod ledger;
 pub mod postfix;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 pub use browser::Browser;
 pub use client::{Client, MESSAGE};
 pub use dns::Nameserver;
+pub use endpoint::Endpoint;
 pub use hop::{CLOSE, FLOOD, HANG, Hop, Mail};
 pub use ledger::Ledger;
 pub use postgres::Postgres;

@@ -15,12 +15,19 @@ pub struct Certificate {
 
 impl Certificate {
     pub fn new() -> Self {
+        Self::ending_in(3650)
+    }
+
+    /// A negative number of days is in the past.
+    pub fn ending_in(days: i64) -> Self {
         let mut authority = rcgen::CertificateParams::default();
         authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
         authority.distinguished_name.push(rcgen::DnType::CommonName, "Test authority");
         let authority = rcgen::CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap()).unwrap();
         let key = rcgen::KeyPair::generate().unwrap();
-        let names = rcgen::CertificateParams::new(["localhost".into(), "127.0.0.1".into()]).unwrap();
+        let mut names = rcgen::CertificateParams::new(["localhost".into(), "127.0.0.1".into()]).unwrap();
+        let seconds = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs().saturating_add_signed(days * 86_400);
+        names.not_after = rcgen::date_time_ymd(1970, 1, 1) + std::time::Duration::from_secs(seconds);
         Self {
             chain: names.signed_by(&key, &authority).unwrap().pem(),
             authority: authority.pem(),

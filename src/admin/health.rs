@@ -1,0 +1,189 @@
+//! From the counters to what is wrong, and how badly. No I/O and no words.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::clock::{Timestamp, earliest};
+use crate::queue::WaitCause;
+use crate::repository::{Census, Class, Occupancy, Silence, Streak, Tally};
+use crate::retry::{Deferral, Destination, Fault, Name, Symptom};
+
+/// Up to this many domains whose mail waits for reasons of their own are told of one by one.
+const FEW_DOMAINS: usize = 3;
+
+/// The relay's `health` is that of its worst problem.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    #[default]
+    Ok,
+    Degraded,
+    Stuck,
+    Down,
+}
+
+impl Severity {
+    pub const WORDS: [(&str, Self); 4] =
+        [("ok", Self::Ok), ("degraded", Self::Degraded), ("stuck", Self::Stuck), ("down", Self::Down)];
+
+    pub fn as_str(self) -> &'static str {
+        Self::WORDS[self as usize].0
+    }
+}
+
+/// One processor's mail that waits for one cause.
+#[derive(Clone)]
+pub struct Group<'a> {
+    pub processor: &'a Name,
+    pub cause: WaitCause,
+    pub symptom: Option<Symptom>,
+    /// Each with its recipients. Never empty, and the fullest few come first.
+    pub members: Vec<(&'a Destination, u64)>,
+    pub may_share_messages: bool,
+    pub failing_since: Option<Timestamp>,
+    pub severity: Severity,
+    /// If this mail is what the processor's last few deferrals have left waiting.
+    pub streak: Option<&'a Streak>,
+}
+
+/// What keeps all of one processor's mail from getting through, if anything does.
+#[derive(Clone, Copy, Default)]
+pub struct Blockage<'a> {
+    pub is_failing: bool,
+    pub is_silent: bool,
+    pub streak: Option<&'a Streak>,
+}
+
+impl Group<'_> {
+    pub fn recipients(&self) -> u64 {
+        self.members.iter().map(|(_, recipients)| recipients).sum()
+    }
+
+    /// The worst comes first.
+    fn rank(&self) -> impl Ord + use<> {
+        let needs_operator = self.symptom.is_some_and(|symptom| symptom.fault() >= Fault::Setup);
+        let stops_a_destination = matches!(self.cause, WaitCause::Failing | WaitCause::Paused);
+        let name = self.members.first().map(|(at, _)| (*at).clone());
+        (Reverse((self.severity, needs_operator, stops_a_destination, self.recipients())), name)
+    }
+}
+
+pub fn blockages<'a>(census: &'a Census, silences: &[Silence], now: Timestamp) -> BTreeMap<&'a Name, Blockage<'a>> {
+    let blockage = |processor: &'a Name, is_gateway: bool| {
+        let pulse = census.pulses.get(processor)?;
+        let is_quiet = now.since(pulse.delivered_at) >= Silence::AFTER;
+        let silent = silences.iter().filter(|silence| silence.processor == *processor);
+        let silent = silent.map(|silence| silence.destinations).max().unwrap_or(0);
+        let own =
+            census.destinations.iter().filter(|(at, _)| at.processor == *processor).map(|(_, occupancy)| occupancy);
+        if is_gateway && own.clone().any(|gateway| gateway.is_paused) {
+            return None;
+        }
+        let (mut unexplained, mut failing, mut failing_anew) = (0, 0, 0);
+        for occupancy in own.filter(|occupancy| has_mail_to_send(occupancy)) {
+            unexplained += u64::from(occupancy.trouble.is_none());
+            failing += u64::from(occupancy.trouble.is_some());
+            failing_anew += u64::from(occupancy.trouble.is_some_and(|(_, since)| since > pulse.delivered_at));
+        }
+        let streak = pulse.streak.as_deref();
+        if is_gateway {
+            return Some(Blockage { is_failing: failing > 0, is_silent: is_quiet && silent > 0, streak });
+        }
+        // Dead domains pile up on any relay. It takes several, with no delivery since, to show that the fault is ours.
+        let is_every_domain = is_quiet && unexplained <= silent && failing_anew + silent >= 2;
+        Some(Blockage { is_failing: is_every_domain, is_silent: is_every_domain, streak: streak.filter(|_| is_quiet) })
+    };
+    let all = census.processors.iter();
+    all.filter_map(|facts| Some((&facts.name, blockage(&facts.name, facts.gateway.is_some())?))).collect()
+}
+
+fn has_mail_to_send(occupancy: &Occupancy) -> bool {
+    !occupancy.is_paused && occupancy.tallies.iter().any(|tally| tally.class != Class::Held && tally.recipients() > 0)
+}
+
+/// The worst first.
+pub fn groups<'a>(census: &'a Census, blockages: &BTreeMap<&Name, Blockage<'a>>, now: Timestamp) -> Vec<Group<'a>> {
+    let mut by_cause: BTreeMap<(&Name, WaitCause, Option<Symptom>), Group<'a>> = BTreeMap::new();
+    for (at, occupancy) in &census.destinations {
+        let rate_until = census.pulses.get(&at.processor).and_then(|pulse| pulse.rate_until);
+        let is_metered = rate_until.is_some_and(|until| until.millis() / 1000 >= now.millis() / 1000);
+        let waits = occupancy.tallies.iter().filter(|tally| tally.recipients() > 0);
+        let waits = waits.filter_map(|tally| Some((cause_of(occupancy, tally, is_metered)?, Some(tally))));
+        // These are worth telling even while no mail waits for them.
+        let standing = stoppage_of(occupancy).filter(|cause| *cause == WaitCause::Paused || at.is_gateway());
+        for (cause, tally) in waits.chain(standing.map(|cause| (cause, None))) {
+            let (symptom, since) = occupancy.trouble.filter(|_| cause == WaitCause::Failing).unzip();
+            let group = by_cause.entry((&at.processor, cause, symptom)).or_insert_with(|| Group {
+                processor: &at.processor,
+                cause,
+                symptom,
+                members: Vec::new(),
+                may_share_messages: false,
+                failing_since: None,
+                severity: Severity::Degraded,
+                streak: None,
+            });
+            let recipients = tally.map_or(0, Tally::recipients);
+            match group.members.last_mut().filter(|(last, _)| *last == at) {
+                Some((_, known)) => *known += recipients,
+                None => group.members.push((at, recipients)),
+            }
+            group.may_share_messages |= tally.is_some_and(Tally::may_share_messages);
+            group.failing_since = earliest(group.failing_since, since);
+        }
+    }
+    let weighed = by_cause.into_values().map(|group| {
+        let blockage = blockages.get(group.processor).copied().unwrap_or_default();
+        weigh(group, blockage)
+    });
+    let mut groups: Vec<Group<'a>> = weighed.flat_map(split_if_few).collect();
+    groups.sort_by_cached_key(Group::rank);
+    groups
+}
+
+fn stoppage_of(occupancy: &Occupancy) -> Option<WaitCause> {
+    if occupancy.is_paused { Some(WaitCause::Paused) } else { occupancy.trouble.map(|_| WaitCause::Failing) }
+}
+
+/// As the `stuck_mail` view has it, but for a whole tally at once.
+fn cause_of(occupancy: &Occupancy, tally: &Tally, is_metered: bool) -> Option<WaitCause> {
+    let waits_for_rate = is_metered && !tally.is_sending;
+    match (tally.class, stoppage_of(occupancy)) {
+        (Class::Held, _) => Some(WaitCause::Held),
+        (_, Some(stoppage)) => Some(stoppage),
+        (Class::Untried | Class::Dead, _) => waits_for_rate.then_some(WaitCause::Rate),
+        (Class::Deferred(deferral), _) if waits_for_rate && deferral.waits_for_recovery() => Some(WaitCause::Rate),
+        (Class::Deferred(Deferral::Message), _) => Some(WaitCause::MessageRefused),
+        (Class::Deferred(Deferral::Sender), _) => Some(WaitCause::SenderRefused),
+        (Class::Deferred(Deferral::Domain), _) => Some(WaitCause::DomainRefused),
+        (Class::Deferred(_), _) => Some(WaitCause::Deferred),
+    }
+}
+
+fn weigh<'a>(mut group: Group<'a>, blockage: Blockage<'a>) -> Group<'a> {
+    let is_gateway = group.members.iter().all(|(at, _)| at.is_gateway());
+    let is_failing = group.cause == WaitCause::Failing;
+    group.streak = blockage
+        .streak
+        .filter(|streak| (is_failing && is_gateway) || (streak.is_deferral && group.cause == WaitCause::Deferred));
+    if group.streak.is_some() || (is_failing && blockage.is_failing) {
+        group.severity = Severity::Stuck;
+    }
+    let fullest_first = |(at, recipients): &(&'a Destination, u64)| (Reverse(*recipients), *at);
+    if group.members.len() > FEW_DOMAINS {
+        group.members.select_nth_unstable_by_key(FEW_DOMAINS, fullest_first);
+    }
+    let few = group.members.len().min(FEW_DOMAINS);
+    group.members[..few].sort_unstable_by_key(fullest_first);
+    group
+}
+
+fn split_if_few(group: Group<'_>) -> Vec<Group<'_>> {
+    let is_shared_cause = matches!(group.cause, WaitCause::Failing | WaitCause::Rate) || group.streak.is_some();
+    if is_shared_cause || group.members.len() > FEW_DOMAINS {
+        return vec![group];
+    }
+    group.members.iter().map(|member| Group { members: vec![*member], ..group.clone() }).collect()
+}

@@ -1,0 +1,217 @@
+//! Each problem in words, with what to do about it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::diagnosis::{diagnose, diagnose_suspicion};
+use super::health::{Group, Severity};
+use crate::clock::Timestamp;
+use crate::queue::WaitCause;
+use crate::repository::{CertificateEnd, Downgrade, HookState, Silence, Streak};
+use crate::retry::{Destination, FailureTimer};
+use crate::text::{counted, roughly};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Problem {
+    pub severity: Severity,
+    /// A fault's class, a cause of waiting, or one of the words that the constructors below give.
+    pub cause: String,
+    pub processor: Option<String>,
+    /// `None` if there are several.
+    pub destination: Option<String>,
+    pub destinations: u64,
+    /// In a group too large to go through, each recipient counts as one.
+    pub messages: u64,
+    pub recipients: u64,
+    pub since: Option<Timestamp>,
+    pub gives_up_at: Option<Timestamp>,
+    pub text: String,
+    pub advice: String,
+}
+
+/// What has been looked up about a group.
+#[derive(Default)]
+pub struct Details {
+    /// Of its first few destinations.
+    pub labels: Vec<String>,
+    /// Of the first.
+    pub timer: Option<FailureTimer>,
+    /// The reason of one of its recipients.
+    pub example: Option<String>,
+    /// `None` if they were too many to count.
+    pub messages: Option<u64>,
+    pub next_attempt_at: Option<Timestamp>,
+    pub gives_up_at: Option<Timestamp>,
+}
+
+impl Problem {
+    pub fn general(severity: Severity, cause: &str, text: impl Into<String>, advice: impl Into<String>) -> Self {
+        Self { severity, cause: cause.into(), text: text.into(), advice: advice.into(), ..Self::default() }
+    }
+
+    pub fn of_certificate(end: &CertificateEnd, now: Timestamp) -> Self {
+        let severity = if end.at > now { Severity::Degraded } else { Severity::Stuck };
+        let text = format!("The certificate {}; clients that check it then refuse to send.", end.in_words(now));
+        Self::general(severity, "certificate", text, "Put a renewed one in its place; it is picked up within a second.")
+    }
+
+    pub fn of_downgrade(Downgrade { processor, is_gateway, error }: &Downgrade) -> Self {
+        // Among the world's mail servers there is always such a one.
+        let severity = if *is_gateway { Severity::Degraded } else { Severity::Ok };
+        let text = format!("{processor}: mail goes unencrypted, since {error}.");
+        let advice = "Have that host's TLS mended, or set `tls = \"required\"` to keep such mail waiting.";
+        Self { processor: Some(processor.to_string()), ..Self::general(severity, "tls", text, advice) }
+    }
+
+    pub fn of_hook(hook: &HookState, now: Timestamp) -> Option<Self> {
+        let dropped = format!("{} been dropped", with_verb(hook.dropped, "event", "has", "have"));
+        let Some((since, error)) = hook.failing_since.zip(hook.error.as_ref()) else {
+            let text = format!("{} works again, but {dropped}.", hook.name);
+            let advice = "`respool history` has what they told. This note goes after a day.";
+            return (hook.dropped > 0).then(|| Self::general(Severity::Ok, "hook", text, advice));
+        };
+        let loss = if hook.dropped > 0 { format!("; {dropped}") } else { String::new() };
+        let text = format!("{} has been failing for {} ({error}){loss}.", hook.name, roughly(now.since(since)));
+        let advice =
+            "Mend the endpoint, or correct the hook and reload. Its events are then sent, and mail is not affected.";
+        Some(Self { since: Some(since), ..Self::general(Severity::Degraded, "hook", text, advice) })
+    }
+
+    pub fn of_silence(silence: &Silence, at: &Destination, label: &str, severity: Severity, now: Timestamp) -> Self {
+        let place = place(&[label.into()], silence.destinations);
+        let lasted = roughly(now.since(silence.since));
+        let text = format!("{} ({place}): silent for {lasted}, so no mail gets through.", silence.processor);
+        let advice = format!(
+            "{} shows where it stops; check the host, and any firewall or proxy on the way. \
+             A restart hangs up at once, and a shorter `timeout` does so sooner in future.",
+            probe_command(at)
+        );
+        Self {
+            processor: Some(silence.processor.to_string()),
+            destination: (silence.destinations == 1).then(|| label.into()),
+            destinations: silence.destinations,
+            since: Some(silence.since),
+            ..Self::general(severity, "silent", text, advice)
+        }
+    }
+
+    /// For refusals that have left no mail waiting. `gateway` is `None` under MX delivery.
+    pub fn of_streak(processor: &str, gateway: Option<&str>, streak: &Streak) -> Self {
+        let text = format!("{processor} ({}): {}.", gateway.unwrap_or("by MX"), streak_in_words(streak));
+        let advice = format!(
+            "`respool probe {processor}` tries the last one's envelope. Once the cause is mended, \
+             `respool dead replay --destination {processor}` sends what was given up."
+        );
+        Self {
+            processor: Some(processor.into()),
+            destination: gateway.map(str::to_owned),
+            since: Some(streak.since),
+            ..Self::general(Severity::Stuck, "refusing", text, advice)
+        }
+    }
+
+    pub fn of_group(group: &Group<'_>, details: &Details, now: Timestamp) -> Self {
+        let (recipients, destinations) = (group.recipients(), group.members.len() as u64);
+        let (what, advice) = explain(group, details, now);
+        let waiting = match details.messages {
+            Some(0) => "no mail waits".into(),
+            Some(messages) => with_verb(messages, "message", "waits", "wait"),
+            None => with_verb(recipients, "recipient", "waits", "wait"),
+        };
+        let giving_up = match details.gives_up_at {
+            Some(at) if at > now => format!("; the first gives up {}", at.in_words(now)),
+            Some(_) => "; the first is at the end of its schedule".into(),
+            None => String::new(),
+        };
+        let cause = match (group.cause, group.symptom) {
+            (_, Some(symptom)) => symptom.fault().as_str(),
+            (WaitCause::MessageRefused | WaitCause::SenderRefused | WaitCause::DomainRefused, _) => "deferred",
+            (cause, _) => cause.as_str(),
+        };
+        let text =
+            format!("{} ({}): {what}; {waiting}{giving_up}.", group.processor, place(&details.labels, destinations));
+        Self {
+            processor: Some(group.processor.to_string()),
+            destination: details.labels.first().filter(|_| destinations == 1).cloned(),
+            destinations,
+            messages: details.messages.unwrap_or(recipients),
+            recipients,
+            since: group.failing_since,
+            gives_up_at: details.gives_up_at,
+            ..Self::general(group.severity, cause, text, advice)
+        }
+    }
+}
+
+/// What is wrong, and the advice.
+fn explain(group: &Group<'_>, details: &Details, now: Timestamp) -> (String, String) {
+    let first = group.members[0].0;
+    let is_one_domain = group.members.len() == 1 && !first.is_gateway();
+    let selector = if is_one_domain { &first.domain } else { group.processor };
+    let next_at = details.next_attempt_at.or(details.timer.as_ref().map(|timer| timer.next_probe_at));
+    let next_try = match next_at.map(|at| at.since(now)) {
+        Some(wait) if wait > Duration::from_secs(1) => format!("in {}", roughly(wait)),
+        _ => "now".into(),
+    };
+    let example = details.example.clone().unwrap_or_else(|| group.cause.as_str().into());
+    let retry = format!("The next try is {next_try}; `respool queue retry --destination {selector}` tries at once.");
+    match (group.cause, &details.timer, group.streak) {
+        (WaitCause::Held, ..) => {
+            let advice = format!(
+                "Send it on with `respool queue release --destination {selector}`, or end it with `queue fail`."
+            );
+            (example, advice)
+        }
+        (WaitCause::Paused, ..) => {
+            ("paused by the operator".into(), format!("Run `respool destination resume {selector}`."))
+        }
+        (WaitCause::Failing, Some(timer), _) => {
+            let (what, check) = match &timer.suspicion {
+                Some(suspicion) => diagnose_suspicion(timer.symptom, suspicion),
+                None => (diagnose(timer.symptom).0.into(), diagnose(timer.symptom).1.into()),
+            };
+            let lasted = roughly(now.since(group.failing_since.unwrap_or(now)));
+            let advice = format!(
+                "{check}, then run {}. The next try is {next_try}; `respool destination retry {selector}` tries at once.",
+                probe_command(first)
+            );
+            (format!("{what} for {lasted} ({})", timer.last_error), advice)
+        }
+        (_, _, Some(streak)) => (streak_in_words(streak), format!("Ask the hop's operator if it lasts. {retry}")),
+        (WaitCause::MessageRefused | WaitCause::SenderRefused | WaitCause::DomainRefused, ..) => {
+            let advice = format!(
+                "Other mail gets through, so ask the hop's operator about this mail. The next try is {next_try}; \
+                 `respool queue fail` returns it to its sender instead."
+            );
+            (example, advice)
+        }
+        (WaitCause::Rate, ..) => {
+            (example, format!("The next one goes {next_try}. Raise `rate` if the provider allows more."))
+        }
+        (WaitCause::Deferred | WaitCause::Failing, ..) => (example, retry),
+    }
+}
+
+fn streak_in_words(streak: &Streak) -> String {
+    let done = if streak.is_deferral { "deferred" } else { "refused" };
+    format!("has {done} the last {} messages ({})", Streak::LENGTH, streak.reply)
+}
+
+/// Under MX delivery a destination is a domain, which a probe has to be told.
+fn probe_command(Destination { processor, domain }: &Destination) -> String {
+    let to = if domain.is_empty() { String::new() } else { format!(" --to postmaster@{domain}") };
+    format!("`respool probe {processor}{to}`")
+}
+
+fn place(labels: &[String], destinations: u64) -> String {
+    match destinations.saturating_sub(labels.len() as u64) {
+        0 => labels.join(", "),
+        more => format!("{} and {}", labels.join(", "), counted(more, "more domain")),
+    }
+}
+
+fn with_verb(count: u64, noun: &str, singular: &str, plural: &str) -> String {
+    format!("{} {}", counted(count, noun), if count == 1 { singular } else { plural })
+}

@@ -1,0 +1,70 @@
+//! Posting what only this relay knows of itself, for `status` to read.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::Daemon;
+use crate::repository::{CertificateEnd, Repository, Vitals};
+
+/// After a message could not be stored, how long until a small write may show that all is well.
+const DOUBT: Duration = Duration::from_secs(3);
+const WARN_AGAIN: Duration = Duration::from_hours(24);
+
+/// What was last posted and logged, and when.
+#[derive(Default)]
+pub struct Posted {
+    vitals: Option<(Vitals, Instant)>,
+    warned_of: Option<(Vec<CertificateEnd>, Instant)>,
+}
+
+impl Daemon {
+    pub(super) async fn keep_posting_vitals(self: Arc<Self>, mut posted: Posted) {
+        loop {
+            sleep(Repository::WATCH).await;
+            self.post_vitals(&mut posted).await;
+        }
+    }
+
+    pub(super) async fn post_vitals(&self, posted: &mut Posted) {
+        let (downgrades, silences) = (self.outbound.downgrades(), self.scheduler.silences());
+        let vitals = Vitals { downgrades, silences, certificates: self.inbound.certificate_ends() };
+        self.warn_of_certificates(&vitals.certificates, posted);
+        // A node that was taken for dead has lost its row.
+        let is_fresh = |at: &Instant| !self.repository.is_shared() || at.elapsed() < Repository::LEASE;
+        let is_posted = match &posted.vitals {
+            Some((old, at)) => *old == vitals && is_fresh(at),
+            None => vitals == Vitals::default(),
+        };
+        if !is_posted && self.repository.post_vitals(&vitals).await.is_ok() {
+            posted.vitals = Some((vitals, Instant::now()));
+        }
+    }
+
+    fn warn_of_certificates(&self, all: &[CertificateEnd], posted: &mut Posted) {
+        let now = self.repository.clock().now();
+        let ending: Vec<CertificateEnd> = all.iter().filter(|end| end.is_near(now)).cloned().collect();
+        if posted.warned_of.as_ref().is_none_or(|(old, at)| *old != ending || at.elapsed() > WARN_AGAIN) {
+            ending.iter().for_each(|end| tracing::warn!("the certificate {}; renew it", end.in_words(now)));
+            posted.warned_of = Some((ending, Instant::now()));
+        }
+    }
+
+    /// Apart from the rest, which waits for writes.
+    pub(super) async fn keep_posting_writability(self: Arc<Self>) {
+        let mut posted = None;
+        loop {
+            let is_unwritable = self.scheduler.is_stalled() || self.spool.failed_at().is_some();
+            if posted != Some(is_unwritable) && self.repository.post_unwritable(is_unwritable).await.is_ok() {
+                posted = Some(is_unwritable);
+            }
+            if self.spool.failed_at().is_some_and(|at| at.elapsed() > DOUBT)
+                && self.repository.try_a_write().await.is_ok()
+            {
+                self.spool.note_writable();
+            }
+            sleep(Repository::WATCH).await;
+        }
+    }
+}

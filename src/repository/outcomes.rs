@@ -1,0 +1,165 @@
+//! Each recipient's row of the `history` view, and the hooks' events that carry it.
+
+use serde::Serialize;
+
+use super::error::Result;
+use super::outbox;
+use super::sql::{Sql, params};
+use crate::clock::Timestamp;
+use crate::config::HookEvent;
+use crate::mail::{Address, Message};
+use crate::queue::{AttemptRecord, Command, Context, Event, Fate, Outcome, Row};
+use crate::retry::Name;
+use crate::words::words;
+
+words! {
+    /// The `outcome` of a row of history.
+    pub enum Standing {
+        Queued = "queued",
+        Held = "held",
+        Delivered = "delivered",
+        Failed = "failed",
+        Dropped = "dropped",
+        Deleted = "deleted",
+    }
+}
+
+impl Standing {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Queued | Self::Held)
+    }
+}
+
+/// With the columns of the view.
+#[derive(Serialize)]
+pub struct Entry<'a> {
+    id: &'a str,
+    sender: &'a str,
+    recipient: &'a str,
+    subject: Option<&'a str>,
+    message_id: Option<&'a str>,
+    size: u64,
+    username: Option<&'a str>,
+    client: Option<String>,
+    received_at: Timestamp,
+    outcome: Standing,
+    finished_at: Option<Timestamp>,
+    attempts: u64,
+    remote: Option<&'a str>,
+    tls: Option<&'a str>,
+    reply: Option<&'a str>,
+}
+
+impl<'a> Entry<'a> {
+    pub fn accepted(message: &'a Message, recipient: &'a Address) -> Self {
+        Self {
+            id: message.id.as_str(),
+            sender: message.envelope.sender_text(),
+            recipient: recipient.as_str(),
+            subject: message.subject.as_deref(),
+            message_id: message.message_id.as_deref(),
+            size: message.size,
+            username: message.envelope.user.as_deref(),
+            client: message.envelope.client.map(|ip| ip.to_string()),
+            received_at: message.received_at,
+            outcome: Standing::Queued,
+            finished_at: None,
+            attempts: 0,
+            remote: None,
+            tls: None,
+            reply: None,
+        }
+    }
+
+    /// Puts the event into the outbox of each of `hooks`.
+    pub fn announce<'h>(
+        &self,
+        sql: &mut dyn Sql,
+        event: HookEvent,
+        hooks: impl IntoIterator<Item = &'h Name>,
+        message: &Message,
+        now: Timestamp,
+    ) -> Result<()> {
+        for hook in hooks.into_iter().filter(|_| !message.envelope.is_report()) {
+            let reply = self.reply.map(|reply| format!(": {reply}")).unwrap_or_default();
+            let sender = if self.sender.is_empty() { "nobody" } else { self.sender };
+            let text = format!("Mail {} from {sender} to {} {}{reply}", self.id, self.recipient, event.as_str());
+            outbox::add(sql, hook, &message.id, &outbox::body(event, &text, self, now), now)?;
+        }
+        Ok(())
+    }
+
+    fn store(&self, sql: &mut dyn Sql, ordinal: u32) -> Result<()> {
+        let outcome = self.outcome.as_str();
+        #[rustfmt::skip]
+        let values = params![
+            self.id, ordinal, self.sender, self.recipient, self.subject, self.message_id, self.size, self.username,
+            self.client, self.received_at, outcome, self.finished_at, self.attempts, self.remote,
+            self.tls, self.reply
+        ];
+        sql.run(
+            "INSERT INTO spool_history (id, ordinal, sender, recipient, subject, message_id, size, username, client,
+                received_at, outcome, finished_at, attempts, remote, tls, reply)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16) ON CONFLICT DO NOTHING",
+            values,
+        )
+    }
+}
+
+/// Keeps the history in step with one event of the recipient whose row was `old`.
+pub fn note(sql: &mut dyn Sql, context: Context<'_>, ordinal: u32, old: &Row, event: &Event) -> Result<()> {
+    let Context { config, message, now } = context;
+    match event {
+        Event::Commanded(Command::Replay) => {
+            return sql.run("DELETE FROM spool_history WHERE id = ?1 AND ordinal = ?2", params![message.id, ordinal]);
+        }
+        Event::Void { attempt } if attempt.outcome == Outcome::Delivered => {
+            return arrived_anyway(sql, message, ordinal, attempt);
+        }
+        _ => {}
+    }
+    let Row::Queued(row) = old else { return Ok(()) };
+    let waiting = if row.hold.is_some() { Standing::Held } else { Standing::Queued };
+    let (outcome, attempts, last_error) = match event {
+        Event::Delivered { .. } => (Standing::Delivered, row.progress.attempts + 1, &None),
+        Event::Deferred { attempts, .. } => (waiting, *attempts, &None),
+        Event::GivenUp { fate, attempts, last_error, .. } => match fate {
+            Fate::Fallback => (waiting, *attempts, last_error),
+            Fate::Held => (Standing::Held, *attempts, last_error),
+            Fate::DeadLetter => (Standing::Failed, *attempts, last_error),
+            Fate::Dropped => (Standing::Dropped, *attempts, last_error),
+        },
+        Event::Commanded(Command::Delete) => (Standing::Deleted, row.progress.attempts, &row.progress.last_error),
+        _ => return Ok(()),
+    };
+    let attempt = event.attempt();
+    let entry = Entry {
+        outcome,
+        finished_at: outcome.is_final().then_some(now),
+        attempts,
+        remote: attempt.and_then(|attempt| attempt.remote.as_deref()),
+        tls: attempt.and_then(|attempt| attempt.tls),
+        reply: attempt.map(|attempt| attempt.reply.as_str()).or(last_error.as_deref()),
+        ..Entry::accepted(message, &row.recipient.address)
+    };
+    if outcome.is_final() {
+        entry.store(sql, ordinal)?;
+    }
+    let event = match event.counts_as() {
+        Some(Outcome::Delivered) => HookEvent::Delivered,
+        Some(Outcome::Deferred) => HookEvent::Deferred,
+        Some(Outcome::Failed) => HookEvent::Failed,
+        None => return Ok(()),
+    };
+    entry.announce(sql, event, config.hooks_for(event), message, now)
+}
+
+/// It was deleted while it was being sent.
+fn arrived_anyway(sql: &mut dyn Sql, message: &Message, ordinal: u32, attempt: &AttemptRecord) -> Result<()> {
+    sql.run(
+        "UPDATE spool_history SET outcome = 'delivered', finished_at = ?3, attempts = attempts + 1, remote = ?4, tls = ?5,
+                                  reply = ?6
+         WHERE id = ?1 AND ordinal = ?2 AND outcome = 'deleted'",
+        params![message.id, ordinal, attempt.at, attempt.remote, attempt.tls, attempt.reply],
+    )
+}
