@@ -83,7 +83,7 @@ async fn main() -> ExitCode {
 fn unmet_need(parts: &[Part]) -> Option<&'static str> {
     const TMPFS: u64 = 0x0102_1994;
     let is_in_memory = rustix::fs::statfs(std::env::temp_dir()).is_ok_and(|disk| disk.f_type as u64 == TMPFS);
-    let lacks_postgres = (parts.contains(&Part::Postgres) || parts.contains(&Part::Stress))
+    let lacks_postgres = [Part::Postgres, Part::Stress, Part::Lookups].iter().any(|part| parts.contains(part))
         && !Path::new("/usr/lib/postgresql").exists();
     let needs = [
         (!Path::new("/usr/sbin/smtp-source").exists(), "Postfix: apt-get install postfix, with \"No configuration\""),
