@@ -59,7 +59,7 @@ impl Admin {
         let (mut touched, mut after) = (Touched::default(), None);
         loop {
             let page = self.repository.page(order.view(), selection, after.as_ref(), BATCH).await?;
-            let is_meant = |key: &Key| key.id < end || !selection.ids.is_empty();
+            let is_meant = |key: &Key| key.id < end || !selection.ids.is_empty() || !selection.keys.is_empty();
             let keys: Vec<Key> = page.into_iter().map(|(key, _)| key).filter(is_meant).collect();
             let Some(last) = keys.last() else { return Ok(touched) };
             after = Some(last.clone());

@@ -8,11 +8,32 @@ use crate::mail::dns_name;
 use crate::repository::{DestinationChange, DestinationPattern, Occupancy, ProcessorFacts, Repository, ViewRow};
 use crate::retry::{Destination, Name};
 
+/// Which destinations to list, beside those with mail, a fault or a pause.
+pub struct DestinationList {
+    pub has_idle_gateways: bool,
+    /// Words that must each be in its name or its processor's.
+    pub search: String,
+}
+
 impl Admin {
     /// Up to `limit` rows from `start` on, and how many there are. Those in trouble come first, then the fullest.
-    pub async fn destination_page(&self, start: usize, limit: usize) -> Result<(Vec<ViewRow>, usize)> {
-        let census = self.repository.census().await?;
+    pub async fn destination_page(
+        &self,
+        wanted: &DestinationList,
+        start: usize,
+        limit: usize,
+    ) -> Result<(Vec<ViewRow>, usize)> {
+        let mut census = self.repository.census().await?;
+        for smtp in self.config.smtp.values().filter(|smtp| wanted.has_idle_gateways && !smtp.gateways.is_empty()) {
+            census
+                .destinations
+                .entry(Destination { processor: smtp.name().clone(), domain: Name::default() })
+                .or_default();
+        }
         let mut all: Vec<(&Destination, &Occupancy)> = census.destinations.iter().collect();
+        for word in wanted.search.to_lowercase().split_whitespace() {
+            all.retain(|(at, _)| at.processor.to_lowercase().contains(word) || census.label(at).contains(word));
+        }
         let rank = |(at, occupancy): &(&Destination, &Occupancy)| {
             let is_failing = occupancy.trouble.is_some() && !occupancy.is_paused;
             (Reverse((is_failing, occupancy.is_paused, occupancy.queued())), (*at).clone())

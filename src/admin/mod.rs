@@ -15,6 +15,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use bulk::{Order, Touched};
+pub use destinations::DestinationList;
 pub use health::Severity;
 pub use keygen::{KeyKind, generate_key};
 pub use oauth_login::oauth_login;
@@ -49,7 +50,7 @@ pub struct Admin {
 #[derive(serde::Serialize)]
 pub struct Story {
     pub id: String,
-    /// Rows of `queue`, with the `reason` of those that are stuck.
+    /// Rows of `queue`, with a `reason` for those that are stuck.
     pub queue: Vec<ViewRow>,
     pub dead_letters: Vec<ViewRow>,
     pub attempts: Vec<ViewRow>,
@@ -71,9 +72,7 @@ impl Admin {
         let rows = async |view: View| -> Result<Vec<ViewRow>> {
             Ok(self.repository.page(view, &selection, None, u32::MAX).await?.into_iter().map(|(_, row)| row).collect())
         };
-        let (stuck, mut queue) = (rows(View::Stuck).await?, rows(View::Queue).await?);
-        queue.retain(|row| stuck.iter().all(|other| other.text("recipient") != row.text("recipient")));
-        let (queue, dead_letters) = ([stuck, queue].concat(), rows(View::Dead).await?);
+        let (queue, dead_letters) = (rows(View::Explained).await?, rows(View::Dead).await?);
         let attempts = self.repository.attempts(id).await?;
         let mut removed: BTreeSet<String> = attempts.iter().map(|row| row.text("recipient").to_owned()).collect();
         for row in attempts.iter().filter(|row| row.text("outcome") == "delivered").chain(&queue).chain(&dead_letters) {
@@ -89,6 +88,29 @@ impl Admin {
             )));
         }
         Ok(story)
+    }
+
+    /// How many rows a listing has, and whether that is all of them.
+    pub async fn total(&self, views: &[View], selection: &Selection) -> Result<(u64, bool)> {
+        const MOST: u32 = 10_000;
+        let is_unfiltered = Selection { is_stuck: false, ..selection.clone() } == Selection::default();
+        if let ([view], true) = (views, is_unfiltered) {
+            let census = self.repository.census().await?;
+            let total = match view {
+                View::Dead => census.dead_letters,
+                _ if selection.is_stuck => {
+                    let groups = health::groups(&census, &Default::default(), self.repository.clock().now());
+                    groups.iter().map(health::Group::recipients).sum()
+                }
+                _ => census.queued(),
+            };
+            return Ok((total, true));
+        }
+        let mut total = 0;
+        for view in views {
+            total += self.repository.count_up_to(MOST, *view, selection).await?;
+        }
+        Ok((total.min(MOST.into()), total < MOST.into()))
     }
 
     /// The sender and a recipient of mail that this processor does not get through.

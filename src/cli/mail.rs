@@ -110,7 +110,7 @@ async fn list(admin: &Admin, view: View, args: &List) -> anyhow::Result<()> {
 async fn print_pages(admin: &Admin, view: View, selection: Selection, format: Format) -> anyhow::Result<()> {
     let now = admin.repository.clock().now();
     let (table, nothing) = match view {
-        View::Queue | View::Stuck => (&QUEUE[..], "The queue is empty."),
+        View::Queue | View::Explained | View::Stuck => (&QUEUE[..], "The queue is empty."),
         View::Dead => (&DEAD[..], "There are no dead letters."),
         View::Finished | View::Unfinished => (&HISTORY[..], "No mail has come lately."),
     };

@@ -138,6 +138,7 @@ impl Daemon {
                 journal: self.journal.clone(),
                 scheduler: self.scheduler.clone(),
                 spool: self.spool.clone(),
+                addresses: sockets.addresses(),
             };
             background.spawn(http::serve(listener, relay));
         }

@@ -9,7 +9,7 @@ use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use super::api::Refusal;
+use super::answer::Refusal;
 use super::{Site, page};
 use crate::config::{Config, Secret};
 use crate::text::sha256;

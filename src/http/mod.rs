@@ -1,7 +1,9 @@
 //! Metrics, the JSON API and the web page.
 
+mod answer;
 mod api;
 mod guard;
+mod mail;
 mod metrics;
 mod page;
 
@@ -36,6 +38,8 @@ pub struct Relay {
     pub journal: Arc<Journal>,
     pub scheduler: Arc<Scheduler>,
     pub spool: Arc<Spool>,
+    /// Of the listeners, as they were bound.
+    pub addresses: Vec<std::net::SocketAddr>,
 }
 
 struct Site {

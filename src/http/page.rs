@@ -7,10 +7,18 @@ use axum::routing::get;
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// Path, type and text.
-const FILES: [(&str, &str, &str); 8] = [
+const FILES: [(&str, &str, &str); 16] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page.css", "text/css; charset=utf-8", include_str!("page/page.css")),
     ("/page.js", SCRIPT, include_str!("page/page.js")),
+    ("/actions.js", SCRIPT, include_str!("page/actions.js")),
+    ("/address.js", SCRIPT, include_str!("page/address.js")),
+    ("/destinations.js", SCRIPT, include_str!("page/destinations.js")),
+    ("/filters.js", SCRIPT, include_str!("page/filters.js")),
+    ("/health.js", SCRIPT, include_str!("page/health.js")),
+    ("/parts.js", SCRIPT, include_str!("page/parts.js")),
+    ("/selection.js", SCRIPT, include_str!("page/selection.js")),
+    ("/store.js", SCRIPT, include_str!("page/store.js")),
     ("/api.js", SCRIPT, include_str!("page/api.js")),
     ("/chart.js", SCRIPT, include_str!("page/chart.js")),
     ("/dom.js", SCRIPT, include_str!("page/dom.js")),

@@ -24,6 +24,12 @@ pub struct Key {
     pub ordinal: u32,
 }
 
+impl std::fmt::Display for Key {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}", self.id, self.ordinal)
+    }
+}
+
 /// A message, and those of its recipients that go to one destination together under one claim.
 #[derive(Clone, Debug)]
 pub struct Delivery {

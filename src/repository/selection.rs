@@ -8,6 +8,7 @@ use wildmatch::WildMatch;
 use super::destinations::{self, ProcessorFacts};
 use super::error::Result;
 use super::outcomes::Standing;
+use super::rows::Key;
 use super::sql::{Owned, Sql, ToValue};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
@@ -16,6 +17,8 @@ use crate::mail::QueueId;
 pub enum View {
     Queue,
     Stuck,
+    /// All of the queue, with the columns of `stuck_mail`.
+    Explained,
     Dead,
     /// The two halves of `history`.
     Finished,
@@ -26,6 +29,8 @@ pub enum View {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
     pub ids: Vec<QueueId>,
+    /// Single recipients.
+    pub keys: Vec<Key>,
     /// These five take `*`.
     pub message_id: Option<String>,
     pub user: Option<String>,
@@ -82,8 +87,12 @@ impl Query {
     pub fn new(sql: &mut dyn Sql, view: View, selection: &Selection, now: Timestamp) -> Result<Self> {
         const QUEUE_ERRORS: &[&str] = &["reason", "original_error", "last_error"];
         let (text, errors, processor) = match view {
-            View::Queue if !selection.is_stuck => ("FROM spool_queue_rows WHERE true", QUEUE_ERRORS, "processor"),
-            View::Queue | View::Stuck => ("FROM spool_queue_rows WHERE cause IS NOT NULL", QUEUE_ERRORS, "processor"),
+            View::Queue | View::Explained if !selection.is_stuck => {
+                ("FROM spool_queue_rows WHERE true", QUEUE_ERRORS, "processor")
+            }
+            View::Queue | View::Explained | View::Stuck => {
+                ("FROM spool_queue_rows WHERE cause IS NOT NULL", QUEUE_ERRORS, "processor")
+            }
             View::Dead => ("FROM spool_dead_rows WHERE true", &QUEUE_ERRORS[1..], "source_processor"),
             View::Finished => ("FROM spool_history WHERE true", &["reply"][..], ""),
             View::Unfinished => ("FROM spool_open_rows WHERE true", &["reply"][..], ""),
@@ -92,6 +101,11 @@ impl Query {
         if !selection.ids.is_empty() {
             let ids: Vec<String> = selection.ids.iter().map(|id| query.bind(id)).collect();
             query.require(&format!("id IN ({})", ids.join(", ")));
+        }
+        if !selection.keys.is_empty() {
+            let ids: Vec<String> = selection.keys.iter().map(|key| query.bind(&key.id)).collect();
+            let keys: Vec<String> = selection.keys.iter().map(|key| query.bind(&key.to_string())).collect();
+            query.require(&format!("id IN ({}) AND id || '.' || ordinal IN ({})", ids.join(", "), keys.join(", ")));
         }
         let bounds = [
             ("received_at <=", selection.older_than.map(|age| now - age)),

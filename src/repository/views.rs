@@ -154,7 +154,7 @@ impl Repository {
     ) -> Result<Vec<(Key, ViewRow)>> {
         let columns = match view {
             View::Queue => &STUCK[..STUCK.len() - 2],
-            View::Stuck => STUCK,
+            View::Stuck | View::Explained => STUCK,
             View::Dead => DEAD,
             View::Finished | View::Unfinished => HISTORY,
         };
@@ -181,6 +181,28 @@ impl Repository {
         self.search(move |sql| {
             let query = Query::new(sql, view, &selection, now)?;
             Ok(sql.value(&format!("SELECT count(*) {}", query.text), &borrowed(&query.params))?.unwrap_or(0))
+        })
+        .await
+    }
+
+    /// Stops counting at `most`.
+    pub async fn count_up_to(&self, most: u32, view: View, selection: &Selection) -> Result<u64> {
+        let (selection, now) = (selection.clone(), self.clock.now());
+        self.search(move |sql| {
+            let query = Query::new(sql, view, &selection, now)?;
+            let text = format!("SELECT count(*) FROM (SELECT 1 AS one {} LIMIT {most}) AS found", query.text);
+            Ok(sql.value(&text, &borrowed(&query.params))?.unwrap_or(0))
+        })
+        .await
+    }
+
+    /// The three that have the most recipients, with how many.
+    pub async fn main_senders(&self, view: View, selection: &Selection) -> Result<Vec<(String, u64)>> {
+        let (selection, now) = (selection.clone(), self.clock.now());
+        self.search(move |sql| {
+            let query = Query::new(sql, view, &selection, now)?;
+            let text = format!("SELECT sender, count(*) {} GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 3", query.text);
+            sql.all(&text, &borrowed(&query.params), |row| Ok((row.get()?, row.get()?)))
         })
         .await
     }

@@ -41,7 +41,8 @@ async fn an_operator_finds_holds_deletes_retries_and_replays_mail() {
     browser.sees("#notice", "1 recipient deleted.").await;
 
     hop.behave();
-    browser.sees("#actions", "all that match").await;
+    browser.sees("#actions", "Tick rows first.").await;
+    browser.click("//button[.='Select all that match']").await;
     browser.click("//main//button[.='Retry']").await;
     browser.answer("accept").await;
     browser.sees("#pages", "No mail is stuck.").await;
@@ -84,6 +85,12 @@ async fn the_keyboard_alone_gives_the_token_searches_and_opens_a_timeline() {
     browser.sees("#story", "250 2.0.0 taken by the hop").await;
     browser.press(&[Browser::ESCAPE]).await;
     assert_eq!(browser.evaluate("document.activeElement.matches('#mail a')").await, true);
+    browser.click("//button[.='Sign out']").await;
+    browser.sees("body", "Enter the token").await;
+    assert_eq!(
+        browser.evaluate("[sessionStorage.length, document.querySelector('#mail')]").await.to_string(),
+        "[0,null]"
+    );
     assert!(browser.errors().await.is_empty());
 }
 
@@ -92,12 +99,14 @@ async fn the_keyboard_alone_gives_the_token_searches_and_opens_a_timeline() {
 async fn the_page_fits_a_phone_follows_the_colour_scheme_and_says_when_the_relay_is_gone() {
     let ((_hop, mut relay), browser) = (troubled(|plan| plan).await, Browser::start().await);
     let mut backgrounds = Vec::new();
-    for (screen, scheme) in [((1280, 1000), "light"), ((360, 1800), "dark")] {
+    for (screen, scheme) in
+        [((1280, 1100), "light"), ((360, 2200), "dark"), ((1280, 1100), "dark"), ((360, 2200), "light")]
+    {
         browser.emulate(screen, scheme).await;
         browser.open(&relay.url("/")).await;
         browser.sees("#mail", "late2@").await;
         browser.sees("#legend", "1 failed").await;
-        browser.screenshot(scheme).await;
+        browser.screenshot(&format!("{scheme}-{}", screen.0)).await;
 
         assert!(browser.evaluate("document.documentElement.scrollWidth").await.as_u64() <= Some(screen.0.into()));
         assert_eq!(browser.evaluate("!!document.querySelector('#chart rect.failed')").await, true);

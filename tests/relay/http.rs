@@ -100,3 +100,27 @@ async fn only_the_tokens_holder_on_our_own_site_gets_in() {
     }
     assert_lacks(relay.log(), "open-sesame");
 }
+
+#[tokio::test]
+async fn a_change_as_of_a_dry_run_touches_only_what_was_counted() {
+    let relay = Relay::to(&Hop::down()).processor("idle", &Hop::down()).http().start().await;
+    relay.submit_many(3, "example.test").await;
+    let preview = post(&relay, "/api/v1/queue/delete", json!({ "all": true, "dry_run": true })).await.1;
+    assert_eq!(preview["senders"], json!([{ "sender": "ann@example.test", "recipients": 3 }]));
+
+    relay.submit(&["later@example.test"]).await;
+
+    assert_eq!(post(&relay, "/api/v1/queue/delete", json!({ "as_of": preview["as_of"] })).await.0, 400);
+    let deleted = post(&relay, "/api/v1/queue/delete", json!({ "all": true, "as_of": preview["as_of"] })).await.1;
+    assert_eq!([&preview["changed"], &deleted["changed"]], [3, 3]);
+    assert_eq!(get(&relay, "/api/v1/destinations").await["total"], 1);
+    assert_eq!(get(&relay, "/api/v1/destinations?all=true").await["items"][1]["processor"], "idle");
+}
+
+#[tokio::test]
+async fn a_token_that_no_header_can_carry_is_refused() {
+    for line in ["token = 'sésame'", "token = 'a'\nread_token = 'sesame '"] {
+        let error = Relay::to(&Hop::down()).http().more(line).prepare().run("check").await.failed(2);
+        assert!(error.contains("cannot carry") && !error.contains("same"), "{error}");
+    }
+}

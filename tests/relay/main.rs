@@ -37,6 +37,8 @@ mod upgrades;
 
 // These need other programs, and run with `cargo test -- --ignored`.
 mod browser;
+mod browser_actions;
+mod browser_views;
 mod cluster;
 mod differential;
 mod interop;

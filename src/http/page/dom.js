@@ -1,61 +1,54 @@
-// Building the page. Text from mail only ever enters as a text node, never as markup.
+// Views describe the page, and `patch` changes only what differs. So a refresh leaves focus, selected text, the scroll
+// position and a click in progress alone. Text from mail only ever enters as a text node, never as markup.
 
-export const byId = (id) => document.getElementById(id);
+const SVG = "http://www.w3.org/2000/svg";
+/** What each node was last drawn from. */
+const drawn = new WeakMap();
 
-/** Children are nodes or text; null and false are left out. */
-export function make(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...present(children));
-  return node;
+/** Children are descriptions, text or lists of them; null and false are left out. Rows of a list need a `key`. */
+export const h = (tag, props, ...children) => ({ tag, props, children });
+
+export function patch(parent, children) {
+  const wanted = children.flat(Infinity).flatMap((child, index) => {
+    if (child == null || child === false) return [];
+    const view = typeof child === "object" ? child : { tag: "#text", props: {}, text: String(child) };
+    return { ...view, key: `${view.tag} ${view.props.key ?? view.props.id ?? index}` };
+  });
+  const keys = new Set(wanted.map((view) => view.key));
+  [...parent.childNodes].filter((node) => !keys.has(drawn.get(node)?.key)).forEach((node) => node.remove());
+  const existing = new Map([...parent.childNodes].map((node) => [drawn.get(node).key, node]));
+  wanted.forEach((view, index) => {
+    const node = existing.get(view.key) ?? create(parent, view);
+    update(node, view);
+    if (parent.childNodes[index] !== node) move(parent, node, parent.childNodes[index] ?? null);
+  });
 }
 
-const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
-
-/** Leaves an unchanged part alone, and keeps the keyboard on the control of the same name. */
-export function fill(id, ...children) {
-  const [target, fresh] = [byId(id), make("div", {}, children)];
-  if (target.innerHTML === fresh.innerHTML) return;
-  const name = target.contains(document.activeElement) && document.activeElement.getAttribute("name");
-  target.replaceChildren(...fresh.childNodes);
-  if (name) target.querySelector(`[name="${CSS.escape(name)}"]`)?.focus();
+function create(parent, { tag }) {
+  if (tag === "#text") return document.createTextNode("");
+  return tag === "svg" || parent.namespaceURI === SVG ? document.createElementNS(SVG, tag) : document.createElement(tag);
 }
 
-/** Each column is its title, its class, and what it shows of a row. */
-export function table(id, columns, rows) {
-  const cell = (row, [title, className, show]) => {
-    const node = make("td", { className }, show(row));
-    node.dataset.label = title;
-    return node;
-  };
-  const head = make("thead", {}, make("tr", {}, columns.map(([title]) => make("th", { scope: "col" }, title))));
-  const body = make("tbody", {}, rows.map((row) => make("tr", {}, columns.map((column) => cell(row, column)))));
-  fill(id, rows.length > 0 && [head, body]);
+function move(parent, node, before) {
+  const focused = node.contains(document.activeElement) && document.activeElement;
+  parent.insertBefore(node, before);
+  if (focused) focused.focus({ preventScroll: true });
 }
 
-export const button = (label, name, onclick) =>
-  make("button", { name, onclick, className: label === "Delete" ? "delete" : "" }, label);
-export const quiet = (...text) => make("div", { className: "quiet" }, text);
-export const word = (text) => make("span", { className: `word ${text}` }, text);
-export const terms = (pairs) =>
-  pairs.filter(([, value]) => value != null).map(([name, value]) => [make("dt", {}, name), make("dd", {}, value)]);
-
-export const number = (value) => value.toLocaleString("en");
-export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-export const instant = (text) => Date.parse(`${text.replace(" ", "T")}Z`);
-
-/** The browser's clock may be wrong, so ages go by the relay's. */
-export const relayClock = { now: Date.now() };
-
-export function span(millis) {
-  const units = [[86400e3, "d"], [3600e3, "h"], [60e3, "min"]];
-  const [size, unit] = units.find(([size]) => millis >= 2 * size) ?? [1e3, "s"];
-  return `${Math.floor(Math.max(millis, 0) / size)} ${unit}`;
-}
-
-/** "in 5 min" or "5 min ago". With `isDue`, a time that has passed is "now". */
-export function when(text, isDue = false) {
-  if (!text) return null;
-  const ahead = instant(text) - relayClock.now;
-  const words = ahead > 0 ? `in ${span(ahead)}` : isDue ? "now" : `${span(-ahead)} ago`;
-  return make("time", { title: `${text} UTC` }, words);
+function update(node, view) {
+  const old = drawn.get(node)?.props ?? {};
+  drawn.set(node, view);
+  if (view.tag === "#text") {
+    if (node.data !== view.text) node.data = view.text;
+    return;
+  }
+  for (const name of Object.keys({ ...old, ...view.props })) {
+    const value = view.props[name];
+    if (name.startsWith("on") || name === "checked" || name === "value") {
+      if (node[name] !== value) node[name] = value;
+    } else if (name !== "key" && value !== old[name]) {
+      value == null || value === false ? node.removeAttribute(name) : node.setAttribute(name, value);
+    }
+  }
+  patch(node, view.children);
 }

@@ -1,78 +1,80 @@
-// The searchable list of stuck mail, queued mail and dead letters.
+// The list of stuck mail, queued mail, dead letters or history.
 
-import { ask, change, tell } from "./api.js";
-import { button, byId, counted, fill, make, quiet, table, when, word } from "./dom.js";
+import { go, link, place } from "./address.js";
+import { ask } from "./api.js";
+import { h } from "./dom.js";
+import { filterBy, filtersFor, filtersView, tab, TABS } from "./filters.js";
+import { bar, choice, counted, number, pager, quiet, table, when, word } from "./parts.js";
+import { actionsView, tickBox, toActions } from "./selection.js";
+import { Feed } from "./store.js";
 
 const PAGE = 50;
-const QUEUE_ID = /^[0-9A-Z]{15}$/i;
-const NOTHING = { stuck: "No mail is stuck.", queue: "The queue is empty.", dead: "There are no dead letters." };
 
-export const verbsFor = (subject) => (subject === "dead" ? ["Replay", "Delete"] : ["Retry", "Hold", "Release", "Delete"]);
+/** Where each page up to this one began. */
+const cursors = () => place().after?.split(",") ?? [];
 
-let cursors = [];
-let latest = 0;
-const selected = new Set();
+const mail = new Feed(() => JSON.stringify({ view: tab(), filters: filtersFor(tab()), cursors: cursors() }), async (question) => {
+  const { view, filters, cursors } = JSON.parse(question);
+  const list = await fetchList(view, { limit: PAGE, detail: true, ...(cursors.length > 0 && { after: cursors.at(-1) }) });
+  const isFruitless = list.total === 0 && Object.keys(filters).length > 0;
+  return { ...list, view, start: cursors.length * PAGE, elsewhere: isFruitless ? await tabsWithAMatch(view) : [] };
+});
 
-/** What the list on screen was asked for. Buttons act on this, not on what was typed since. */
-let shown;
+function fetchList(view, options) {
+  return ask(`${TABS[view].store}?${new URLSearchParams({ ...filtersFor(view), stuck: view === "stuck", ...options })}`);
+}
 
-export async function showMail() {
-  const [view, search] = [document.querySelector("[name=view]:checked").value, byId("search").value.trim()];
-  const [subject, filter, turn] = [view === "dead" ? "dead" : "queue", { search, stuck: view === "stuck" }, ++latest];
-  const query = new URLSearchParams({ ...filter, limit: PAGE, ...(cursors.length > 0 && { after: cursors.at(-1) }) });
-  const { items, next } = await ask(`${subject}?${query}`);
-  if (turn !== latest) return;
-  if (items.length === 0 && cursors.pop()) return showMail();
+async function tabsWithAMatch(except) {
+  const others = Object.keys(TABS).filter((view) => view !== except && Object.keys(filtersFor(view)).length === Object.keys(filtersFor(except)).length);
+  const lists = await Promise.all(others.map((view) => fetchList(view, { limit: 1 })));
+  return others.filter((_, index) => lists[index].items.length > 0);
+}
 
-  shown = { subject, filter, isEmpty: items.length === 0 };
-  [...selected].filter((id) => !items.some((row) => row.id === id)).forEach((id) => selected.delete(id));
-  table("mail", columns(subject), items);
-  showSelection();
-  fill(
-    "pages",
-    items.length === 0 && quiet(search ? "Nothing matches." : NOTHING[view]),
-    items.length === 0 && QUEUE_ID.test(search) && make("a", { href: `#${search}`, name: "history" }, "Look in the history"),
-    cursors.length > 0 && button("Previous", "previous", () => go(cursors.slice(0, -1))),
-    next && button("Next", `after ${next}`, () => go([...cursors, next])),
+function columns(view) {
+  const title = (row) => h("a", { href: link({ id: row.id }) }, row.subject || "(no subject)");
+  const message = ["Message", "", (row) => h("div", {}, title(row), quiet("from ", filterBy("sender", row.sender || "<>")))];
+  const via = (row) => row.destination && quiet("via ", filterBy("destination", row.destination));
+  const to = ["To", "address", (row) => h("div", {}, filterBy("recipient", row.recipient), via(row))];
+  const state = (field) => ["State", "short", (row) => h("div", {}, word(row[field]), quiet(counted(row.attempts, "attempt")))];
+  const received = ["Received", "short", (row) => when(row.received_at)];
+  const why = (label, field) => [label, "wide", (row) => row[field] && filterBy("error", row[field])];
+  if (view === "history") {
+    return [message, to, state("outcome"), received, ["Finished", "short", (row) => when(row.finished_at)], why("Last reply", "reply")];
+  }
+  const rest =
+    view === "dead"
+      ? [state("cause"), received, ["Given up", "short", (row) => when(row.failed_at)], why("Why", "last_error")]
+      : [state("state"), received, ["Next try", "short", (row) => when(row.next_attempt_at, true)], why("Why", "reason")];
+  return [["", "short", tickBox], message, to, ...rest];
+}
+
+export function mailView() {
+  const view = tab();
+  const list = mail.value?.view === view && mail.value;
+  const oninput = ({ target }) => go({ search: target.value, after: "" }, "search");
+  const placeholder = "Address, subject, Message-ID or error";
+  const search = h("input", { id: "search", type: "search", value: place().search ?? "", oninput, placeholder, "aria-label": "Search" });
+  const tabs = choice("view", "Which mail", Object.entries(TABS).map(([name, { label }]) => [name, label]), view, (view) => go({ view, after: "" }));
+  const rows = table("mail", columns(view), list ? list.items : [], (row) => row.key);
+  return h(
+    "section",
+    { id: "list", class: "card" },
+    bar({}, h("h2", {}, "Mail"), search, tabs),
+    filtersView(),
+    list && actionsView(list, mail.isCurrent),
+    h("div", { key: "rows", class: !mail.isCurrent && "outdated", onkeydown: toActions }, rows),
+    bar({ id: "pages" }, mail.error ? quiet(mail.error.message) : list ? footer(view, list) : quiet("Looking…")),
   );
 }
 
-function columns(subject) {
-  const key = (row) => `${row.id} ${row.recipient}`;
-  const pick = (row) => make("input", { type: "checkbox", name: key(row), value: row.id, ariaLabel: `Select ${row.id}` });
-  const title = (row) => make("a", { href: `#${row.id}`, name: `open ${key(row)}` }, row.subject || "(no subject)");
-  const isDead = subject === "dead";
-  return [
-    ["", "short", pick],
-    ["Message", "", (row) => make("div", {}, title(row), quiet("from ", row.sender || "<>"))],
-    ["To", "address", (row) => row.recipient],
-    ["State", "short", (row) => make("div", {}, word(isDead ? row.cause : row.state), quiet(counted(row.attempts, "attempt")))],
-    ["Received", "short", (row) => when(row.received_at)],
-    isDead ? ["Given up", "short", (row) => when(row.failed_at)] : ["Next try", "short", (row) => when(row.next_attempt_at, true)],
-    ["Why", "wide", (row) => row.reason ?? row.last_error],
-  ];
+function footer(view, { items, start, total, total_is_whole, next, elsewhere }) {
+  const turnTo = (trail) => () => go({ after: trail.join(",") });
+  if (total > 0 || start > 0) {
+    const [back, forward] = [start > 0 && turnTo(cursors().slice(0, -1)), next && mail.isCurrent && turnTo([...cursors(), next])];
+    const [previous, following, position] = pager({ start, shown: items.length, total: number(total) + (total_is_whole ? "" : " or more"), noun: "recipients", back, forward });
+    return [previous, following, items.length > 0 ? position : quiet("Nothing is left on this page.")];
+  }
+  if (Object.keys(filtersFor(view)).length === 0) return quiet(TABS[view].nothing);
+  const links = elsewhere.map((other) => h("a", { key: other, href: link({ view: other, after: "" }) }, TABS[other].label));
+  return [quiet("Nothing matches.", links.length > 0 && " There is a match in:"), links];
 }
-
-function showSelection() {
-  byId("mail").querySelectorAll("input").forEach((box) => (box.checked = selected.has(box.value)));
-  const apply = (verb) => () =>
-    change(`${shown.subject}/${verb.toLowerCase()}`, { ...shown.filter, ...(selected.size > 0 ? { ids: [...selected] } : { all: true }) });
-  const scope = selected.size > 0 ? `${counted(selected.size, "message")} selected` : "all that match, on every page";
-  fill("actions", !shown.isEmpty && [verbsFor(shown.subject).map((verb) => button(verb, `${shown.subject} ${verb}`, apply(verb))), quiet(scope)]);
-}
-
-function go(path) {
-  cursors = path;
-  showMail().catch((error) => tell(`Cannot list mail: ${error.message}`));
-}
-
-let typing;
-byId("search").addEventListener("input", () => {
-  clearTimeout(typing);
-  typing = setTimeout(() => go([]), 250);
-});
-byId("view").addEventListener("change", () => go([]));
-byId("mail").addEventListener("change", ({ target }) => {
-  selected[target.checked ? "add" : "delete"](target.value);
-  showSelection();
-});

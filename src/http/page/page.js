@@ -1,97 +1,82 @@
-// Health and destinations, the token, and keeping the whole page fresh.
+// The whole page, drawn from the address and what is known of the relay.
 
-import { ask, change, NeedsToken } from "./api.js";
-import { drawChart } from "./chart.js";
-import { button, byId, fill, instant, make, number, quiet, relayClock, span, table, terms, when, word } from "./dom.js";
-import { showMail } from "./mail.js";
-import { showStory } from "./story.js";
+import { go, place } from "./address.js";
+import { chartView } from "./chart.js";
+import { destinationsView } from "./destinations.js";
+import { h, patch } from "./dom.js";
+import { healthView, status, summary, welcomeView } from "./health.js";
+import { mailView } from "./mail.js";
+import { bar, button, quiet } from "./parts.js";
+import { refreshAll, refreshOutdated, session, signIn, signOut } from "./store.js";
+import { storyView } from "./story.js";
 
-const REFRESH = 3000;
-const DESTINATIONS = 20;
-const PASSING = ["held", "rate", "deferred"];
+const TYPING_PAUSE = 250;
+const [page, dialog] = ["page", "story"].map((id) => document.getElementById(id));
 
-let minutes = [];
-const showChart = () => drawChart(minutes, Number(document.querySelector("[name=range]:checked").value));
-
-function showSummary(tone, text) {
-  byId("health").className = `card ${tone}`;
-  document.title = `respool: ${text}`;
-  fill("summary", text);
-}
-
-function showHealth({ flowing, summary, queued, dead_letters, oldest_received_at, last_hour, problems }) {
-  showSummary(!flowing ? "failing" : problems.length > 0 ? "waiting" : "up", summary);
-  const figures = [
-    ["Queued", number(queued)],
-    ["Oldest", oldest_received_at ? span(relayClock.now - instant(oldest_received_at)) : "none"],
-    ["Delivered, last hour", number(last_hour.delivered)],
-    ["Dead letters", number(dead_letters)],
-  ];
-  fill("figures", terms(figures).map((pair) => make("div", {}, pair)));
-  const withCommands = (text) => text.split("`").map((part, index) => (index % 2 ? make("code", {}, part) : part));
-  const problem = ({ cause, text, advice }) =>
-    make("li", { className: PASSING.includes(cause) ? "waiting" : "failing" }, text, quiet(withCommands(advice)));
-  fill("problems", problems.map(problem));
-}
-
-function showDestinations({ items, next }) {
-  const controls = ({ processor, destination, state }) => {
-    const act = (label, verb, slot) =>
-      button(label, `${slot} ${processor} ${destination}`, () => change(`destinations/${verb}`, { processor, destination }));
-    const toggle = state === "paused" ? act("Resume", "resume", "toggle") : act("Pause", "pause", "toggle");
-    return make("div", { className: "bar" }, toggle, state === "failing" && act("Retry now", "retry", "retry"));
+function loginView() {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    signIn(event.target.elements.token.value);
   };
-  const columns = [
-    ["Destination", "", (row) => make("div", {}, row.destination, quiet(row.processor))],
-    ["State", "short", (row) => make("div", {}, word(row.state), row.fault && quiet(row.fault))],
-    ["Queued", "short", (row) => number(row.queued)],
-    ["Since", "short", (row) => when(row.failing_since)],
-    ["Next probe", "short", (row) => when(row.next_probe_at, true)],
-    ["Last error", "wide", (row) => row.last_error],
-    ["", "short", controls],
-  ];
-  table("destinations", columns, items);
-  const more = next && `These are the first ${DESTINATIONS}; "respool destination list" has them all.`;
-  fill("destinations-note", items.length === 0 ? "No destination has mail or a fault." : more);
+  const wasRefused = sessionStorage.getItem("token") !== null;
+  return h(
+    "form",
+    { id: "login", class: "card", onsubmit },
+    h("h2", {}, h("label", { for: "token" }, "Token")),
+    quiet(wasRefused ? "The relay does not take that token." : "Enter the token from [http] in the config. This tab keeps it until it is closed."),
+    bar({}, h("input", { id: "token", type: "password", autocomplete: "current-password", required: "", pattern: "[ -~]+" }), h("button", {}, "Open")),
+  );
 }
 
-function askForToken(isNeeded) {
-  const isNew = isNeeded && byId("login").hidden;
-  [byId("login").hidden, document.querySelector("main").hidden] = [!isNeeded, isNeeded];
-  if (isNeeded && sessionStorage.getItem("token")) fill("login-hint", "The relay does not take that token.");
-  if (isNew) byId("token").focus();
+function draw() {
+  const isOpen = Boolean(place().id) && !session.needsToken;
+  const wasAsking = document.getElementById("login") !== null;
+  const notice = h("p", { id: "notice", role: "status" }, session.notice);
+  const updated = status.answeredAt && !session.needsToken && `Updated ${status.answeredAt.toLocaleTimeString()}`;
+  const leave = sessionStorage.getItem("token") !== null && !session.needsToken && button("Sign out", () => signOut(true));
+  const main = () => h("main", { class: status.error && "stale" }, healthView(), welcomeView(), chartView(), destinationsView(), mailView());
+  document.title = session.needsToken ? "respool" : `${status.error ? "Stale · " : ""}respool: ${summary()}`;
+  patch(page, [h("header", {}, h("h1", {}, "respool"), bar({}, h("span", { id: "updated", class: "quiet" }, updated), leave)), session.needsToken ? loginView() : main(), !isOpen && notice]);
+  if (session.needsToken && !wasAsking) document.getElementById("token").focus();
+  drawDialog(isOpen, notice);
 }
 
-let timer;
-
-async function refresh() {
-  const started = performance.now();
-  let failure;
-  try {
-    const activity = await ask("activity");
-    askForToken(false);
-    [minutes, relayClock.now] = [activity.items, instant(activity.now)];
-    showChart();
-    await Promise.all([ask("status").then(showHealth), ask(`destinations?limit=${DESTINATIONS}`).then(showDestinations), showMail(), showStory()]);
-    fill("updated", `Updated ${new Date().toLocaleTimeString()}`);
-  } catch (error) {
-    if (error instanceof NeedsToken) return askForToken(true);
-    failure = error;
-    showSummary("failing", `The relay is not answering: ${error.message}`);
+/** An open dialog covers everything outside it, so the notice moves in. */
+function drawDialog(isOpen, notice) {
+  const wasOpen = dialog.open;
+  if (wasOpen && !isOpen) dialog.close();
+  patch(dialog, isOpen ? [storyView(() => go({ id: "" })), notice] : []);
+  if (isOpen && !wasOpen) dialog.showModal();
+  // What had the focus may be gone: the row that opened the dialog, or a button within it.
+  if (wasOpen && document.activeElement === document.body) {
+    (isOpen ? dialog.querySelector("button") : document.getElementById("search"))?.focus({ preventScroll: true });
   }
-  document.querySelectorAll("section + section, #figures, #problems").forEach((part) => part.classList.toggle("stale", Boolean(failure)));
-  // A large queue makes the questions dear, so they are asked less often.
-  clearTimeout(timer);
-  timer = setTimeout(() => document.hidden || refresh(), Math.max(REFRESH, 10 * Math.min(performance.now() - started, 6000)));
 }
 
-byId("login").addEventListener("submit", (event) => {
+let typing;
+
+function follow({ detail }) {
+  draw();
+  clearTimeout(typing);
+  typing = setTimeout(refreshOutdated, detail?.isTyping ? TYPING_PAUSE : 0);
+}
+
+// A link to "#" alone would scroll to the top.
+page.addEventListener("click", (event) => {
+  const href = event.target.closest("a")?.getAttribute("href");
+  if (!href || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
-  sessionStorage.setItem("token", byId("token").value.trim());
-  refresh();
+  history.pushState(null, "", href);
+  follow({});
 });
-byId("range").addEventListener("change", showChart);
-addEventListener("resize", showChart);
-addEventListener("changed", refresh);
-document.addEventListener("visibilitychange", () => document.hidden || refresh());
-refresh();
+dialog.addEventListener("cancel", (event) => {
+  event.preventDefault();
+  go({ id: "" });
+});
+addEventListener("moved", follow);
+addEventListener("popstate", follow);
+addEventListener("redraw", draw);
+addEventListener("resize", draw);
+document.addEventListener("visibilitychange", () => document.hidden || refreshAll());
+draw();
+refreshAll();

@@ -83,6 +83,43 @@ impl Browser {
         .await;
     }
 
+    /// Two clicks on one spot, as a hand makes them.
+    pub async fn double_click(&self, xpath: &str) {
+        let middle = format!(
+            "(node => (node.scrollIntoView({{block: 'center'}}), node.getBoundingClientRect()))\
+             (document.evaluate({xpath:?}, document, null, 9).singleNodeValue)"
+        );
+        let spot = self.evaluate(&middle).await;
+        let [x, y] = ["x", "y"].map(|axis| spot[axis].as_f64().unwrap() as u64 + 8);
+        let [down, up] = ["pointerDown", "pointerUp"].map(|kind| json!({ "type": kind, "button": 0 }));
+        let steps = json!([{ "type": "pointerMove", "x": x, "y": y }, down, up, { "type": "pause", "duration": 250 }, down, up]);
+        self.must("actions", json!({ "actions": [{ "type": "pointer", "id": "mouse", "actions": steps }] })).await;
+    }
+
+    /// Waits for a question, and gives its text.
+    pub async fn question(&self) -> String {
+        let mut text = String::new();
+        keep_trying(async || {
+            let answer: Value =
+                web().get(format!("{}/alert/text", self.url)).send().await.unwrap().json().await.unwrap();
+            text = answer["value"].as_str().ok_or("a question")?.into();
+            Ok(())
+        })
+        .await;
+        text
+    }
+
+    /// Waits until `expression` is true.
+    pub async fn finds(&self, expression: &str) {
+        keep_trying(async || if self.evaluate(expression).await == true { Ok(()) } else { Err(expression.into()) })
+            .await;
+    }
+
+    /// `step` is `back` or `refresh`.
+    pub async fn navigate(&self, step: &str) {
+        self.must(step, json!({})).await;
+    }
+
     pub async fn press(&self, keys: &[&str]) {
         let stroke = |key: char| ["keyDown", "keyUp"].map(|kind| json!({ "type": kind, "value": key }));
         let strokes: Vec<Value> = keys.concat().chars().flat_map(stroke).collect();
