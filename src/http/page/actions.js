@@ -4,7 +4,15 @@ import { ask } from "./api.js";
 import { counted, number } from "./parts.js";
 import { refreshAll, tell } from "./store.js";
 
-const DONE = { retry: "retried", hold: "held", release: "released", delete: "deleted", replay: "replayed", pause: "paused", resume: "resumed" };
+const DONE = {
+  retry: "retried",
+  hold: "held",
+  release: "released",
+  delete: "deleted",
+  replay: "replayed",
+  pause: "paused",
+  resume: "resumed",
+};
 /** After a change, what lies under the pointer may be another row or another button. */
 const SETTLE = 800;
 
@@ -55,7 +63,9 @@ export function changeMail(store, verb, scope) {
     tell("Working…", { lasts: true });
     const { changed, skipped, sending } = await ask(path, { body });
     scope.done?.();
-    const rest = (skipped ? ` ${number(skipped)} left alone.` : "") + (sending ? ` ${number(sending)} being sent may still arrive.` : "");
+    const rest =
+      (skipped ? ` ${number(skipped)} left alone.` : "") +
+      (sending ? ` ${number(sending)} being sent may still arrive.` : "");
     return `${counted(changed, "recipient")} ${DONE[verb]}. ${scope.words}.${rest}`;
   });
 }

@@ -11,11 +11,14 @@ const NAMES = Object.keys(SERIES);
 const MARGIN = { left: 46, top: 8, bottom: 20 };
 const HEIGHT = 130;
 
-const activity = new Feed(() => "activity", async (path) => {
-  const { now, items } = await ask(path);
-  relayClock.now = instant(now);
-  return items;
-});
+const activity = new Feed(
+  () => "activity",
+  async (path) => {
+    const { now, items } = await ask(path);
+    relayClock.now = instant(now);
+    return items;
+  },
+);
 
 const total = (period) => NAMES.reduce((sum, name) => sum + period[name], 0);
 const timeOfDay = (millis) => new Date(millis).toLocaleTimeString([], { hour: "2-digit", minute: "2-digit" });
@@ -24,7 +27,13 @@ const timeOfDay = (millis) => new Date(millis).toLocaleTimeString([], { hour: "2
 function gather(minutes, isDay) {
   const [count, step] = isDay ? [48, 1800e3] : [60, 60e3];
   const first = (Math.floor(relayClock.now / step) - count + 1) * step;
-  const periods = Array.from({ length: count }, (_, index) => ({ at: first + index * step, delivered: 0, deferred: 0, failed: 0, reports: 0 }));
+  const periods = Array.from({ length: count }, (_, index) => ({
+    at: first + index * step,
+    delivered: 0,
+    deferred: 0,
+    failed: 0,
+    reports: 0,
+  }));
   for (const minute of minutes) {
     const period = periods[Math.floor((instant(minute.minute) - first) / step)];
     if (period) NAMES.forEach((name) => (period[name] += minute[name]));
@@ -42,14 +51,29 @@ export function chartView() {
   const isDay = place().range === "24";
   const periods = gather(activity.value ?? [], isDay);
   const sums = NAMES.map((name) => `${number(periods.reduce((sum, period) => sum + period[name], 0))} ${SERIES[name]}`);
-  const legend = h("ul", { id: "legend" }, sums.map((text, index) => h("li", { class: NAMES[index] }, text)));
-  const range = choice("range", "Period", [["1", "Hour"], ["24", "Day"]], place().range, (range) => go({ range }));
+  const legend = h(
+    "ul",
+    { id: "legend" },
+    sums.map((text, index) => h("li", { class: NAMES[index] }, text)),
+  );
+  const range = choice(
+    "range",
+    "Period",
+    [
+      ["1", "Hour"],
+      ["24", "Day"],
+    ],
+    place().range,
+    (range) => go({ range }),
+  );
   return h(
     "section",
     { id: "activity", class: "card" },
     bar({}, h("h2", {}, "Activity"), legend, range),
     h("svg", { id: "chart", role: "img", height: HEIGHT, "aria-label": sums.join(", ") }, shapes(periods)),
-    quiet(`Recipients in each ${isDay ? "half hour" : "minute"}, by how a try ended. One that is deferred counts at each try.`),
+    quiet(
+      `Recipients in each ${isDay ? "half hour" : "minute"}, by how a try ended. One that is deferred counts at each try.`,
+    ),
   );
 }
 
@@ -60,10 +84,16 @@ function shapes(periods) {
   const y = (value) => HEIGHT - MARGIN.bottom - (value / top) * (HEIGHT - MARGIN.bottom - MARGIN.top);
   const grid = [0, top / 2, top].map((value) => [
     h("line", { x1: MARGIN.left, x2: width, y1: y(value), y2: y(value) }),
-    h("text", { x: MARGIN.left - 8, y: y(value) + 4, "text-anchor": "end" }, value.toLocaleString("en", { notation: "compact" })),
+    h(
+      "text",
+      { x: MARGIN.left - 8, y: y(value) + 4, "text-anchor": "end" },
+      value.toLocaleString("en", { notation: "compact" }),
+    ),
   ]);
   const every = periods.length / (width < 600 ? 3 : 6);
-  const times = periods.map((period, index) => index % every === 0 && h("text", { x: x(index), y: HEIGHT - 4 }, timeOfDay(period.at)));
+  const times = periods.map(
+    (period, index) => index % every === 0 && h("text", { x: x(index), y: HEIGHT - 4 }, timeOfDay(period.at)),
+  );
   const stack = (period, index) => {
     let base = y(0);
     const parts = NAMES.filter((name) => period[name] > 0).map((name) => {

@@ -11,11 +11,15 @@ import { Feed } from "./store.js";
 const PAGE = 10;
 
 const start = () => Math.max(Number.parseInt(place().hops_from) || 0, 0);
-const question = () => String(new URLSearchParams({ all: true, limit: PAGE, after: start(), search: place().hops ?? "" }));
+const question = () =>
+  String(new URLSearchParams({ all: true, limit: PAGE, after: start(), search: place().hops ?? "" }));
 const destinations = new Feed(question, (query) => ask(`destinations?${query}`));
 
 function controls(row) {
-  const toggle = row.state === "paused" ? button("Resume", changeDestination("resume", row)) : button("Pause", changeDestination("pause", row));
+  const toggle =
+    row.state === "paused"
+      ? button("Resume", changeDestination("resume", row))
+      : button("Pause", changeDestination("pause", row));
   return bar({}, toggle, row.state === "failing" && button("Retry now", changeDestination("retry", row)));
 }
 
@@ -33,9 +37,23 @@ export function destinationsView() {
   const { items = [], next, total = 0 } = destinations.value ?? {};
   const [search, from] = [place().hops ?? "", start()];
   const oninput = ({ target }) => go({ hops: target.value, hops_from: "" }, "hops");
-  const field = h("input", { id: "hop-search", type: "search", value: search, oninput, placeholder: "Filter", "aria-label": "Filter destinations" });
+  const field = h("input", {
+    id: "hop-search",
+    type: "search",
+    value: search,
+    oninput,
+    placeholder: "Filter",
+    "aria-label": "Filter destinations",
+  });
   const back = from > 0 && (() => go({ hops_from: Math.max(Math.min(from, total) - PAGE, 0) }));
-  const pages = pager({ start: from, shown: items.length, total: number(total), noun: "destinations", back, forward: next && (() => go({ hops_from: next })) });
+  const pages = pager({
+    start: from,
+    shown: items.length,
+    total: number(total),
+    noun: "destinations",
+    back,
+    forward: next && (() => go({ hops_from: next })),
+  });
   return h(
     "section",
     { id: "hops", class: "card" },

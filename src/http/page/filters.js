@@ -19,7 +19,9 @@ const FIELDS = [
   ["older_than", "Older than", "2 hours"],
 ];
 
-export const NO_FILTERS = Object.fromEntries(["search", "after", ...FIELDS.map(([name]) => name)].map((name) => [name, ""]));
+export const NO_FILTERS = Object.fromEntries(
+  ["search", "after", ...FIELDS.map(([name]) => name)].map((name) => [name, ""]),
+);
 export const tab = () => (Object.hasOwn(TABS, place().view) ? place().view : "stuck");
 
 const fieldsOf = (view) => FIELDS.filter(([name]) => view !== "history" || name !== "destination");
@@ -31,8 +33,11 @@ export function filtersFor(view) {
 }
 
 export function inWords(view, filters) {
-  const parts = FIELDS.filter(([name]) => filters[name]).map(([name, label]) => `${label.toLowerCase()} ${filters[name]}`);
-  if (filters.search) parts.push(`with “${filters.search}” anywhere: in the sender, a recipient, the subject or an error`);
+  const parts = FIELDS.filter(([name]) => filters[name]).map(
+    ([name, label]) => `${label.toLowerCase()} ${filters[name]}`,
+  );
+  if (filters.search)
+    parts.push(`with “${filters.search}” anywhere: in the sender, a recipient, the subject or an error`);
   return parts.length > 0 ? `${TABS[view].words} ${parts.join(", ")}` : `${TABS[view].words}, with no filter`;
 }
 
@@ -45,8 +50,17 @@ export function filterBy(name, value, text = value) {
 export function filtersView() {
   const field = ([name, label, placeholder]) => {
     const oninput = ({ target }) => go({ [name]: target.value, after: "" }, name);
-    return h("label", { key: name }, label, h("input", { type: "search", name, value: place()[name] ?? "", placeholder, oninput }));
+    return h(
+      "label",
+      { key: name },
+      label,
+      h("input", { type: "search", name, value: place()[name] ?? "", placeholder, oninput }),
+    );
   };
   const hasAny = Object.keys(filtersFor(tab())).length > 0;
-  return bar({ id: "filters" }, fieldsOf(tab()).map(field), button("Clear", hasAny && (() => go(NO_FILTERS)), { key: "clear" }));
+  return bar(
+    { id: "filters" },
+    fieldsOf(tab()).map(field),
+    button("Clear", hasAny && (() => go(NO_FILTERS)), { key: "clear" }),
+  );
 }

@@ -14,11 +14,20 @@ const FEW = 3;
 const TONES = { ok: "up", degraded: "waiting", stuck: "failing", down: "failing" };
 const FAULTS = ["network", "busy", "setup", "quota"];
 
-export const status = Object.assign(new Feed(() => "status", (path) => ask(path, { patience: PATIENCE })), { isUrgent: true });
-const welcome = new Feed(() => "setup", async (path) => {
-  const { items } = await ask("history?limit=1");
-  return items.length === 0 && ask(path);
-});
+export const status = Object.assign(
+  new Feed(
+    () => "status",
+    (path) => ask(path, { patience: PATIENCE }),
+  ),
+  { isUrgent: true },
+);
+const welcome = new Feed(
+  () => "setup",
+  async (path) => {
+    const { items } = await ask("history?limit=1");
+    return items.length === 0 && ask(path);
+  },
+);
 
 export const summary = () => (status.error ? "The relay is not answering." : (status.value?.summary ?? "Loading…"));
 
@@ -42,20 +51,31 @@ function figures({ queued, oldest_received_at, last_hour, dead_letters }) {
     ["Delivered, last hour", number(last_hour.delivered)],
     ["Dead letters", number(dead_letters)],
   ];
-  return h("dl", { id: "figures" }, terms(pairs).map((pair) => h("div", {}, pair)));
+  return h(
+    "dl",
+    { id: "figures" },
+    terms(pairs).map((pair) => h("div", {}, pair)),
+  );
 }
 
 function problems({ problems, problems_left_out }) {
   const [total, isOpen] = [problems.length + problems_left_out, Boolean(place().problems)];
   const shown = problems.slice(0, isOpen ? undefined : FEW);
   const nameOf = ({ cause, processor, destination }) => [cause, processor, destination].join();
-  const keyOf = (problem) => nameOf(problem) + shown.filter((other) => nameOf(other) === nameOf(problem)).indexOf(problem);
+  const keyOf = (problem) =>
+    nameOf(problem) + shown.filter((other) => nameOf(other) === nameOf(problem)).indexOf(problem);
   const item = (problem) =>
-    h("li", { key: keyOf(problem), class: TONES[problem.severity] }, h("div", {}, problem.text, quiet(withCode(problem.advice))), remedy(problem));
+    h(
+      "li",
+      { key: keyOf(problem), class: TONES[problem.severity] },
+      h("div", {}, problem.text, quiet(withCode(problem.advice))),
+      remedy(problem),
+    );
   const more = button(isOpen ? "Show fewer" : "Show more", () => go({ problems: isOpen ? "" : "all" }));
   return [
     total > 0 && h("ul", { id: "problems" }, shown.map(item)),
-    total > FEW && bar({ id: "problem-count" }, more, quiet(`${counted(total, "problem")}; these are the worst ${shown.length}.`)),
+    total > FEW &&
+      bar({ id: "problem-count" }, more, quiet(`${counted(total, "problem")}; these are the worst ${shown.length}.`)),
   ];
 }
 
@@ -82,5 +102,10 @@ export function welcomeView() {
     ["It delivers to", processors.map(({ name, gateway }) => `${gateway ?? "each domain's MX"} (${name})`).join("; ")],
     ["To send a test", [h("code", {}, test), quiet("Run it on the relay's machine, with your own address.")]],
   ];
-  return h("section", { id: "welcome", class: "card" }, h("h2", {}, "No mail has come lately"), h("dl", { class: "facts" }, terms(facts)));
+  return h(
+    "section",
+    { id: "welcome", class: "card" },
+    h("h2", {}, "No mail has come lately"),
+    h("dl", { class: "facts" }, terms(facts)),
+  );
 }

@@ -23,8 +23,16 @@ function loginView() {
     "form",
     { id: "login", class: "card", onsubmit },
     h("h2", {}, h("label", { for: "token" }, "Token")),
-    quiet(wasRefused ? "The relay does not take that token." : "Enter the token from [http] in the config. This tab keeps it until it is closed."),
-    bar({}, h("input", { id: "token", type: "password", autocomplete: "current-password", required: "", pattern: "[ -~]+" }), h("button", {}, "Open")),
+    quiet(
+      wasRefused
+        ? "The relay does not take that token."
+        : "Enter the token from [http] in the config. This tab keeps it until it is closed.",
+    ),
+    bar(
+      {},
+      h("input", { id: "token", type: "password", autocomplete: "current-password", required: "", pattern: "[ -~]+" }),
+      h("button", {}, "Open"),
+    ),
   );
 }
 
@@ -33,10 +41,24 @@ function draw() {
   const wasAsking = document.getElementById("login") !== null;
   const notice = h("p", { id: "notice", role: "status" }, session.notice);
   const updated = status.answeredAt && !session.needsToken && `Updated ${status.answeredAt.toLocaleTimeString()}`;
-  const leave = sessionStorage.getItem("token") !== null && !session.needsToken && button("Sign out", () => signOut(true));
-  const main = () => h("main", { class: status.error && "stale" }, healthView(), welcomeView(), chartView(), destinationsView(), mailView());
+  const leave =
+    sessionStorage.getItem("token") !== null && !session.needsToken && button("Sign out", () => signOut(true));
+  const main = () =>
+    h(
+      "main",
+      { class: status.error && "stale" },
+      healthView(),
+      welcomeView(),
+      chartView(),
+      destinationsView(),
+      mailView(),
+    );
   document.title = session.needsToken ? "respool" : `${status.error ? "Stale · " : ""}respool: ${summary()}`;
-  patch(page, [h("header", {}, h("h1", {}, "respool"), bar({}, h("span", { id: "updated", class: "quiet" }, updated), leave)), session.needsToken ? loginView() : main(), !isOpen && notice]);
+  patch(page, [
+    h("header", {}, h("h1", {}, "respool"), bar({}, h("span", { id: "updated", class: "quiet" }, updated), leave)),
+    session.needsToken ? loginView() : main(),
+    !isOpen && notice,
+  ]);
   if (session.needsToken && !wasAsking) document.getElementById("token").focus();
   drawDialog(isOpen, notice);
 }

@@ -10,7 +10,11 @@ export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ?
 export const instant = (text) => Date.parse(`${text.replace(" ", "T")}Z`);
 
 export function span(millis) {
-  const units = [[86400e3, "d"], [3600e3, "h"], [60e3, "min"]];
+  const units = [
+    [86400e3, "d"],
+    [3600e3, "h"],
+    [60e3, "min"],
+  ];
   const [size, unit] = units.find(([size]) => millis >= 2 * size) ?? [1e3, "s"];
   return `${Math.floor(Math.max(millis, 0) / size)} ${unit}`;
 }
@@ -26,25 +30,54 @@ export function when(text, isDue = false) {
 export const quiet = (...text) => h("div", { class: "quiet" }, text);
 export const word = (text) => h("span", { class: `word ${text}` }, text);
 export const bar = (props, ...children) => h("div", { class: "bar", ...props }, children);
-export const terms = (pairs) => pairs.filter(([, value]) => value != null).map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]);
+export const terms = (pairs) =>
+  pairs.filter(([, value]) => value != null).map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]);
 export const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
 
 /** With no `onclick` it is greyed out, but keeps the focus, which a disabled button would lose. */
 export const button = (label, onclick, props = {}) =>
-  h("button", { class: label === "Delete" && "delete", "aria-disabled": !onclick && "true", onclick: onclick || null, ...props }, label);
+  h(
+    "button",
+    { class: label === "Delete" && "delete", "aria-disabled": !onclick && "true", onclick: onclick || null, ...props },
+    label,
+  );
 
 /** `options` are pairs of a value and its label. */
 export function choice(name, label, options, chosen, choose) {
   const option = ([value, text]) =>
-    h("label", { key: value }, h("input", { type: "radio", name, value, checked: value === chosen, onchange: () => choose(value) }), text);
+    h(
+      "label",
+      { key: value },
+      h("input", { type: "radio", name, value, checked: value === chosen, onchange: () => choose(value) }),
+      text,
+    );
   return h("fieldset", { class: "choice", "aria-label": label }, options.map(option));
 }
 
 /** Each column is its title, its class, and what it shows of a row. */
 export function table(id, columns, rows, keyOf) {
   const cells = (row) => columns.map(([title, kind, show]) => h("td", { class: kind, "data-label": title }, show(row)));
-  const head = h("thead", {}, h("tr", {}, columns.map(([title]) => h("th", { scope: "col" }, title))));
-  return h("table", { id }, rows.length > 0 && [head, h("tbody", {}, rows.map((row) => h("tr", { key: keyOf(row) }, cells(row))))]);
+  const head = h(
+    "thead",
+    {},
+    h(
+      "tr",
+      {},
+      columns.map(([title]) => h("th", { scope: "col" }, title)),
+    ),
+  );
+  return h(
+    "table",
+    { id },
+    rows.length > 0 && [
+      head,
+      h(
+        "tbody",
+        {},
+        rows.map((row) => h("tr", { key: keyOf(row) }, cells(row))),
+      ),
+    ],
+  );
 }
 
 /** "51–100 of 312", between buttons that stay where they are. */

@@ -47,10 +47,22 @@ export function actionsView(list, isCurrent) {
     wholeListing = listing();
     redraw();
   };
-  const toggle = scope ? button("Select none", done, { key: "all" }) : button("Select all that match", isCurrent && chooseAll, { key: "all" });
+  const toggle = scope
+    ? button("Select none", done, { key: "all" })
+    : button("Select all that match", isCurrent && chooseAll, { key: "all" });
   const total = `${number(list.total)}${list.total_is_whole ? "" : " or more"}`;
-  const state = wholeListing ? `All ${total} that match are selected, on every page.` : scope ? scope.state : "Tick rows first.";
-  return bar({ id: "actions", onkeydown: backToRow }, VERBS[store].map(act), toggle, quiet(state), h("span", { class: "keys quiet" }, "From a row, A comes here and Esc goes back."));
+  const state = wholeListing
+    ? `All ${total} that match are selected, on every page.`
+    : scope
+      ? scope.state
+      : "Tick rows first.";
+  return bar(
+    { id: "actions", onkeydown: backToRow },
+    VERBS[store].map(act),
+    toggle,
+    quiet(state),
+    h("span", { class: "keys quiet" }, "From a row, A comes here and Esc goes back."),
+  );
 }
 
 function wholeScope(view) {
@@ -61,7 +73,11 @@ function wholeScope(view) {
 function tickedScope(own, list) {
   const rows = [...own.values()];
   const unseen = rows.filter((row) => !list.items.some((item) => item.key === row.key)).length;
-  const named = rows.slice(0, 3).map((row) => row.recipient).join(", ") + (rows.length > 3 ? ` and ${number(rows.length - 3)} more` : "");
+  const named =
+    rows
+      .slice(0, 3)
+      .map((row) => row.recipient)
+      .join(", ") + (rows.length > 3 ? ` and ${number(rows.length - 3)} more` : "");
   const state = `${counted(rows.length, "row")} ticked${unseen > 0 ? `, ${number(unseen)} not on this page` : ""}.`;
   return { body: { keys: [...own.keys()] }, words: `The ticked mail to ${named}`, isWide: unseen > 0, state };
 }

@@ -35,7 +35,10 @@ export class Feed {
     const [question, turn, started] = [this.wanted(), ++this.#turn, performance.now()];
     clearTimeout(this.#timer);
     if (question === null) return Object.assign(this, { value: undefined, question, error: undefined });
-    const result = await this.load(question).then((value) => ({ value, question, answeredAt: new Date(), error: undefined }), (error) => ({ error }));
+    const result = await this.load(question).then(
+      (value) => ({ value, question, answeredAt: new Date(), error: undefined }),
+      (error) => ({ error }),
+    );
     if (turn !== this.#turn) return;
     Object.assign(this, result);
     if (result.error instanceof NeedsToken) return signOut(false);

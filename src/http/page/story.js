@@ -7,7 +7,10 @@ import { h } from "./dom.js";
 import { bar, button, number, quiet, terms, when, word } from "./parts.js";
 import { Feed, tell } from "./store.js";
 
-const story = new Feed(() => place().id || null, (id) => ask(`queue/${encodeURIComponent(id)}`));
+const story = new Feed(
+  () => place().id || null,
+  (id) => ask(`queue/${encodeURIComponent(id)}`),
+);
 
 const line = (...parts) => h("div", {}, parts);
 
@@ -16,36 +19,74 @@ export function storyView(close) {
   const first = known ? [...known.history, ...known.dead_letters, ...known.attempts][0] : {};
   return [
     bar({}, h("h2", { id: "story-title" }, first.subject || `Message ${place().id}`), button("Close", close)),
-    h("div", { id: "story-body" }, story.error && quiet(story.error.message), known && [standing(known), actions(known), facts(first), timeline(known, first)]),
+    h(
+      "div",
+      { id: "story-body" },
+      story.error && quiet(story.error.message),
+      known && [standing(known), actions(known), facts(first), timeline(known, first)],
+    ),
   ];
 }
 
 function standing({ queue, dead_letters, history }) {
   const item = (state, row, ...lines) => h("li", { class: state }, line(word(state), ` ${row.recipient}`), lines);
-  const times = (row) => [row.next_attempt_at && ["Next try ", when(row.next_attempt_at, true), ". "], row.gives_up_at && ["Gives up ", when(row.gives_up_at, true), "."]];
-  const owed = queue.map((row) => item(row.state, row, line(row.reason), quiet(`For ${row.destination}. `, times(row))));
-  const dead = dead_letters.map((row) => item(row.cause, row, line(row.last_error), quiet(`Kept as a dead letter by ${row.processor}, `, when(row.failed_at))));
+  const times = (row) => [
+    row.next_attempt_at && ["Next try ", when(row.next_attempt_at, true), ". "],
+    row.gives_up_at && ["Gives up ", when(row.gives_up_at, true), "."],
+  ];
+  const owed = queue.map((row) =>
+    item(row.state, row, line(row.reason), quiet(`For ${row.destination}. `, times(row))),
+  );
+  const dead = dead_letters.map((row) =>
+    item(
+      row.cause,
+      row,
+      line(row.last_error),
+      quiet(`Kept as a dead letter by ${row.processor}, `, when(row.failed_at)),
+    ),
+  );
   const isOver = (row) => row.finished_at && !dead_letters.some((letter) => letter.recipient === row.recipient);
-  const over = history.filter(isOver).map((row) => item(row.outcome, row, quiet(when(row.finished_at), row.tls && `, over ${row.tls}`)));
+  const over = history
+    .filter(isOver)
+    .map((row) => item(row.outcome, row, quiet(when(row.finished_at), row.tls && `, over ${row.tls}`)));
   return h("ul", { id: "standing", class: "timeline" }, owed, dead, over);
 }
 
 function actions({ id, queue, dead_letters }) {
   const scope = { body: { ids: [id] }, words: `The message ${id}` };
-  const act = (store, verb, key, applies = true) => button(verb, applies && changeMail(store, verb.toLowerCase(), scope), { key });
+  const act = (store, verb, key, applies = true) =>
+    button(verb, applies && changeMail(store, verb.toLowerCase(), scope), { key });
   const save = () => download(id).catch((error) => tell(`That failed. ${error.message}`));
   const [isQueued, isDead] = [queue.length > 0, dead_letters.length > 0];
   const has = (state) => queue.some((row) => row.state === state);
-  const forQueued = [act("queue", "Retry", "retry", has("waiting")), act("queue", "Hold", "hold", has("waiting") || has("sending")), act("queue", "Release", "release", has("held")), act("queue", "Delete", "delete")];
+  const forQueued = [
+    act("queue", "Retry", "retry", has("waiting")),
+    act("queue", "Hold", "hold", has("waiting") || has("sending")),
+    act("queue", "Release", "release", has("held")),
+    act("queue", "Delete", "delete"),
+  ];
   const saver = button("Download", save, { key: "save" });
   return [
     isQueued && bar({ key: "queue" }, forQueued, saver, isDead && quiet("queued recipients")),
-    isDead && bar({ key: "dead" }, act("dead", "Replay", "replay"), act("dead", "Delete", "delete"), isQueued ? quiet("dead letters") : saver),
+    isDead &&
+      bar(
+        { key: "dead" },
+        act("dead", "Replay", "replay"),
+        act("dead", "Delete", "delete"),
+        isQueued ? quiet("dead letters") : saver,
+      ),
   ];
 }
 
 function facts(row) {
-  const pairs = [["Id", row.id], ["From", row.sender || "<>"], ["Message-ID", row.message_id], ["Bytes", row.size && number(row.size)], ["Client", row.client], ["User", row.username]];
+  const pairs = [
+    ["Id", row.id],
+    ["From", row.sender || "<>"],
+    ["Message-ID", row.message_id],
+    ["Bytes", row.size && number(row.size)],
+    ["Client", row.client],
+    ["User", row.username],
+  ];
   return h("dl", { key: "facts", class: "facts" }, terms(pairs));
 }
 
@@ -53,7 +94,12 @@ function facts(row) {
 function folded(attempts) {
   const [runs, latest] = [[], new Map()];
   for (const attempt of attempts) {
-    const gist = [attempt.outcome, attempt.processor, attempt.reply.slice(0, 10), attempt.reply.replace(/\S*\d\S*/g, "")].join();
+    const gist = [
+      attempt.outcome,
+      attempt.processor,
+      attempt.reply.slice(0, 10),
+      attempt.reply.replace(/\S*\d\S*/g, ""),
+    ].join();
     const run = latest.get(attempt.recipient);
     if (run?.gist === gist) {
       Object.assign(run, attempt, { count: run.count + 1 });
@@ -70,14 +116,25 @@ function timeline({ attempts, commands }, first) {
     at: run.attempted_at,
     tone: run.outcome,
     lines: [
-      line(word(run.outcome), run.count > 1 && ` ${number(run.count)} times since ${run.since} UTC:`, ` ${run.recipient}, by ${run.processor}`, run.remote && ` at ${run.remote}`),
+      line(
+        word(run.outcome),
+        run.count > 1 && ` ${number(run.count)} times since ${run.since} UTC:`,
+        ` ${run.recipient}, by ${run.processor}`,
+        run.remote && ` at ${run.remote}`,
+      ),
       line(run.reply),
     ],
   });
   const ordered = (row) => ({ at: row.made_at, lines: line(`${row.command} by the operator: ${row.recipient}`) });
   const received = first.received_at ? [{ at: first.received_at, lines: line("received") }] : [];
-  const steps = [...received, ...folded(attempts).map(tried), ...commands.map(ordered)].sort((a, b) => a.at.localeCompare(b.at));
-  return h("ol", { id: "timeline", class: "timeline" }, steps.map(({ at, tone, lines }) => h("li", { class: tone }, quiet(`${at} UTC, `, when(at)), lines)));
+  const steps = [...received, ...folded(attempts).map(tried), ...commands.map(ordered)].sort((a, b) =>
+    a.at.localeCompare(b.at),
+  );
+  return h(
+    "ol",
+    { id: "timeline", class: "timeline" },
+    steps.map(({ at, tone, lines }) => h("li", { class: tone }, quiet(`${at} UTC, `, when(at)), lines)),
+  );
 }
 
 /** A plain link could not carry the token. */
