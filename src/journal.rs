@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::mail::Message;
 use crate::metrics::Metrics;
 use crate::queue::{AttemptRecord, Event, Fate, Outcome};
-use crate::repository::{self, Activity, Applied, CommandRecord, RecipientEvent, Repository};
+use crate::repository::{self, Activity, Applied, CommandRecord, NewMail, RecipientEvent, Repository};
 use crate::text::exact;
 
 #[derive(Default)]
@@ -19,11 +19,18 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn note_accepted(&self, message: &Message) {
-        let Message { id, envelope, size, recipients, message_id, .. } = message;
+    pub fn note_accepted(&self, mail: &NewMail) {
+        let Message { id, envelope, size, recipients, message_id, .. } = &*mail.message;
         let (from, client) = (envelope.sender_text(), envelope.client.map(tracing::field::display));
         self.metrics.accepted.inc();
         tracing::info!(%id, from, recipients, size, message_id, client, user = envelope.user, "accepted");
+        let queued =
+            mail.recipients.iter().map(|row| (&row.recipient, if row.hold.is_some() { "held" } else { "queued" }));
+        for (recipient, outcome) in queued.chain(mail.discarded.iter().map(|recipient| (recipient, "discarded"))) {
+            if let Some(rule) = &recipient.rules {
+                tracing::info!(%id, to = recipient.address.as_str(), original = recipient.original, rule, outcome, "a rule applied");
+            }
+        }
     }
 
     /// For the relay's own changes.

@@ -21,6 +21,8 @@ mod retry;
 mod config;
 
 // The path of a message.
+mod rules;
+
 mod queue;
 
 mod repository;

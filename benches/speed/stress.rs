@@ -19,6 +19,7 @@ pub async fn run() {
     measure("50 clients, against 20: deliveries a second", 50, many_clients).await;
     measure("100 clients amid 1 MB messages: peak MB", 100, uploads).await;
     measure("50,000 sends in a rate's window: messages a second", 50_000, long_window).await;
+    measure("100 rules on plain addresses: messages a second", 100, many_rules).await;
     measure("3 MB signed for 30 domains: slowest acceptance, ms", 30, signing).await;
     measure("10,000 queued: seconds to salvage", 10_000, salvage).await;
     measure("100,000 queued on PostgreSQL: deliveries a second", 100_000, postgres_backlog).await;
@@ -103,6 +104,13 @@ async fn long_window(sends: usize) -> f64 {
     );
     relay.database().execute_batch(&fill).unwrap();
     relay.start().await;
+    delivery_rate(&relay, Sink::start(hop, SAMPLE).await, 20).await
+}
+
+async fn many_rules(count: usize) -> f64 {
+    let hop = free_port();
+    let rule = |number: usize| format!("[[rule]]\nrecipient = 'a{number}@example.org'\nredirect = 'b@example.org'\n");
+    let relay = relaying_to(hop).more(&(0..count).map(rule).collect::<String>()).start().await;
     delivery_rate(&relay, Sink::start(hop, SAMPLE).await, 20).await
 }
 

@@ -97,6 +97,25 @@ ALTER TABLE spool_message ADD COLUMN failures_told BIGINT;
 -- As JSON: what only that relay knows of itself.
 ALTER TABLE spool_node ADD COLUMN vitals TEXT;
 
+-- What rules made of mail. `held_by` begins with # for a rule. `priority` is null unless some rule sets one.
+ALTER TABLE spool_message ADD COLUMN send_as TEXT;
+ALTER TABLE spool_recipient ADD COLUMN original TEXT;
+ALTER TABLE spool_recipient ADD COLUMN rules TEXT;
+ALTER TABLE spool_recipient ADD COLUMN priority TEXT;
+ALTER TABLE spool_dead ADD COLUMN original TEXT;
+ALTER TABLE spool_dead ADD COLUMN rules TEXT;
+CREATE INDEX spool_by_priority ON spool_recipient (processor, domain, priority, due_at, id)
+    WHERE state = 'waiting' AND priority IS NOT NULL;
+
+-- The counts of rules with `over`, in slots that each leave the window at one time.
+CREATE TABLE spool_count (
+    counter    TEXT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    amount     BIGINT NOT NULL,
+    PRIMARY KEY (counter, expires_at)
+) WITHOUT ROWID;
+CREATE INDEX spool_count_by_age ON spool_count (expires_at);
+
 -- One row for each recipient that has left the queue. Format 1 kept no subject or size of delivered mail.
 ALTER TABLE spool_attempt ADD COLUMN tls TEXT;
 CREATE TABLE spool_history (
@@ -116,6 +135,8 @@ CREATE TABLE spool_history (
     remote      TEXT,
     tls         TEXT,
     reply       TEXT,
+    original_recipient TEXT,
+    rule        TEXT,
     PRIMARY KEY (id, ordinal)
 ) WITHOUT ROWID;
 INSERT INTO spool_history (id, ordinal, sender, recipient, subject, message_id, size, username, client, received_at,
@@ -132,6 +153,8 @@ JOIN spool_attempt a ON a.id = g.id AND a.ordinal = g.ordinal AND a.seq = g.seq
 WHERE NOT EXISTS (SELECT 1 FROM spool_recipient r WHERE r.id = g.id AND r.ordinal = g.ordinal)
 ON CONFLICT DO NOTHING;
 CREATE INDEX spool_history_by_recipient ON spool_history (lower(recipient), id, ordinal);
+CREATE INDEX spool_history_by_original ON spool_history (lower(original_recipient), id, ordinal)
+    WHERE original_recipient IS NOT NULL;
 CREATE INDEX spool_history_by_message_id ON spool_history (lower(message_id), id, ordinal);
 
 -- Our own reports that were delivered. The other totals no longer count reports.
@@ -238,7 +261,7 @@ SELECT r.id, r.ordinal, m.sender, r.address AS recipient, m.subject, m.message_i
        CAST(NULL AS BIGINT) AS finished_at, r.attempts,
        (SELECT remote FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS remote,
        (SELECT tls FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS tls,
-       r.last_error AS reply
+       r.last_error AS reply, r.original AS original_recipient, r.rules AS rule
 FROM spool_recipient r JOIN spool_message m ON m.id = r.id;
 
 -- Each queued recipient with the cause of its wait. Mail that a rate or a pause keeps back uses
@@ -274,7 +297,8 @@ SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_i
        max(0, unixepoch() - m.received_at / 1000) AS age_seconds,
        w.cause,
        CASE w.cause
-            WHEN 'held' THEN 'held by ' || coalesce('processor ' || nullif(w.held_by, ''), 'the operator')
+            WHEN 'held' THEN 'held by ' || CASE substr(w.held_by, 1, 1) WHEN '' THEN 'the operator'
+                   WHEN '#' THEN 'rule ' || substr(w.held_by, 2) ELSE 'processor ' || w.held_by END
                              || coalesce(': ' || w.last_error, '')
             WHEN 'paused' THEN 'destination paused by the operator'
             WHEN 'failing' THEN 'destination failing (' || w.fault || '): '
@@ -324,5 +348,5 @@ FROM spool_dead_rows;
 CREATE VIEW history AS
 SELECT id, sender, recipient, subject, message_id, size, username, client,
        datetime(received_at / 1000, 'unixepoch') AS received_at, outcome,
-       datetime(finished_at / 1000, 'unixepoch') AS finished_at, attempts, remote, tls, reply
+       datetime(finished_at / 1000, 'unixepoch') AS finished_at, attempts, remote, tls, reply, original_recipient, rule
 FROM (SELECT * FROM spool_history UNION ALL SELECT * FROM spool_open_rows) AS h;

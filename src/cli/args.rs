@@ -32,6 +32,8 @@ pub enum Command {
     Serve(Serve),
     /// Validate the config, and print the routes and schedules in force
     Check,
+    /// Say which rules match some mail, what they change, and which processor takes it. Sends nothing
+    Explain(Explain),
     /// Print when each retry falls
     Schedule(Schedule),
     /// Say whether mail is flowing; if not, why, since when, and what to do
@@ -108,6 +110,23 @@ pub struct Status {
     pub url: Option<String>,
     #[command(flatten)]
     pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    /// The envelope's sender; "<>" for a report
+    #[arg(long, value_name = "ADDRESS")]
+    pub sender: String,
+    /// Repeat it for several
+    #[arg(long, value_name = "ADDRESS", required = true)]
+    pub recipient: Vec<String>,
+    /// The name that the client has logged in with
+    #[arg(long, value_name = "NAME")]
+    pub user: Option<String>,
+    #[arg(long, value_name = "IP")]
+    pub client: Option<std::net::IpAddr>,
+    /// The message, for rules about its header; - is standard input
+    pub file: Option<PathBuf>,
 }
 
 #[derive(Args)]

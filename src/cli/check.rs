@@ -45,6 +45,11 @@ pub fn run(loader: &Loader) -> anyhow::Result<()> {
     }
     lines.extend(config.http.iter().map(|http| ("http", http.address.to_string())));
     lines.extend(config.dkim.iter().map(|dkim| ("dkim", format!("{}, selector {}", dkim.domain, dkim.selector))));
+    for rule in &config.rules.all {
+        let over = rule.over.as_ref().map(|over| format!(", over {}", over.rate)).unwrap_or_default();
+        let unless = rule.unless.as_ref().map(|unless| format!("; unless {unless}")).unwrap_or_default();
+        lines.push(("rule", format!("{}: {}{over}{unless}", rule.name, rule.conditions)));
+    }
     lines.extend(config.routes.iter().map(|route| ("route", route.to_string())));
     lines.push(("route", format!("all {}mail -> outbound", if config.routes.is_empty() { "" } else { "other " })));
     section(title, lines)?;

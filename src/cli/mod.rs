@@ -2,6 +2,7 @@
 
 mod args;
 mod check;
+mod explain;
 mod mail;
 mod output;
 mod overview;
@@ -69,6 +70,7 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Check => check::run(&served::loader_in_force(&loader).await),
         Command::Schedule(args) => schedule::run(&served::loader_in_force(&loader).await, &args),
         Command::Status(args) => return status::run(&loader, &args).await,
+        Command::Explain(args) => explain::run(&loader, &args).await,
         Command::History(args) => mail::history(&open(&loader).await?, &args).await,
         Command::Queue(command) => mail::queue(&loader, command).await,
         Command::Dead(command) => mail::dead(&loader, command).await,

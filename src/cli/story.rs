@@ -76,6 +76,11 @@ fn tell(output: &mut Output, story: &Story, now: Timestamp) -> std::io::Result<(
         output.coloured(colour, &format!("To {}: {what}", row.text("recipient")))?;
         fields(output, row, &[("Finished", "finished_at"), ("TLS", "tls")])?;
     }
+    for row in story.history.iter().filter(|row| !row.text("rule").is_empty()) {
+        output.line("")?;
+        output.coloured(Colour::Bold, &format!("Rules for {}", row.text("recipient")))?;
+        fields(output, row, &[("Matched", "rule"), ("Written to", "original_recipient")])?;
+    }
     if !story.commands.is_empty() {
         output.line("")?;
         output.coloured(Colour::Bold, "Changes")?;

@@ -37,6 +37,9 @@ pub struct Listener {
     /// The certificate chain and its key. Present unless `tls` is `None`.
     pub identity: Option<(PathBuf, PathBuf)>,
     pub users_file: Option<PathBuf>,
+    pub plaintext_auth_from: Vec<IpNet>,
+    /// From clients in `allow`, who may relay anyway.
+    pub accepts_any_login: bool,
     pub proxy_from: Vec<IpNet>,
 }
 
@@ -64,6 +67,8 @@ impl Default for Listener {
             tls: ListenerTls::None,
             identity: None,
             users_file: None,
+            plaintext_auth_from: Vec::new(),
+            accepts_any_login: false,
             proxy_from: Vec::new(),
         }
     }
@@ -80,7 +85,8 @@ pub fn read_all(root: &Table<'_>, only_address: Option<SocketAddr>) -> Result<Ve
 }
 
 fn read(table: Table<'_>) -> Result<Listener> {
-    let table = table.only("address allow certificate key tls users_file proxy_from")?;
+    let table =
+        table.only("address allow certificate key tls users_file plaintext_auth_from accept_any_login proxy_from")?;
     let identity = match (table.read("certificate", Value::path)?, table.read("key", Value::path)?) {
         (Some(certificate), Some(key)) => Some((certificate, key)),
         (None, None) => None,
@@ -92,9 +98,17 @@ fn read(table: Table<'_>) -> Result<Listener> {
         return Err(table.error(format!("needs a certificate and a key for tls = \"{}\"", tls.as_str())));
     }
     let users_file = table.read("users_file", Value::path)?;
-    if users_file.is_some() && tls == ListenerTls::None {
+    let plaintext_auth_from = table.list("plaintext_auth_from", Value::network)?.unwrap_or_default();
+    let accepts_any_login = table.read("accept_any_login", Value::flag)?.unwrap_or(false);
+    if matches!(tls, ListenerTls::Required | ListenerTls::Implicit) {
+        table.refuse("plaintext_auth_from", "has no effect where TLS is required; write tls = \"starttls\"")?;
+    }
+    if users_file.is_none() && !accepts_any_login {
+        table.refuse("plaintext_auth_from", "needs a users_file or accept_any_login")?;
+    }
+    if users_file.is_some() && tls == ListenerTls::None && plaintext_auth_from.is_empty() {
         return Err(
-            table.error("has a users_file, but logins are taken only under TLS; give it a certificate and a key")
+            table.error("has a users_file, but logins are taken only under TLS; give it a certificate and a key, or plaintext_auth_from")
         );
     }
     let default = Listener::default();
@@ -104,6 +118,8 @@ fn read(table: Table<'_>) -> Result<Listener> {
         tls,
         identity: identity.filter(|_| tls != ListenerTls::None),
         users_file,
+        plaintext_auth_from,
+        accepts_any_login,
         proxy_from: table.list("proxy_from", Value::network)?.unwrap_or_default(),
     })
 }

@@ -9,7 +9,7 @@ use tracing::Level;
 
 use super::reader::{Result, Source, Table, Value};
 use super::{Config, ConfigError, Dkim, Location, Log, Overrides, Secret, Secrets};
-use super::{hook, http, listener, processor, retry, route, secret, validate};
+use super::{hook, http, listener, processor, retry, route, rule, secret, validate};
 use crate::mail::dns_name;
 
 const SYSTEM_FILE: &str = "/etc/respool/respool.toml";
@@ -79,7 +79,7 @@ fn parse(source: &Source<'_>, overrides: &Overrides) -> Result<Config> {
         ConfigError::new(format!("{place}: not valid TOML: {}", error.message()))
     })?;
     let root = Table::root(source, entries.get_ref())
-        .only("hostname listener limits retry processor route dkim dns http log hook")?;
+        .only("hostname listener limits retry processor route dkim dns http log hook rule")?;
     let retry = root.table("retry")?.only(&format!("{} {}", retry::SHARED_KEYS, retry::POLICY_KEYS))?;
 
     let mut warnings = Vec::new();
@@ -94,6 +94,7 @@ fn parse(source: &Source<'_>, overrides: &Overrides) -> Result<Config> {
         debug: retry.one_of(&["debug", "isDebug"])?.map_or(Ok(false), |value| value.flag())?,
         history: retry.read("history", Value::duration)?.unwrap_or(Duration::from_hours(7 * 24)),
         routes: root.list("route", |value| route::read(value.table()?, &processors.smtp))?.unwrap_or_default(),
+        rules: rule::read_all(&root)?,
         outbound: processors.outbound,
         smtp: processors.smtp,
         endings: processors.endings,

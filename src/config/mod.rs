@@ -1,5 +1,6 @@
 //! The config file, as validated types.
 
+mod conditions;
 mod error;
 mod gateway;
 mod hook;
@@ -14,7 +15,9 @@ mod provider;
 mod reader;
 mod retry;
 mod route;
+mod rule;
 mod secret;
+mod template;
 mod validate;
 
 use std::collections::BTreeMap;
@@ -23,6 +26,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use conditions::{Authors, Facts};
 pub use error::ConfigError;
 pub use gateway::Gateway;
 pub use hook::{Hook, HookEvent, Target};
@@ -36,6 +40,7 @@ pub use processor::{Ending, EndingKind, Smtp, Tls, Trust};
 pub use reader::{Secrets, parse_socket};
 pub use retry::schedule_from_argument;
 pub use route::Route;
+pub use rule::{Over, Per, Rule, Rules};
 pub use secret::Secret;
 
 use crate::retry::Name;
@@ -54,6 +59,7 @@ pub struct Config {
     pub smtp: BTreeMap<Name, Arc<Smtp>>,
     pub endings: BTreeMap<Name, Ending>,
     pub routes: Vec<Route>,
+    pub rules: Rules,
     pub dkim: Vec<Dkim>,
     pub nameservers: Vec<SocketAddr>,
     pub http: Option<Http>,

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::provider::{self, PROVIDERS, Provider};
 use super::reader::{Result, Table, Value};
 use super::retry::{POLICY_KEYS, Written, schedule_from_argument};
+use super::template::SenderTemplate;
 use super::{Credentials, Gateway, Login, Mechanism, Overrides, Secret, login};
-use crate::mail::Address;
 use crate::retry::{Name, Policy, Rate, ReplyRule, Vocabulary};
 use crate::text::{hex, sha256};
 
@@ -33,7 +33,7 @@ pub struct Smtp {
     pub rates: Vec<Rate>,
     pub timeout: Option<Duration>,
     pub mx_port: u16,
-    pub rewrite_sender: Option<Address>,
+    pub rewrite_sender: Option<SenderTemplate>,
     pub recipients_per_message: usize,
     pub messages_per_connection: usize,
     pub vocabulary: Vocabulary,
@@ -218,9 +218,6 @@ fn read_smtp(
     let count = |key: &str, default: usize| -> Result<usize> {
         Ok(table.read(key, |value| value.number(1..=100_000))?.unwrap_or(default))
     };
-    let sender = |value: &Value<'_>| {
-        Address::parse(value.text()?, "").ok_or_else(|| value.error("write an address such as \"relay@example.org\""))
-    };
     let (login, trust) = (login::read(table, preset)?, trust(table)?);
     let smtp = Smtp {
         gateways: gateways
@@ -240,7 +237,7 @@ fn read_smtp(
             .unwrap_or_else(|| preset.rates.iter().flat_map(|rate| rate.parse()).collect()),
         timeout: table.read("timeout", Value::positive_duration)?,
         mx_port: table.read("mx_port", |value| value.number(1..=u16::MAX))?.unwrap_or(25),
-        rewrite_sender: table.read("rewrite_sender", sender)?,
+        rewrite_sender: table.read("rewrite_sender", SenderTemplate::read)?,
         recipients_per_message: count("recipients_per_message", preset.recipients_per_message)?,
         messages_per_connection: count("messages_per_connection", preset.messages_per_connection)?,
         vocabulary: Vocabulary {

@@ -197,7 +197,7 @@ fn timers(table: Table<'_>) -> Result<[WrittenBackoff; 4]> {
     Ok(timers)
 }
 
-fn header_name(value: &Value<'_>, name: &str) -> Result<String> {
+pub fn header_name(value: &Value<'_>, name: &str) -> Result<String> {
     if name.is_empty() || !name.bytes().all(is_name_byte) {
         return Err(value.quiet_error(format!("{name:?} is not a header name; leave out spaces and the colon")));
     }

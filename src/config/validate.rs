@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use super::{Config, Gateway, Listener, Smtp};
+use super::{Config, Gateway, Listener, Rule, Smtp};
 
 pub fn check(config: &mut Config) -> Result<(), String> {
     for smtp in config.smtp.values() {
@@ -22,7 +22,22 @@ pub fn check(config: &mut Config) -> Result<(), String> {
             return Err(format!("two listeners have the address {address}; give each its own"));
         }
         config.warnings.extend(open_relay_warning(listener));
+        if let Some(public) = listener.plaintext_auth_from.iter().find(|network| !is_private(network)) {
+            config.warnings.push(format!(
+                "listener {address} takes passwords in the clear from {public}, which is not a private network; \
+                 anyone on the way can read them"
+            ));
+        }
     }
+    let rules = &config.rules.all;
+    let useless = (0..rules.len()).filter_map(|place| {
+        Some(format!(
+            "rule {} can never match: {}",
+            rules[place].name,
+            why_never(config, &rules[place], &rules[..place])?
+        ))
+    });
+    config.warnings.extend(useless.collect::<Vec<_>>());
     config.warnings.extend(short_name_warning(config));
     Ok(())
 }
@@ -70,6 +85,27 @@ fn is_own_listener(config: &Config, gateway: &Gateway) -> bool {
     }
 }
 
+fn why_never(config: &Config, rule: &Rule, earlier: &[Rule]) -> Option<String> {
+    let conditions = &rule.conditions;
+    let has_logins = config.listeners.iter().any(|listener| listener.users_file.is_some());
+    let is_allowed = |network: &IpNet| {
+        let mut allowed = config.listeners.iter().flat_map(|listener| &listener.allow);
+        allowed.any(|allowed| allowed.contains(network) || network.contains(allowed))
+    };
+    let rejects_it_all = |other: &&Rule| {
+        other.reject.is_some() && other.unless.is_none() && other.over.is_none() && other.conditions.cover(conditions)
+    };
+    if rule.unless.as_ref().is_some_and(|unless| unless.from.is_empty() && unless.cover(conditions)) {
+        Some("its `unless` holds for all the mail that it is about".into())
+    } else if !conditions.user.is_empty() && !has_logins {
+        Some("it asks for a user, and no listener has a users_file".into())
+    } else if !conditions.client.is_empty() && !has_logins && !conditions.client.iter().any(is_allowed) {
+        Some("no listener allows the clients that it names".into())
+    } else {
+        earlier.iter().find(rejects_it_all).map(|other| format!("rule {} rejects all such mail", other.name))
+    }
+}
+
 fn short_name_warning(config: &Config) -> Option<String> {
     let mut names = config.smtp.values().map(|smtp| smtp.helo.as_ref().unwrap_or(&config.hostname));
     let short = names.find(|name| !name.contains(['.', '[']))?;
@@ -90,7 +126,11 @@ fn open_relay_warning(listener: &Listener) -> Option<String> {
 
 /// No one's own public network is larger than this.
 fn is_wide_and_public(network: &IpNet) -> bool {
-    const PRIVATE: [&str; 6] = ["10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "172.16.0.0/12", "fc00::/7", "fe80::/10"];
-    let is_wide = network.prefix_len() < if network.addr().is_ipv4() { 16 } else { 32 };
-    is_wide && !PRIVATE.iter().flat_map(|text| text.parse::<IpNet>()).any(|private| private.contains(network))
+    network.prefix_len() < if network.addr().is_ipv4() { 16 } else { 32 } && !is_private(network)
+}
+
+fn is_private(network: &IpNet) -> bool {
+    const PRIVATE: &str =
+        "10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.168.0.0/16 ::1/128 fc00::/7 fe80::/10";
+    PRIVATE.split(' ').flat_map(str::parse::<IpNet>).any(|private| private.contains(network))
 }

@@ -35,6 +35,7 @@ pub async fn start(daemon: &Arc<Daemon>) -> JoinSet<()> {
     tasks.spawn(daemon.clone().keep_posting_vitals(posted));
     tasks.spawn(daemon.clone().keep_posting_writability());
     tasks.spawn(hooks::run(daemon.config.subscribe(), daemon.repository.clone(), daemon.journal.clone()));
+    tasks.spawn(daemon.clone().save_counts());
     tasks.spawn(daemon.clone().tidy());
     if daemon.repository.is_shared() {
         tasks.spawn(daemon.scheduler.clone().keep_lease());
@@ -77,6 +78,14 @@ impl Daemon {
             let has_more = self.journal.catch_up(&self.repository).await.unwrap_or(false);
             // The pause between batches keeps a bulk change from crowding out mail, or overrunning the log.
             sleep(if has_more { WATCH / 5 } else { 2 * WATCH }).await;
+        }
+    }
+
+    async fn save_counts(self: Arc<Self>) {
+        loop {
+            sleep(WATCH).await;
+            // This relay still has them, and the repository's trouble is logged elsewhere.
+            let _ = self.spool.save_counts().await;
         }
     }
 

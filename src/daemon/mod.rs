@@ -80,6 +80,9 @@ pub async fn serve(loader: Loader) -> anyhow::Result<()> {
     let scheduler = Scheduler::start(config.clone(), repository.clone(), outbound.clone(), journal.clone()).await?;
     let config = watch::Sender::new(config);
     let spool = Arc::new(Spool::new(config.subscribe(), repository.clone(), scheduler.clone(), journal.clone()));
+    if let Err(error) = spool.load_counts().await {
+        tracing::warn!(%error, "cannot read the counts of rules with `over`, so they start from zero");
+    }
     let inbound = Inbound::new(listeners, spool.clone());
     let daemon = Arc::new(Daemon { loader, config, logging, repository, journal, outbound, scheduler, spool, inbound });
     let mut background = daemon.open(sockets, web).await?;
@@ -153,6 +156,7 @@ impl Daemon {
         self.outbound.close_idle(true);
         let leave = async {
             self.journal.save_activity(&self.repository).await;
+            self.spool.save_counts().await?;
             self.repository.leave().await?;
             self.repository.fold_tallies().await?;
             self.repository.close().await

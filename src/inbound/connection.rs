@@ -13,6 +13,7 @@ use super::services::Services;
 use super::session::{Action, Session, Settings};
 use super::socket::{End, Socket};
 use crate::config::ListenerTls;
+use crate::rules::Rejection;
 use crate::spool::{EnvelopeRoom, Refusal, Submission};
 use crate::tls::{self, Stream};
 
@@ -140,7 +141,7 @@ impl<'a> Connection<'a> {
             // Looked up for each command, so that a reload reaches open connections too.
             let loaded = self.services.listener(index);
             let settings = &loaded.settings;
-            let is_secret = self.session.is_logging_in();
+            let (is_secret, recipients) = (self.session.is_logging_in(), self.session.recipients());
             let mut action = match &line {
                 Some(line) => self.session.line(line, settings, self.services.spool.has_space()),
                 None => self.session.overlong_line(settings),
@@ -148,6 +149,16 @@ impl<'a> Connection<'a> {
             if let Action::Reply(reply) | Action::Close(reply) | Action::Skip(_, reply) = &action {
                 let command: &[u8] = if is_secret { b"AUTH" } else { line.as_deref().unwrap_or(b"(too long)") };
                 self.services.refusals.note(self.session.client.ip, command, reply);
+            }
+            if self.session.recipients() > recipients
+                && let Some(rejection) = self.screen_last_recipient()
+            {
+                self.services.refusals.note_rule(
+                    self.session.client.ip,
+                    line.as_deref().unwrap_or_default(),
+                    &rejection,
+                );
+                action = Action::Reply(rejection.reply.into());
             }
             drop(line);
             if let Action::Login(user, password) = action {
@@ -177,6 +188,14 @@ impl<'a> Connection<'a> {
                 self.chunked = None;
             }
         }
+    }
+
+    /// Takes it off the envelope if a rule rejects it.
+    fn screen_last_recipient(&mut self) -> Option<Rejection> {
+        let transaction = self.session.transaction.as_mut()?;
+        let rejection = self.services.spool.rejection_of_last(&transaction.envelope, &transaction.recipients)?;
+        transaction.recipients.pop();
+        Some(rejection)
     }
 
     fn begin(&mut self) -> Box<Incoming<'a>> {
@@ -258,7 +277,12 @@ impl<'a> Connection<'a> {
             Ok(id) => self.socket.say(&format!("250 2.0.0 Ok: queued as {id}")),
             Err(refusal) => {
                 let (command, reply) = (if is_chunked { "BDAT" } else { "DATA" }, refusal.to_string());
-                self.services.refusals.note(self.session.client.ip, command.as_bytes(), &reply);
+                match &refusal {
+                    Refusal::Rule(rejection) => {
+                        self.services.refusals.note_rule(self.session.client.ip, command.as_bytes(), rejection)
+                    }
+                    _ => self.services.refusals.note(self.session.client.ip, command.as_bytes(), &reply),
+                }
                 self.socket.say(&reply);
             }
         }

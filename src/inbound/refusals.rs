@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::client::owner_of;
 use super::command::{self, Unparsed};
+use crate::rules::Rejection;
 use crate::text::printable;
 
 const PERIOD: Duration = Duration::from_mins(1);
@@ -35,8 +36,14 @@ impl Refusals {
         }
     }
 
+    pub fn note_rule(&self, client: IpAddr, line: &[u8], Rejection { reply, rule }: &Rejection) {
+        if self.has_room(client) {
+            tracing::info!(%client, command = without_secrets(line), reply, rule = &**rule, "refused");
+        }
+    }
+
     /// Whether this client may have one more line in the log.
-    pub fn has_room(&self, client: IpAddr) -> bool {
+    fn has_room(&self, client: IpAddr) -> bool {
         self.end_period();
         let mut period = self.0.lock();
         let new = || Period { began: Instant::now(), by_client: HashMap::new(), logged: 0, left_out: 0 };

@@ -96,7 +96,7 @@ impl Session {
     pub fn line(&mut self, line: &[u8], settings: &Settings, has_space: bool) -> Action {
         let text = String::from_utf8_lossy(line);
         let action = match (self.sasl.take(), command::parse(&text)) {
-            (Some(sasl), _) => self.continue_login(sasl, text.trim()),
+            (Some(sasl), _) => self.continue_login(sasl, text.trim(), settings),
             // Guessing at the bytes of an address would send the mail to someone else.
             (_, Ok(Command::Mail(path) | Command::Rcpt(path)))
                 if path.address.contains(char::REPLACEMENT_CHARACTER) =>
@@ -110,6 +110,10 @@ impl Session {
             (_, Err(Unparsed::Http)) => Action::Close("554 5.7.0 This is a mail relay, not a web server".into()),
         };
         self.count(action, settings)
+    }
+
+    pub fn recipients(&self) -> usize {
+        self.transaction.as_ref().map_or(0, |transaction| transaction.recipients.len())
     }
 
     /// Whether the next line is a part of a login, and so a secret.
@@ -220,11 +224,9 @@ impl Session {
         if !is_extended {
             return reply(format!("250 {hostname}"));
         }
-        let security = match (self.is_encrypted, listener.tls, &listener.users_file) {
-            (false, ListenerTls::None, _) | (true, _, None) => "",
-            (false, ..) => "250-STARTTLS\r\n",
-            (true, _, Some(_)) => "250-AUTH PLAIN LOGIN\r\n",
-        };
+        let starttls = if !self.is_encrypted && listener.tls != ListenerTls::None { "250-STARTTLS\r\n" } else { "" };
+        let security =
+            [starttls, if self.login_refusal(settings).is_none() { "250-AUTH PLAIN LOGIN\r\n" } else { "" }].concat();
         reply(format!(
             "250-{hostname}\r\n250-PIPELINING\r\n250-SIZE {}\r\n{security}250-8BITMIME\r\n250-SMTPUTF8\r\n250-CHUNKING\r\n250-DSN\r\n250 ENHANCEDSTATUSCODES",
             limits.message_size

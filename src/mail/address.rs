@@ -64,6 +64,16 @@ impl Address {
         })
     }
 
+    /// Every way of writing it that names the same mailbox, in lower case.
+    pub fn forms(&self) -> Vec<String> {
+        let mut forms: Vec<String> =
+            [self.0.clone()].into_iter().chain(self.spellings().into_iter().flatten()).collect();
+        if self.0.starts_with('"') {
+            forms.extend(forms.clone().iter().map(|form| form.replace(['"', '\\'], "")));
+        }
+        forms.iter().map(|form| form.to_lowercase()).collect()
+    }
+
     /// The same mailbox for a server without SMTPUTF8. A local part has no ASCII form.
     pub fn to_ascii(&self) -> Option<Cow<'_, Self>> {
         if self.0.is_ascii() {
@@ -89,7 +99,7 @@ fn split(text: &str) -> Option<(&str, &str)> {
     text.rsplit_once('@').filter(|(_, domain)| !domain.contains('"'))
 }
 
-fn is_atom_char(c: char) -> bool {
+pub fn is_atom_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || "!#$%&'*+-/=?^_`{|}~".contains(c) || !c.is_ascii()
 }
 

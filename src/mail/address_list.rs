@@ -41,6 +41,36 @@ pub fn addresses(value: &[u8]) -> Vec<Address> {
     mailboxes(value).into_iter().filter_map(address).collect()
 }
 
+/// Whatever any reader might take for an address, with `None` for what cannot be read. A name with
+/// no domain gets `hostname`, as it does when it is repaired.
+pub fn claimed_addresses(value: &[u8], hostname: &str) -> Vec<Option<Address>> {
+    let places: Vec<Range<usize>> = mailboxes(value).into_iter().map(|mailbox| mailbox.address).collect();
+    let has_domain = places.iter().any(|place| value[place.clone()].contains(&b'@'));
+    let is_claim = |text: &&[u8]| !has_domain || text.contains(&b'@') || text.starts_with(b"=?");
+    let mut claims: Vec<&[u8]> = places.iter().map(|place| &value[place.clone()]).filter(is_claim).collect();
+    // An unquoted address before or behind the brackets is the author to some readers.
+    let is_listed =
+        |at: usize| places.get(places.partition_point(|place| place.end <= at)).is_some_and(|place| place.start <= at);
+    let ends_word = |byte: &u8| byte.is_ascii_whitespace() || b"<>,;:()".contains(byte);
+    let mut end = 0;
+    for at in tokens(value).map(|token| token.start).filter(|at| value[*at] == b'@' && !is_listed(*at)) {
+        if at >= end {
+            let start = value[..at].iter().rposition(ends_word).map_or(0, |before| before + 1);
+            end = value[at..].iter().position(ends_word).map_or(value.len(), |length| at + length);
+            claims.push(&value[start..end]);
+        }
+    }
+    claims.into_iter().map(|text| Address::parse(&bare(text)?, hostname)).collect()
+}
+
+/// Without comments, spaces and a source route.
+fn bare(address: &[u8]) -> Option<String> {
+    let kept = tokens(address).filter(|token| !b"( \t\r\n".contains(&address[token.start]));
+    let text = String::from_utf8(kept.flat_map(|token| &address[token]).copied().collect()).ok()?;
+    let routed = text.split_once(':').filter(|_| text.starts_with('@'));
+    Some(routed.map_or(text.as_str(), |(_, address)| address).to_owned())
+}
+
 /// The first display name, as it was written.
 pub fn raw_name(value: &[u8]) -> &[u8] {
     let name = mailboxes(value).into_iter().map(|mailbox| mailbox.name).find(|name| !name.is_empty());

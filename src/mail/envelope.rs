@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use super::{Address, QueueId};
 use crate::clock::Timestamp;
+use crate::words::words;
 
 /// The facts of an accepted message. They never change.
 #[derive(Clone, Debug)]
@@ -15,15 +16,27 @@ pub struct Message {
     pub message_id: Option<String>,
     /// The address in its From field.
     pub author: Option<String>,
+    /// The sender that a rule has it sent as.
+    pub send_as: Option<Address>,
     pub size: u64,
     pub recipients: u32,
     pub received_at: Timestamp,
 }
 
-#[cfg(test)]
 impl Message {
-    pub fn example(id: QueueId, envelope: Envelope, recipients: u32, received_at: Timestamp) -> Self {
-        Self { id, envelope, subject: None, message_id: None, author: None, size: 4, recipients, received_at }
+    /// One that has only an envelope.
+    pub fn bare(id: QueueId, envelope: Envelope, recipients: u32, received_at: Timestamp) -> Self {
+        Self {
+            id,
+            envelope,
+            subject: None,
+            message_id: None,
+            author: None,
+            send_as: None,
+            size: 4,
+            recipients,
+            received_at,
+        }
     }
 }
 
@@ -56,13 +69,26 @@ pub struct Recipient {
     pub notify: Option<Notify>,
     /// `type;address`, with its xtext decoded.
     pub orcpt: Option<String>,
+    /// Whom the client named, if a rule has put this one in their place or beside them.
+    pub original: Option<String>,
+    /// The names of the rules that matched.
+    pub rules: Option<String>,
+}
+
+words! {
+    /// The order of leaving.
+    pub enum Priority {
+        High = "high",
+        Normal = "normal",
+        Low = "low",
+    }
 }
 
 impl Recipient {
     /// RFC 3461 §4.2.
     pub const MAX_ORCPT: usize = 500;
     pub fn plain(address: Address) -> Self {
-        Self { address, notify: None, orcpt: None }
+        Self { address, notify: None, orcpt: None, original: None, rules: None }
     }
 
     /// The original recipient in a form that any server takes (RFC 6533 §3).

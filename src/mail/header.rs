@@ -29,6 +29,18 @@ impl<'a> Field<'a> {
         memchr::memchr(b':', self.raw).map_or(&[], |colon| &self.raw[colon + 1..])
     }
 
+    pub fn name(&self) -> &'a str {
+        str::from_utf8(self.name).unwrap_or_default()
+    }
+
+    /// Its value as a person would read it: decoded, unfolded, and with single spaces.
+    pub fn text(&self) -> String {
+        let as_subject = [b"Subject:", self.value()].concat();
+        let parsed = Field { name: b"Subject", raw: &as_subject }.parsed();
+        let text = parsed.as_ref().and_then(|parsed| parsed.subject()).unwrap_or_default();
+        text.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
     fn parsed(&self) -> Option<mail_parser::Message<'a>> {
         static PARSER: LazyLock<MessageParser> = LazyLock::new(MessageParser::default);
         PARSER.parse_headers(self.raw)
@@ -115,11 +127,16 @@ pub fn author(message: &[u8]) -> Option<(Option<Address>, Option<String>)> {
 
 /// Drops the fields named in `remove`, and puts `add` after the rest.
 pub fn edit(message: &[u8], remove: &[impl AsRef<str>], add: &[u8]) -> Vec<u8> {
+    retain(message, |field| !field.is_any(remove), add)
+}
+
+/// Keeps only some fields, and puts `add` after them.
+pub fn retain(message: &[u8], is_kept: impl Fn(&Field<'_>) -> bool, add: &[u8]) -> Vec<u8> {
     let mut edited = Vec::with_capacity(message.len() + add.len());
     let mut length = 0;
     for field in fields(message) {
         length += field.raw.len();
-        if !field.is_any(remove) {
+        if is_kept(&field) {
             edited.extend_from_slice(field.raw);
         }
     }

@@ -9,8 +9,8 @@ mod lines;
 pub mod repair;
 mod reply;
 
-pub use address::{Address, dns_name};
-pub use envelope::{Envelope, Message, Notify, Recipient, Return};
+pub use address::{Address, dns_name, is_atom_char};
+pub use envelope::{Envelope, Message, Notify, Priority, Recipient, Return};
 pub use id::QueueId;
 pub use lines::LineMender;
 pub use reply::{Reply, status_in};

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::setup::Setup;
 use super::trouble::Setback;
 use crate::config::Smtp;
-use crate::mail::header;
+use crate::mail::{Address, header};
 use crate::queue::Progress;
 use crate::repository::{Content, Delivery, Repository};
 use crate::retry::Preprocess;
@@ -15,6 +15,8 @@ pub struct Outgoing {
     /// Clone it to read it.
     pub content: Content,
     pub size: u64,
+    /// The envelope's, after any rewriting. `None` is `<>`, which is never rewritten.
+    pub sender: Option<Address>,
 }
 
 impl Outgoing {
@@ -25,13 +27,15 @@ impl Outgoing {
         repository: &Repository,
     ) -> Result<Self, Setback> {
         let (header, content) = repository.open_body(&delivery.body).await.map_err(Setback::reading)?;
-        let mut outgoing = Self { header, content, size: delivery.message.size };
+        let rewritten = smtp.sender_for(&delivery.message);
+        let sender = delivery.message.envelope.sender.as_ref().map(|own| rewritten.as_ref().unwrap_or(own).clone());
+        let mut outgoing = Self { header, content, size: delivery.message.size, sender };
 
         let furthest = delivery.recipients.iter().map(|row| &row.progress).max_by_key(|progress| progress.attempts);
         if let Some(progress) = furthest.filter(|progress| progress.attempts > 0) {
             outgoing.preprocess(&setup.config.policy(&progress.policy).preprocess, progress);
         }
-        if let Some(sender) = &smtp.rewrite_sender {
+        if let Some(sender) = &rewritten {
             outgoing.replace_header(header::rewrite_from(&outgoing.header, sender));
         }
         let now = repository.clock().now();

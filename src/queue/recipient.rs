@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use super::progress::Progress;
 use crate::clock::{Clock, Timestamp};
-use crate::mail::{Address, Recipient};
+use crate::mail::{Address, Priority, Recipient};
 use crate::retry::{Deferral, Destination, Name};
 use crate::words::words;
 
@@ -38,6 +38,7 @@ pub enum Hold {
     Operator,
     /// An error processor of type `hold`.
     Processor(Name),
+    Rule(Name),
 }
 
 words! {
@@ -70,6 +71,8 @@ words! {
 pub struct QueuedRecipient {
     pub ordinal: u32,
     pub recipient: Recipient,
+    /// `None` unless it came while some rule set one.
+    pub priority: Option<Priority>,
     /// Counts the changes to the row, so that one is stored only over the row it was computed from.
     pub version: i64,
     pub claim: Option<Claim>,
@@ -80,7 +83,7 @@ pub struct QueuedRecipient {
 
 impl QueuedRecipient {
     pub fn new(ordinal: u32, recipient: Recipient, progress: Progress) -> Self {
-        Self { ordinal, recipient, version: 0, claim: None, hold: None, progress }
+        Self { ordinal, recipient, priority: None, version: 0, claim: None, hold: None, progress }
     }
 
     pub fn is_waiting(&self) -> bool {

@@ -68,7 +68,7 @@ impl Life {
         let envelope = Envelope { sender: Some(address("a@a.test")), ..Envelope::default() };
         let progress = place(&config, &envelope, &address("b@b.test"), now);
         let row = Row::Queued(QueuedRecipient::new(0, Recipient::plain(address("b@b.test")), progress));
-        let message = Message::example(QueueId::new(now), envelope, 1, now);
+        let message = Message::bare(QueueId::new(now), envelope, 1, now);
         Self { config, message, now, row, claims: Vec::new(), lives: 1, ends: 0, failure_reports: 0, failures: 0 }
     }
 

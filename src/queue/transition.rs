@@ -213,8 +213,8 @@ impl<'a> Step<'a> {
             }
             Command::Hold if row.hold.is_none() => Row::Queued(QueuedRecipient { hold: Some(Hold::Operator), ..row }),
             Command::Release => {
-                // What a processor held has no attempts or time left, so it starts afresh.
-                if let Hold::Processor(_) = row.hold.take()? {
+                // What a processor held has no attempts or time left, and what a rule held has not had its own.
+                if let Hold::Processor(_) | Hold::Rule(_) = row.hold.take()? {
                     let destination = row.progress.destination.clone();
                     row.progress.started_at = now;
                     row.progress.start_over(policy, destination, now);

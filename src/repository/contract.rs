@@ -90,8 +90,16 @@ async fn enqueue(repository: &Repository, to: &[&str]) -> QueueId {
 async fn take(repository: &Repository, rates: &[&str]) -> Taken {
     let (rates, health) = (rates.iter().map(|rate| rate.parse().unwrap()).collect(), Health::default());
     let claim = repository.new_claim();
-    let wanted =
-        Wanted { destination: gateway(), health, deliveries: 10, recipients_each: 10, rates, claim, search_from: None };
+    let wanted = Wanted {
+        destination: gateway(),
+        health,
+        deliveries: 10,
+        recipients_each: 10,
+        rates,
+        is_ranked: false,
+        claim,
+        search_from: None,
+    };
     repository.take(wanted).await.unwrap()
 }
 

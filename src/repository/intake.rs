@@ -11,7 +11,7 @@ use super::sql::Sql;
 use super::writer::Urgency;
 use super::{Repository, rates, rows};
 use crate::config::HookEvent;
-use crate::mail::Message;
+use crate::mail::{Message, Recipient};
 use crate::queue::{Claim, QueuedRecipient};
 use crate::retry::{Destination, Name};
 
@@ -20,6 +20,8 @@ pub struct NewMail {
     pub message: Arc<Message>,
     /// Those that have a claim start out as being sent.
     pub recipients: Vec<QueuedRecipient>,
+    /// By a rule. Only the history has them.
+    pub discarded: Vec<Recipient>,
     pub upload: Upload,
     /// What follows the part that `upload` has stored.
     pub last_lines: Bytes,
@@ -54,8 +56,16 @@ pub fn insert(sql: &mut dyn Sql, mail: &NewMail) -> Result<()> {
     }
     let message = &mail.message;
     for row in mail.recipients.iter().filter(|_| !mail.hooks.is_empty()) {
-        let entry = Entry::accepted(message, &row.recipient.address);
+        let entry = Entry::accepted(message, &row.recipient, row.hold.is_some());
         entry.announce(sql, HookEvent::Accepted, &mail.hooks, message, message.received_at)?;
+    }
+    for (ordinal, recipient) in (message.recipients..).zip(&mail.discarded) {
+        let entry = Entry::discarded(message, recipient);
+        entry.store(sql, ordinal)?;
+        entry.announce(sql, HookEvent::Accepted, &mail.hooks, message, message.received_at)?;
+    }
+    if mail.recipients.is_empty() {
+        return bodies::discard(sql, &message.id);
     }
     bodies::complete(sql, &mail.upload, &mail.last_lines)?;
     rows::insert_message(sql, &mail.message, &mail.body())?;

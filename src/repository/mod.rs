@@ -5,6 +5,7 @@ mod bodies;
 mod census;
 #[cfg(test)]
 mod contract;
+mod counts;
 mod damage;
 mod destinations;
 mod error;

@@ -7,7 +7,7 @@ use super::outbox;
 use super::sql::{Sql, params};
 use crate::clock::Timestamp;
 use crate::config::HookEvent;
-use crate::mail::{Address, Message};
+use crate::mail::{Message, Recipient};
 use crate::queue::{AttemptRecord, Command, Context, Event, Fate, Outcome, Row};
 use crate::retry::Name;
 use crate::words::words;
@@ -48,26 +48,38 @@ pub struct Entry<'a> {
     remote: Option<&'a str>,
     tls: Option<&'a str>,
     reply: Option<&'a str>,
+    original_recipient: Option<&'a str>,
+    rule: Option<&'a str>,
 }
 
 impl<'a> Entry<'a> {
-    pub fn accepted(message: &'a Message, recipient: &'a Address) -> Self {
+    pub fn accepted(message: &'a Message, recipient: &'a Recipient, is_held: bool) -> Self {
         Self {
             id: message.id.as_str(),
             sender: message.envelope.sender_text(),
-            recipient: recipient.as_str(),
+            recipient: recipient.address.as_str(),
             subject: message.subject.as_deref(),
             message_id: message.message_id.as_deref(),
             size: message.size,
             username: message.envelope.user.as_deref(),
             client: message.envelope.client.map(|ip| ip.to_string()),
             received_at: message.received_at,
-            outcome: Standing::Queued,
+            outcome: if is_held { Standing::Held } else { Standing::Queued },
             finished_at: None,
             attempts: 0,
             remote: None,
             tls: None,
             reply: None,
+            original_recipient: recipient.original.as_deref(),
+            rule: recipient.rules.as_deref(),
+        }
+    }
+
+    pub fn discarded(message: &'a Message, recipient: &'a Recipient) -> Self {
+        Self {
+            outcome: Standing::Dropped,
+            finished_at: Some(message.received_at),
+            ..Self::accepted(message, recipient, false)
         }
     }
 
@@ -89,18 +101,19 @@ impl<'a> Entry<'a> {
         Ok(())
     }
 
-    fn store(&self, sql: &mut dyn Sql, ordinal: u32) -> Result<()> {
+    pub fn store(&self, sql: &mut dyn Sql, ordinal: u32) -> Result<()> {
         let outcome = self.outcome.as_str();
         #[rustfmt::skip]
         let values = params![
             self.id, ordinal, self.sender, self.recipient, self.subject, self.message_id, self.size, self.username,
             self.client, self.received_at, outcome, self.finished_at, self.attempts, self.remote,
-            self.tls, self.reply
+            self.tls, self.reply, self.original_recipient, self.rule
         ];
         sql.run(
             "INSERT INTO spool_history (id, ordinal, sender, recipient, subject, message_id, size, username, client,
-                received_at, outcome, finished_at, attempts, remote, tls, reply)
-             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16) ON CONFLICT DO NOTHING",
+                received_at, outcome, finished_at, attempts, remote, tls, reply, original_recipient, rule)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18)
+             ON CONFLICT DO NOTHING",
             values,
         )
     }
@@ -140,7 +153,7 @@ pub fn note(sql: &mut dyn Sql, context: Context<'_>, ordinal: u32, old: &Row, ev
         remote: attempt.and_then(|attempt| attempt.remote.as_deref()),
         tls: attempt.and_then(|attempt| attempt.tls),
         reply: attempt.map(|attempt| attempt.reply.as_str()).or(last_error.as_deref()),
-        ..Entry::accepted(message, &row.recipient.address)
+        ..Entry::accepted(message, &row.recipient, false)
     };
     if outcome.is_final() {
         entry.store(sql, ordinal)?;

@@ -144,7 +144,8 @@ fn keep(sql: &mut dyn Sql, id: &QueueId, (ordinal, notice): &Told, due_at: Times
 }
 
 fn take_waiting(sql: &mut dyn Sql, id: &QueueId) -> Result<Vec<Told>> {
-    let query = "SELECT ordinal, kind, address, CAST(NULL AS TEXT), orcpt, cause, attempts, remote, reply, retry_until
+    let query = "SELECT ordinal, kind, address, CAST(NULL AS TEXT), orcpt, CAST(NULL AS TEXT), CAST(NULL AS TEXT),
+            cause, attempts, remote, reply, retry_until
         FROM spool_notice WHERE id = ?1 ORDER BY ordinal";
     let read = |row: &mut Fields<'_>| {
         let ordinal = row.get()?;

@@ -10,12 +10,17 @@ use crate::queue::{Claim, DeadLetter, Hold, Progress, QueuedRecipient};
 use crate::retry::{Destination, Name};
 
 pub const MESSAGE: &str = "m.id, m.sender, m.eight_bit, m.smtputf8, m.ret, m.envid, m.client, m.login, \
-    m.subject, m.message_id, m.author, m.size, m.recipients, m.received_at, m.chunks";
-pub const QUEUED: &str = "r.ordinal, r.address, r.notify, r.orcpt, r.token, r.node, r.claim, r.held_by, r.routed_to, \
+    m.subject, m.message_id, m.author, m.send_as, m.size, m.recipients, m.received_at, m.chunks";
+pub const QUEUED: &str = "r.ordinal, r.address, r.notify, r.orcpt, r.original, r.rules, r.priority, \
+    r.token, r.node, r.claim, r.held_by, r.routed_to, \
     r.policy, r.processor, r.domain, r.attempts, r.started_at, r.failed_at, r.scheduled_at, r.due_at, r.gives_up_at, \
     r.expires_at, r.warn_at, r.is_warned, r.deferral, r.is_at_fault, r.original_error, r.last_error";
-pub const DEAD: &str = "x.ordinal, x.address, x.notify, x.orcpt, x.processor, x.source_processor, x.domain, x.cause, \
+pub const DEAD: &str = "x.ordinal, x.address, x.notify, x.orcpt, x.original, x.rules, \
+    x.processor, x.source_processor, x.domain, x.cause, \
     x.attempts, x.failed_at, x.original_error, x.last_error";
+
+/// In `held_by`. No processor's name has it.
+const RULE_MARK: char = '#';
 
 /// Names one recipient of one message.
 #[derive(Clone, Debug, PartialEq)]
@@ -49,7 +54,8 @@ pub fn destination(row: &mut Fields<'_>) -> Result<Destination> {
 }
 
 pub fn insert_message(sql: &mut dyn Sql, message: &Message, body: &Body) -> Result<()> {
-    let Message { id, envelope, subject, message_id, author, size, recipients, received_at } = message;
+    let Message { id, envelope, subject, message_id, author, send_as, size, recipients, received_at } = message;
+    let send_as = send_as.as_ref().map(Address::as_str);
     let Envelope { eight_bit, smtputf8, envid, user, .. } = envelope;
     let sender = envelope.sender_text();
     let ret = envelope.ret.map(Return::as_str);
@@ -58,12 +64,12 @@ pub fn insert_message(sql: &mut dyn Sql, message: &Message, body: &Body) -> Resu
     #[rustfmt::skip]
     let values = params![
         id, sender, eight_bit, smtputf8, ret, envid, client, user,
-        subject, message_id, author, size, recipients, received_at, chunks
+        subject, message_id, author, size, recipients, received_at, chunks, send_as
     ];
     sql.run(
         "INSERT INTO spool_message (id, sender, eight_bit, smtputf8, ret, envid, client, login,
-             subject, message_id, author, size, recipients, received_at, chunks)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)",
+             subject, message_id, author, size, recipients, received_at, chunks, send_as)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16)",
         values,
     )
 }
@@ -84,6 +90,7 @@ pub fn message(row: &mut Fields<'_>) -> Result<(Message, Body)> {
         subject: row.get()?,
         message_id: row.get()?,
         author: row.get()?,
+        send_as: row.get::<Option<String>>()?.map(Address::stored),
         size: row.get()?,
         recipients: row.get()?,
         received_at: row.get()?,
@@ -101,15 +108,22 @@ pub fn recipient(row: &mut Fields<'_>) -> Result<Recipient> {
         address: Address::stored(row.get()?),
         notify: row.get::<Option<String>>()?.and_then(|words| Notify::parse(&words)),
         orcpt: row.get()?,
+        original: row.get()?,
+        rules: row.get()?,
     })
 }
 
 /// Reads the columns of `QUEUED`.
 pub fn queued(row: &mut Fields<'_>) -> Result<QueuedRecipient> {
-    let hold = |by: Name| if by.is_empty() { Hold::Operator } else { Hold::Processor(by) };
+    let hold = |by: Name| match by.strip_prefix(RULE_MARK) {
+        Some(rule) => Hold::Rule(rule.into()),
+        None if by.is_empty() => Hold::Operator,
+        None => Hold::Processor(by),
+    };
     Ok(QueuedRecipient {
         ordinal: row.get()?,
         recipient: recipient(row)?,
+        priority: row.get()?,
         version: row.get()?,
         claim: Option::zip(row.get()?, row.get()?).map(|(node, token)| Claim { node, token }),
         hold: row.get::<Option<Name>>()?.map(hold),
@@ -144,12 +158,16 @@ pub fn insert_queued(sql: &mut dyn Sql, id: &QueueId, row: &QueuedRecipient) -> 
     const INSERT: &str = "INSERT INTO spool_recipient (token, state, node, claim, held_by, routed_to, policy,
             processor, domain, attempts, started_at, failed_at, scheduled_at, due_at, gives_up_at, expires_at,
             warn_at, is_warned, deferral, original_error, last_error, alarm_at, is_at_fault,
-            id, ordinal, address, notify, orcpt)
+            id, ordinal, address, notify, orcpt, original, rules, priority)
         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22,
-            ?23, ?24, ?25, ?26, ?27, ?28)";
-    let Recipient { address, notify, orcpt } = &row.recipient;
+            ?23, ?24, ?25, ?26, ?27, ?28, ?29, ?30, ?31)";
+    let Recipient { address, notify, orcpt, original, rules } = &row.recipient;
     let notify = notify.map(|notify| notify.to_string());
-    with_state(row, params![id, row.ordinal, address.as_str(), notify, orcpt], |values| sql.run(INSERT, values))
+    with_state(
+        row,
+        params![id, row.ordinal, address.as_str(), notify, orcpt, original, rules, row.priority],
+        |values| sql.run(INSERT, values),
+    )
 }
 
 /// Fails as `Overtaken` unless the stored row is still `old`.
@@ -179,8 +197,9 @@ fn with_state(row: &QueuedRecipient, rest: &[Value<'_>], run: impl FnOnce(&[Valu
         (None, None) => "waiting",
     };
     let held_by = row.hold.as_ref().map(|hold| match hold {
-        Hold::Operator => "",
-        Hold::Processor(name) => name,
+        Hold::Operator => String::new(),
+        Hold::Processor(name) => name.to_string(),
+        Hold::Rule(name) => format!("{RULE_MARK}{name}"),
     });
     let (node, claim) = row.claim.map(|claim| (claim.node, claim.token)).unzip();
     let p = &row.progress;
@@ -216,12 +235,12 @@ pub fn insert_dead(sql: &mut dyn Sql, id: &QueueId, letter: &DeadLetter) -> Resu
     #[rustfmt::skip]
     let values = params![
         id, ordinal, address, notify, recipient.orcpt, processor, source.processor, source.domain,
-        cause, attempts, failed_at, letter.original_error, letter.last_error
+        cause, attempts, failed_at, letter.original_error, letter.last_error, recipient.original, recipient.rules
     ];
     sql.run(
         "INSERT INTO spool_dead (id, ordinal, address, notify, orcpt, processor, source_processor, domain,
-             cause, attempts, failed_at, original_error, last_error)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)",
+             cause, attempts, failed_at, original_error, last_error, original, rules)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)",
         values,
     )
 }

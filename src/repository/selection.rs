@@ -51,6 +51,8 @@ pub struct Selection {
     pub as_of: Option<Timestamp>,
     /// Only for history.
     pub outcome: Option<Standing>,
+    /// Only for history: whom the client named, before a rule. Takes `*`.
+    pub original: Option<String>,
     pub older_than: Option<Duration>,
     /// Only what `stuck_mail` shows. Every dead letter counts as stuck.
     pub is_stuck: bool,
@@ -94,8 +96,8 @@ impl Query {
                 ("FROM spool_queue_rows WHERE cause IS NOT NULL", QUEUE_ERRORS, "processor")
             }
             View::Dead => ("FROM spool_dead_rows WHERE true", &QUEUE_ERRORS[1..], "source_processor"),
-            View::Finished => ("FROM spool_history WHERE true", &["reply"][..], ""),
-            View::Unfinished => ("FROM spool_open_rows WHERE true", &["reply"][..], ""),
+            View::Finished => ("FROM spool_history WHERE true", &["reply", "original_recipient", "rule"][..], ""),
+            View::Unfinished => ("FROM spool_open_rows WHERE true", &["reply", "original_recipient", "rule"][..], ""),
         };
         let mut query = Self { text: text.into(), params: Vec::new() };
         if !selection.ids.is_empty() {
@@ -127,9 +129,14 @@ impl Query {
             ("message_id", selection.message_id.as_slice()),
             ("username", selection.user.as_slice()),
             ("client", &selection.clients),
+            ("original_recipient", selection.original.as_slice()),
         ];
         for (column, choices) in patterns.into_iter().filter(|(_, choices)| !choices.is_empty()) {
-            let tests: Vec<String> = choices.iter().map(|pattern| query.matches(column, pattern)).collect();
+            let mut tests: Vec<String> = choices.iter().map(|pattern| query.matches(column, pattern)).collect();
+            // Finished mail is asked for apart, so that each question has its index.
+            if (view, column) == (View::Unfinished, "recipient") {
+                tests.extend(choices.iter().map(|pattern| query.matches("original_recipient", pattern)));
+            }
             query.require(&tests.join(" OR "));
         }
         if let Some(name) = &selection.destination {
@@ -162,7 +169,7 @@ impl Query {
     fn matches(&mut self, column: &str, pattern: &str) -> String {
         let plain = pattern.trim().trim_matches(['<', '>']);
         if plain.is_ascii() && !plain.contains(['*', '\0']) {
-            return format!("lower({column}) = {}", self.bind(&plain.to_ascii_lowercase()));
+            return format!("({column} IS NOT NULL AND lower({column}) = {})", self.bind(&plain.to_ascii_lowercase()));
         }
         self.like(&[column], &whole(pattern))
     }

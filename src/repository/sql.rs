@@ -6,7 +6,7 @@
 
 use super::error::{Error, Result};
 use crate::clock::Timestamp;
-use crate::mail::QueueId;
+use crate::mail::{Priority, QueueId};
 use crate::queue::{Command, GiveUp, NodeId, NoticeKind, Outcome, Token, WaitCause};
 use crate::retry::{Deferral, Fault, Name, Symptom};
 
@@ -206,7 +206,7 @@ macro_rules! stored_as_word {
     )*};
 }
 
-stored_as_word!(Command, Deferral, Fault, GiveUp, NoticeKind, Outcome, Symptom, WaitCause);
+stored_as_word!(Command, Deferral, Fault, GiveUp, NoticeKind, Outcome, Priority, Symptom, WaitCause);
 
 impl ToValue for Value<'_> {
     fn to_value(&self) -> Value<'_> {

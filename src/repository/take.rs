@@ -11,12 +11,15 @@ use super::sql::{Sql, ToValue, Value, params};
 use super::witnesses::{self, Position};
 use super::{Repository, bodies};
 use crate::clock::Timestamp;
-use crate::mail::QueueId;
+use crate::mail::{Priority, QueueId};
 use crate::queue::Claim;
 use crate::retry::{Destination, Health, Name, Rate, RateUnit};
 
 /// How many recipients `find` starts from.
 const BATCH: u32 = 200;
+/// Whatever has been due for this long gets one place in so many, so that no priority starves it.
+const OVERDUE: Duration = Duration::from_secs(30);
+const OVERDUE_SHARE: u32 = 10;
 
 #[derive(Clone)]
 pub struct Wanted {
@@ -26,6 +29,8 @@ pub struct Wanted {
     pub deliveries: u32,
     pub recipients_each: usize,
     pub rates: Vec<Rate>,
+    /// Rules set priorities.
+    pub is_ranked: bool,
     pub claim: Claim,
     /// Where to look for a witness, if the destination is in a suspected pause.
     pub search_from: Option<Position>,
@@ -137,6 +142,7 @@ struct Index {
 }
 
 const BY_DUE: Index = Index { name: "spool_by_due", order: "due_at, id" };
+const BY_PRIORITY: Index = Index { name: "spool_by_priority", order: "due_at, id" };
 const BY_ALARM: Index = Index { name: "spool_by_alarm", order: "alarm_at" };
 const BY_GIVE_UP: Index = Index { name: "spool_by_give_up", order: "gives_up_at" };
 
@@ -178,30 +184,40 @@ fn take(sql: &mut dyn Sql, wanted: &Wanted, source: &Source, exclusion: &str, no
         taken.not_before = Some(now + Duration::from_millis(if search.is_some() { 100 } else { 500 }));
     } else if !is_in_pause || search.is_some() {
         let mut allowance = Allowance::read(sql, &at.processor, &wanted.rates, now)?;
-        let choice = match (source, search) {
-            _ if allowance.is_spent() => None,
-            (Source::Nothing, _) => None,
-            (Source::Only(id), _) => Some(Choice::Message(id.clone())),
+        let mut room = if is_probe { 1 } else { wanted.deliveries }.min(allowance.left(RateUnit::Messages));
+        let choices = match (source, search) {
+            _ if allowance.is_spent() => Vec::new(),
+            (Source::Nothing, _) => Vec::new(),
+            (Source::Only(id), _) => vec![Choice::Message(id.clone())],
             (Source::AllMail, Some((suspicion, from))) => {
                 let search = witnesses::find_witness(sql, at, suspicion, from, exclusion, now)?;
                 taken.search_from = search.resume_at;
-                search.found.map(Choice::Message)
+                search.found.map(Choice::Message).into_iter().collect()
             }
-            (Source::AllMail, None) if is_probe => witnesses::find_probe(sql, at, exclusion, now)?.map(Choice::Message),
-            (Source::AllMail, None) => {
-                Some(Choice::LongestDue(wanted.deliveries.min(allowance.left(RateUnit::Messages))))
+            (Source::AllMail, None) if wanted.is_ranked && health.suspicion().is_none() => {
+                by_priority(sql, at, exclusion, room, now)?
             }
+            (Source::AllMail, None) if is_probe => {
+                witnesses::find_probe(sql, at, exclusion, now)?.map(Choice::Message).into_iter().collect()
+            }
+            (Source::AllMail, None) => vec![Choice::LongestDue(room)],
         };
-        let deliveries = choice.map(|choice| due_deliveries(sql, wanted, &choice, exclusion, now)).transpose()?;
-        for mut delivery in deliveries.unwrap_or_default() {
-            delivery.recipients.truncate(wanted.recipients_each);
-            allowance.spend(&mut delivery);
-            if !delivery.recipients.is_empty() {
-                claim(sql, &mut delivery, wanted)?;
-                taken.deliveries.push(delivery);
+        for choice in choices {
+            if room == 0 {
+                break;
+            }
+            let mut deliveries = due_deliveries(sql, wanted, &choice, room, exclusion, now)?;
+            deliveries.sort_by_key(|delivery| delivery.recipients.first().map(|row| row.progress.due_at));
+            for mut delivery in deliveries {
+                delivery.recipients.truncate(wanted.recipients_each);
+                allowance.spend(&mut delivery);
+                if !delivery.recipients.is_empty() {
+                    claim(sql, &mut delivery, wanted)?;
+                    taken.deliveries.push(delivery);
+                    room = room.saturating_sub(1);
+                }
             }
         }
-        taken.deliveries.sort_by_key(|delivery| delivery.recipients.first().map(|row| row.progress.due_at));
         taken.rate_room = allowance.room(sql, now)?;
     }
     taken.next_due = first_due(sql, at, exclusion)?.map(|(_, due)| due);
@@ -219,7 +235,16 @@ fn take(sql: &mut dyn Sql, wanted: &Wanted, source: &Source, exclusion: &str, no
 
 enum Choice {
     LongestDue(u32),
+    Ranked(Priority),
     Message(QueueId),
+}
+
+/// The last choice is for low mail, and for mail that is older than the rules.
+fn by_priority(sql: &mut dyn Sql, at: &Destination, exclusion: &str, room: u32, now: Timestamp) -> Result<Vec<Choice>> {
+    let share = room.saturating_add(fastrand::u32(..OVERDUE_SHARE)) / OVERDUE_SHARE;
+    let is_overdue = share > 0 && first_due(sql, at, exclusion)?.is_some_and(|(_, due)| now.since(due) > OVERDUE);
+    let ranked = [Choice::Ranked(Priority::High), Choice::Ranked(Priority::Normal), Choice::LongestDue(room)];
+    Ok(is_overdue.then_some(Choice::LongestDue(share)).into_iter().chain(ranked).collect())
 }
 
 /// Their rows are locked, and not yet claimed.
@@ -227,15 +252,21 @@ fn due_deliveries(
     sql: &mut dyn Sql,
     wanted: &Wanted,
     choice: &Choice,
+    room: u32,
     exclusion: &str,
     now: Timestamp,
 ) -> Result<Vec<Delivery>> {
+    const LOCK: &str = "/*pg FOR UPDATE SKIP LOCKED */";
     // A small body comes along, which saves a read.
     const SMALL_BODY: &str = "CASE WHEN m.size <= 32768 AND m.recipients <= 4
         THEN (SELECT data FROM spool_chunk c WHERE c.id = m.id AND seq = 0) END";
     let due = &format!("processor = ?2 AND domain = ?3 AND due_at <= ?4{exclusion}");
     let (condition, chosen) = match choice {
-        Choice::LongestDue(limit) => (first_waiting(BY_DUE, due, "/*pg FOR UPDATE SKIP LOCKED */"), limit.to_value()),
+        Choice::LongestDue(limit) => (first_waiting(BY_DUE, due, LOCK), limit.min(&room).to_value()),
+        Choice::Ranked(priority) => (
+            first_waiting(BY_PRIORITY, &format!("priority = '{}' AND {due}", priority.as_str()), LOCK),
+            room.to_value(),
+        ),
         Choice::Message(id) => {
             (format!("r.id = ?1 AND CASE WHEN state = 'waiting' AND {due} THEN true END"), id.to_value())
         }

@@ -21,8 +21,15 @@ const BY_MESSAGE: [&str; 9] = [
     "spool_command",
     "spool_send",
 ];
-const WHOLE: [&str; 6] =
-    ["spool_hook", "spool_event", "spool_destination", "spool_processor", "spool_oauth", "spool_activity"];
+const WHOLE: [&str; 7] = [
+    "spool_count",
+    "spool_hook",
+    "spool_event",
+    "spool_destination",
+    "spool_processor",
+    "spool_oauth",
+    "spool_activity",
+];
 const BATCH_IDS: u32 = 500;
 const BATCH_BYTES: u64 = 8 << 20;
 

@@ -74,6 +74,8 @@ const HISTORY: &[&str] = &[
     "remote",
     "tls",
     "reply",
+    "original_recipient",
+    "rule",
 ];
 const COMMANDS: &[&str] = &["recipient", "made_at", "command"];
 const ATTEMPTS: &[&str] = &["id", "sender", "recipient", "attempted_at", "processor", "remote", "outcome", "reply"];
@@ -137,6 +139,10 @@ impl Repository {
             if selection.outcome.is_none_or(|outcome| outcome.is_final() == is_final) {
                 rows.splice(..0, self.page(view, selection, after, limit).await?);
             }
+        }
+        if selection.recipient.is_some() {
+            let redirected = Selection { recipient: None, original: selection.recipient.clone(), ..selection.clone() };
+            rows.splice(..0, self.page(View::Finished, &redirected, after, limit).await?);
         }
         rows.sort_by(|(a, _), (b, _)| (&b.id, b.ordinal).cmp(&(&a.id, a.ordinal)));
         rows.dedup_by(|(a, _), (b, _)| a == b);

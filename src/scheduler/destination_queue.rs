@@ -272,6 +272,10 @@ impl DestinationQueue {
         is_admitted
     }
 
+    pub fn is_clear(&self, now: Timestamp) -> bool {
+        self.claimed_ahead() < self.free_connections() && !self.is_taking && self.due.is_none_or(|due| due > now)
+    }
+
     pub fn has_room(&self, now: Timestamp) -> bool {
         // Behind a backlog, new mail has a little room even while every connection is in use.
         let is_behind = self.due.is_some_and(|due| now.since(due) > BEHIND);

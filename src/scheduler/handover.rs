@@ -9,6 +9,7 @@ use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Scheduler, WRITE_AGAIN};
+use crate::mail::Priority;
 use crate::queue::Claim;
 use crate::repository::{self, Delivery, NewMail};
 use crate::retry::Destination;
@@ -82,6 +83,14 @@ impl<'a> Admission<'a> {
         }
         let (config, destinations): (_, Vec<Destination>) = scheduler.update(|dispatcher, now| {
             let config = dispatcher.config().clone();
+            // Where rules set priorities, only high mail may pass what is queued.
+            for row in
+                mail.recipients.iter().filter(|row| row.priority.is_some_and(|priority| priority != Priority::High))
+            {
+                if !dispatcher.is_clear(&row.progress.destination, now.wall) {
+                    counts.remove(&row.progress.destination);
+                }
+            }
             let admitted =
                 counts.into_iter().take(MAX_ADMITTED).filter(|(to, count)| dispatcher.admit(to, *count, now));
             (config, admitted.map(|(to, _)| to.clone()).collect())
@@ -109,7 +118,7 @@ impl<'a> Admission<'a> {
         let stored = self.scheduler.repository.enqueue(mail.clone()).await;
         match &stored {
             Ok(()) => {
-                self.scheduler.journal.note_accepted(&mail.message);
+                self.scheduler.journal.note_accepted(mail);
                 self.complete(mail);
             }
             Err(repository::Error::Unavailable(_)) => {}

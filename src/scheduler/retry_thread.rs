@@ -34,6 +34,7 @@ impl Scheduler {
             deliveries: u32::try_from(count).unwrap_or(u32::MAX),
             recipients_each: smtp.recipients_per_message,
             rates: smtp.rates.clone(),
+            is_ranked: config.rules.has_priorities,
             claim,
             search_from: search_from.clone(),
         };

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
-use super::origin::Origin;
+use super::origin::{self, Origin};
 use crate::clock::Timestamp;
-use crate::config::{Config, HookEvent};
+use crate::config::{Config, Facts, HookEvent};
 use crate::mail::header::{self, Summary};
 use crate::mail::repair::{Defaults, repair};
 use crate::mail::{Envelope, LineMender, Message, QueueId, Recipient};
-use crate::queue::{QueuedRecipient, place};
+use crate::queue::{Hold, QueuedRecipient, place};
 use crate::repository::{NewMail, Upload};
+use crate::rules::{self, Addressee, Counts, Rejection, Ruling};
 
 const MAX_HEADER: usize = 256 * 1024;
 /// RFC 5321 §6.3.
@@ -30,6 +32,8 @@ pub enum Refusal {
     DiskFull,
     #[error("451 4.3.0 The relay cannot store mail just now; try again later")]
     CannotStore,
+    #[error("{}", .0.reply)]
+    Rule(Rejection),
 }
 
 pub struct Draft {
@@ -38,15 +42,23 @@ pub struct Draft {
     envelope: Envelope,
     recipients: Vec<Recipient>,
     mender: LineMender,
+    counts: Arc<Mutex<Counts>>,
     /// `None` until the header has been read.
     summary: Option<Summary>,
+    ruling: Ruling,
     /// Of what has been taken out to be stored.
     size: u64,
 }
 
 impl Draft {
     pub fn begin(id: QueueId, origin: Origin, envelope: Envelope, recipients: Vec<Recipient>) -> Self {
-        Self { id, origin, envelope, recipients, mender: LineMender::default(), summary: None, size: 0 }
+        let (mender, counts, ruling) = Default::default();
+        Self { id, origin, envelope, recipients, mender, counts, summary: None, ruling, size: 0 }
+    }
+
+    /// For a client's mail, which rules with `over` count.
+    pub fn counted_in(self, counts: Arc<Mutex<Counts>>) -> Self {
+        Self { counts, ..self }
     }
 
     pub fn write(&mut self, text: &[u8]) {
@@ -74,17 +86,30 @@ impl Draft {
     pub fn finish(mut self, upload: Upload, config: &Config, now: Timestamp) -> Result<NewMail, Refusal> {
         let lines = self.mender.finish();
         let last_lines = self.prepare(lines, config, now)?;
-        let Self { id, envelope, recipients, summary, size, .. } = self;
-        let queue = |(ordinal, recipient): (u32, Recipient)| {
+        let Self { id, envelope, summary, size, ruling: Ruling { addressees, discarded, send_as, .. }, .. } = self;
+        let queue = |(ordinal, Addressee { recipient, held_by, priority }): (u32, Addressee)| {
             let progress = place(config, &envelope, &recipient.address, now);
-            QueuedRecipient::new(ordinal, recipient, progress)
+            QueuedRecipient {
+                hold: held_by.map(Hold::Rule),
+                priority,
+                ..QueuedRecipient::new(ordinal, recipient, progress)
+            }
         };
-        let recipients: Vec<QueuedRecipient> = (0..).zip(recipients).map(queue).collect();
+        let recipients: Vec<QueuedRecipient> = (0..).zip(addressees).map(queue).collect();
         let Summary { subject, message_id, author } = summary.unwrap_or_default();
         let count = recipients.len() as u32;
-        let message = Message { id, envelope, subject, message_id, author, size, recipients: count, received_at: now };
+        let message =
+            Message { id, envelope, subject, message_id, author, send_as, size, recipients: count, received_at: now };
         let hooks = config.hooks_for(HookEvent::Accepted).cloned().collect();
-        Ok(NewMail { message: Arc::new(message), recipients, upload, last_lines, metered: Vec::new(), hooks })
+        Ok(NewMail {
+            message: Arc::new(message),
+            recipients,
+            discarded,
+            upload,
+            last_lines,
+            metered: Vec::new(),
+            hooks,
+        })
     }
 
     fn prepare(&mut self, mut lines: Vec<u8>, config: &Config, now: Timestamp) -> Result<Bytes, Refusal> {
@@ -101,20 +126,50 @@ impl Draft {
         if header::length(&lines) >= MAX_HEADER {
             return Err(Refusal::HeaderTooLarge);
         }
-        if header::fields(&lines).filter(|field| field.is("Received")).count() >= MAX_HOPS {
+        let hops = origin::hops(&lines);
+        if hops >= MAX_HOPS {
             return Err(Refusal::Loop);
         }
+        self.ruling = self.apply_rules(&lines, config, now)?;
+        let lines = self.ruling.remove_fields(lines);
         let (id, hostname, date) = (&self.id, &config.hostname, &now.rfc5322());
         let message_id = &format!("{id}@{hostname}");
-        let mut repaired = self.origin.received_field(&self.envelope, hostname, id, date).into_bytes();
+        let received = match self.ruling.removes("Received") {
+            true => Origin::discreet_received_field(hops, hostname, id, date),
+            false => self.origin.received_field(&self.envelope, hostname, id, date),
+        };
+        let mut repaired = received.into_bytes();
         repaired.reserve(lines.len() + 256);
         repair(&lines, &Defaults { hostname, sender: self.envelope.sender.as_ref(), message_id, date }, &mut repaired);
         // A short name for each of many addresses may have grown into a long one.
         if header::length(&repaired) >= 2 * MAX_HEADER {
             return Err(Refusal::HeaderTooLarge);
         }
+        let repaired = self.ruling.add_fields(repaired);
         self.summary = Some(header::summarize(&repaired));
         Ok(repaired)
+    }
+
+    fn apply_rules(&mut self, lines: &[u8], config: &Config, now: Timestamp) -> Result<Ruling, Refusal> {
+        let recipients = std::mem::take(&mut self.recipients);
+        if config.rules.all.is_empty() {
+            return Ok(Ruling::unchanged(recipients));
+        }
+        // One lock for both steps, so that of two messages only one takes the last place under a limit.
+        let mut counts = self.counts.lock();
+        let facts = Facts::new(&self.envelope, Some((lines, &config.hostname)));
+        let mut ruling = rules::evaluate(&config.rules, &facts, &recipients, &counts, now);
+        match ruling.rejection.take() {
+            None => std::mem::take(&mut ruling.charges).into_iter().for_each(|slot| counts.add(slot, now)),
+            // A report has no client to refuse, so its history says what became of it.
+            Some(Rejection { rule, .. }) if self.envelope.is_report() => {
+                let discarded =
+                    recipients.into_iter().map(|recipient| Recipient { rules: Some(rule.to_string()), ..recipient });
+                ruling = Ruling { discarded: discarded.collect(), ..Ruling::default() };
+            }
+            Some(rejection) => return Err(Refusal::Rule(rejection)),
+        }
+        Ok(ruling)
     }
 }
 

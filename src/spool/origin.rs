@@ -2,7 +2,18 @@
 
 use std::net::IpAddr;
 
-use crate::mail::{Envelope, QueueId};
+use crate::mail::{Envelope, QueueId, header};
+
+/// Begins the comment in which our `Received` field stands for those that were removed.
+const HOP_MARK: &str = "(hop ";
+
+/// How many relays a message has been through.
+pub(super) fn hops(message: &[u8]) -> usize {
+    let counted =
+        |value: &[u8]| str::from_utf8(value).ok()?.split_once(HOP_MARK)?.1.split_once(')')?.0.parse::<u16>().ok();
+    let received = header::fields(message).filter(|field| field.is("Received"));
+    received.map(|field| counted(field.value()).map_or(1, usize::from).max(1)).sum()
+}
 
 #[derive(Clone, Debug)]
 pub enum Origin {
@@ -21,6 +32,11 @@ pub struct SmtpClient {
 }
 
 impl Origin {
+    /// For mail whose earlier `Received` fields are removed. It names no client, but keeps their count, so that a loop ends.
+    pub(super) fn discreet_received_field(hops: usize, hostname: &str, id: &QueueId, date: &str) -> String {
+        format!("Received: by {hostname} (respool)\r\n\tid {id} {HOP_MARK}{});\r\n\t{date}\r\n", hops + 1)
+    }
+
     /// Empty for mail that begins here.
     pub(super) fn received_field(&self, envelope: &Envelope, hostname: &str, id: &QueueId, date: &str) -> String {
         let Self::Smtp(client) = self else { return String::new() };

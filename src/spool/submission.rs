@@ -10,10 +10,11 @@ use tokio::time::Instant;
 use super::draft::{Draft, Refusal};
 use super::memory::{Memory, OWN_SHARE};
 use super::origin::Origin;
-use crate::config::Config;
+use crate::config::{Config, Facts};
 use crate::journal::Journal;
 use crate::mail::{Envelope, QueueId, Recipient};
 use crate::repository::{self, NewMail, Repository, Upload};
+use crate::rules::{self, Counts, Rejection};
 
 /// Stores finished mail, and sees that it is sent.
 #[async_trait::async_trait]
@@ -31,6 +32,7 @@ pub struct Spool {
     /// When a message last could not be stored, unless one has been since.
     failed_at: Mutex<Option<Instant>>,
     pub memory: Memory,
+    counts: Arc<Mutex<Counts>>,
 }
 
 impl Spool {
@@ -41,7 +43,16 @@ impl Spool {
         journal: Arc<Journal>,
     ) -> Self {
         let (handover, has_space) = (Box::new(handover), AtomicBool::new(true));
-        Self { config, repository, handover, journal, has_space, failed_at: Mutex::default(), memory: Memory::new() }
+        Self {
+            config,
+            repository,
+            handover,
+            journal,
+            has_space,
+            failed_at: Mutex::default(),
+            memory: Memory::new(),
+            counts: Arc::default(),
+        }
     }
 
     pub fn begin(&self, origin: Origin, envelope: Envelope, recipients: Vec<Recipient>) -> Submission<'_> {
@@ -50,12 +61,38 @@ impl Spool {
             spool: self,
             config: self.config.borrow().clone(),
             upload: Upload::new(id.clone()),
-            draft: Ok(Draft::begin(id.clone(), origin, envelope, recipients)),
+            draft: Ok(Draft::begin(id.clone(), origin, envelope, recipients).counted_in(self.counts.clone())),
             id,
             received: 0,
             buffer: None,
             header_buffer: None,
         }
+    }
+
+    /// Whether a rule is sure to reject the last of `recipients`, whatever the message turns out to say.
+    pub fn rejection_of_last(&self, envelope: &Envelope, recipients: &[Recipient]) -> Option<Rejection> {
+        let config = Some(self.config.borrow()).filter(|config| config.rules.has_rejections)?.clone();
+        // The earlier ones matter only to a limit on recipients.
+        let start = if config.rules.counts_recipients { 0 } else { recipients.len().saturating_sub(1) };
+        let (facts, now) = (Facts::new(envelope, None), self.repository.clock().now());
+        rules::evaluate(&config.rules, &facts, &recipients[start..], &self.counts.lock(), now).rejection
+    }
+
+    /// Takes in the counts of rules with `over` that an earlier run has saved.
+    pub async fn load_counts(&self) -> repository::Result<()> {
+        let stored = self.repository.counts().await?;
+        self.counts.lock().adopt(stored, self.repository.clock().now());
+        Ok(())
+    }
+
+    /// Saves what has been counted since, and learns what other relays have counted of the same.
+    pub async fn save_counts(&self) -> repository::Result<()> {
+        let unsaved = self.counts.lock().take_unsaved();
+        if !unsaved.is_empty() {
+            let stored = self.repository.add_counts(unsaved).await?;
+            self.counts.lock().adopt(stored, self.repository.clock().now());
+        }
+        Ok(())
     }
 
     /// Whether the disk has room for new mail.

@@ -29,6 +29,8 @@ mod reload;
 mod repairs;
 mod reports;
 mod routing;
+mod rule_recipes;
+mod rules;
 mod secure_inbound;
 mod secure_outbound;
 mod sloppy_clients;

@@ -29,7 +29,12 @@ export function storyView(close) {
 }
 
 function standing({ queue, dead_letters, history }) {
-  const item = (state, row, ...lines) => h("li", { class: state }, line(word(state), ` ${row.recipient}`), lines);
+  const ruled = ({ recipient }) => {
+    const { rule, original_recipient } = history.find((row) => row.recipient === recipient) ?? {};
+    return rule && quiet(original_recipient && `Written to ${original_recipient}. `, `Rules: ${rule}.`);
+  };
+  const item = (state, row, ...lines) =>
+    h("li", { class: state }, line(word(state), ` ${row.recipient}`), lines, ruled(row));
   const times = (row) => [
     row.next_attempt_at && ["Next try ", when(row.next_attempt_at, true), ". "],
     row.gives_up_at && ["Gives up ", when(row.gives_up_at, true), "."],

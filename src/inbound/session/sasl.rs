@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::{Action, Session, Settings, reply};
-use crate::config::Secret;
+use crate::config::{ListenerTls, Secret};
 
 /// What the client's next line holds.
 #[derive(Debug)]
@@ -14,10 +14,28 @@ pub enum Sasl {
 }
 
 impl Session {
+    /// Why this client may not log in now, if it may not.
+    pub(super) fn login_refusal(&self, settings: &Settings) -> Option<&'static str> {
+        let listener = &settings.listener;
+        let is_listed = listener.plaintext_auth_from.iter().any(|network| network.contains(&self.client.ip));
+        let may_be_plain = (is_listed && !self.client.is_hidden) || self.needs_no_password(settings);
+        if listener.users_file.is_none() && !self.needs_no_password(settings) {
+            Some("502 5.5.1 This listener takes no logins")
+        } else if !self.is_encrypted && (!may_be_plain || listener.tls == ListenerTls::Required) {
+            Some("538 5.7.11 Logins need TLS; send STARTTLS first")
+        } else {
+            None
+        }
+    }
+
+    fn needs_no_password(&self, Settings { listener, .. }: &Settings) -> bool {
+        listener.accepts_any_login && !self.client.is_hidden && listener.allows(self.client.ip)
+    }
     pub(super) fn begin_login(&mut self, mechanism: &str, initial: Option<&str>, settings: &Settings) -> Action {
+        if let Some(refusal) = self.login_refusal(settings) {
+            return reply(refusal);
+        }
         let sasl = match mechanism.to_ascii_uppercase().as_str() {
-            _ if settings.listener.users_file.is_none() => return reply("502 5.5.1 This listener takes no logins"),
-            _ if !self.is_encrypted => return reply("538 5.7.11 Logins need TLS; send STARTTLS first"),
             _ if self.user.is_some() || self.transaction.is_some() => {
                 return reply("503 5.5.1 Log in once, and before MAIL");
             }
@@ -26,14 +44,20 @@ impl Session {
             _ => return reply("504 5.5.4 Use PLAIN or LOGIN"),
         };
         match initial {
-            Some(response) => self.continue_login(sasl, if response == "=" { "" } else { response }),
+            Some(response) => self.continue_login(sasl, if response == "=" { "" } else { response }, settings),
             None => self.prompt(sasl),
         }
     }
 
-    pub(super) fn continue_login(&mut self, sasl: Sasl, response: &str) -> Action {
+    pub(super) fn continue_login(&mut self, sasl: Sasl, response: &str, settings: &Settings) -> Action {
         if response == "*" {
             return reply("501 5.7.0 Login cancelled");
+        }
+        match sasl {
+            _ if !self.needs_no_password(settings) => {}
+            Sasl::Username => return self.prompt(Sasl::Password(String::new())),
+            // It has proved nothing, so it gets no name.
+            Sasl::Plain | Sasl::Password(_) => return reply("235 2.7.0 Authentication successful"),
         }
         let Some(text) = BASE64_STANDARD.decode(response).ok().and_then(|bytes| String::from_utf8(bytes).ok()) else {
             return reply("501 5.5.2 The response is not base64 of UTF-8 text");

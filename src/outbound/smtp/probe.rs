@@ -10,7 +10,7 @@ use super::failure::{Failure, Step};
 use super::pool::Pool;
 use super::transaction::for_lettre;
 use super::wire::{Wire, accepted};
-use crate::mail::Address;
+use crate::mail::{Address, Envelope};
 use crate::outbound::setup::Setup;
 use crate::repository::Repository;
 use crate::retry::{Destination, Name};
@@ -41,7 +41,9 @@ pub async fn probe(
 
     let mut result = Ok(());
     if from.or(to).is_some() {
-        let sender = from.map(|from| processor.smtp.rewrite_sender.as_ref().unwrap_or(from));
+        let envelope = Envelope { sender: from.cloned(), ..Envelope::default() };
+        let rewritten = processor.smtp.rewrite_sender.as_ref().and_then(|sender| sender.fill(&envelope));
+        let sender = from.map(|from| rewritten.as_ref().unwrap_or(from));
         result = try_envelope(&mut connection.wire, sender, to, note).await;
     }
     if let Err(failure) = &result {

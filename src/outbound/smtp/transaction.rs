@@ -89,7 +89,7 @@ pub async fn run(
         weightiest: None,
         counted: 0,
     };
-    let end = match transaction.commands(smtp, envelope, recipients, outgoing) {
+    let end = match transaction.commands(envelope, recipients, outgoing) {
         Ok(commands) => transaction.send(&commands, outgoing).await,
         Err(failure) => Err(failure),
     };
@@ -234,7 +234,6 @@ impl Transaction<'_> {
     /// Rejects what this hop cannot be given.
     fn commands(
         &mut self,
-        smtp: &Smtp,
         envelope: &Envelope,
         recipients: &[&Recipient],
         content: &Outgoing,
@@ -250,7 +249,7 @@ impl Transaction<'_> {
             )));
         }
 
-        let sender = envelope.sender.as_ref().map(|own| smtp.rewrite_sender.as_ref().unwrap_or(own));
+        let sender = content.sender.as_ref();
         let mut addresses = recipients.iter().map(|recipient| &recipient.address).chain(sender);
         // Asking for SMTPUTF8 without need would only narrow where the mail can go next.
         let is_utf8 = features.has(Extension::SmtpUtfEight)

@@ -15,7 +15,7 @@ pub fn domain(name: &str) -> Destination {
 }
 
 pub fn delivery(destination: &Destination) -> Delivery {
-    let message = Message::example(QueueId::new(at(0).wall), Envelope::default(), 1, at(0).wall);
+    let message = Message::bare(QueueId::new(at(0).wall), Envelope::default(), 1, at(0).wall);
     Delivery {
         body: Body::example(&message.id),
         message: Arc::new(message),

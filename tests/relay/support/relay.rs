@@ -22,6 +22,7 @@ pub struct Plan {
     outbound: String,
     more: String,
     hostname: Option<String>,
+    whole: Option<String>,
     nameserver: Option<u16>,
     files: Vec<(String, String)>,
     wrapper: Vec<String>,
@@ -69,6 +70,11 @@ impl Plan {
 
     pub fn http(self) -> Self {
         self.more("[http]\naddress = '127.0.0.1:0'")
+    }
+
+    /// These tables take the place of all but the nameserver and the host name.
+    pub fn whole(self, tables: &str) -> Self {
+        Self { whole: Some(tables.into()), ..self }
     }
 
     pub fn hostname(self, name: &str) -> Self {
@@ -191,7 +197,8 @@ impl Relay {
              [limits]\n{space}{limits}[retry]\n{retry}[processor.outbound]\ngateway = {gateway}\n{outbound}{more}",
             nameserver.unwrap_or(1)
         );
-        fs::write(self.path("respool.toml"), config).unwrap();
+        let replaced = |tables: &String| format!("{}{tables}", config.split_once("[[listener]]").unwrap().0);
+        fs::write(self.path("respool.toml"), self.plan.whole.as_ref().map_or(config.clone(), replaced)).unwrap();
         files.iter().for_each(|(name, text)| fs::write(self.path(name), text).unwrap());
     }
 

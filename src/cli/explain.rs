@@ -1,0 +1,117 @@
+//! `explain`.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::Context;
+
+use super::output::{Colour, Output};
+use super::{args, served, usage};
+use crate::clock::Clock;
+use crate::config::{Config, Facts, Loader, Secrets};
+use crate::mail::{Address, Envelope, LineMender, Message, Priority, QueueId, Recipient, header};
+use crate::rules::{self, Addressee, Counts, Ruling};
+
+/// More than any header that the relay takes.
+const MAX_READ: u64 = 512 * 1024;
+
+pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
+    let config = served::loader_in_force(given).await.load(Secrets::Skip)?;
+    let address = |text: &str| {
+        let inner = text.trim().trim_matches(['<', '>']);
+        Address::parse(inner, &config.hostname).ok_or_else(|| usage(format!("{text:?} is not a mail address")))
+    };
+    let sender = Some(args.sender.trim()).filter(|text| !["", "<>"].contains(text)).map(address).transpose()?;
+    let user = args.user.as_ref().map(|user| user.to_lowercase());
+    let envelope = Envelope { sender, user, client: args.client.map(|ip| ip.to_canonical()), ..Envelope::default() };
+    let recipients =
+        args.recipient.iter().map(|text| address(text).map(Recipient::plain)).collect::<Result<Vec<_>, _>>()?;
+    let message = args.file.as_deref().map(read_start).transpose()?;
+    let (mut counts, now) = (Counts::default(), Clock::default().now());
+    if config.rules.all.iter().any(|rule| rule.over.is_some())
+        && let Ok(admin) = served::open(given).await
+    {
+        counts.adopt(admin.repository.counts().await?, now);
+    }
+    let evaluate = |header: Option<&[u8]>| {
+        let facts = Facts::new(&envelope, header.map(|header| (header, config.hostname.as_str())));
+        rules::evaluate(&config.rules, &facts, &recipients, &counts, now)
+    };
+    let (ruling, mut output) = (evaluate(message.as_deref()), Output::new());
+    ruling.matched.iter().try_for_each(|name| output.line(&format!("Rule {name} matches.")))?;
+    if ruling.matched.is_empty() {
+        output.line("No rule matches.")?;
+    }
+    let needs_header =
+        |rule: &crate::config::Rule| rule.unless.iter().chain([&rule.conditions]).any(|all| all.need_header());
+    if message.is_none() && config.rules.all.iter().any(needs_header) {
+        output.line("Rules that depend on the header are left out; give a message's file to try them.")?;
+    }
+    match &ruling.rejection {
+        Some(rejection) => {
+            let step = if evaluate(None).rejection.is_some() { "RCPT" } else { "the final dot" };
+            output.coloured(
+                Colour::Red,
+                &format!("Rejected at {step} by rule {}: {}", rejection.rule, rejection.reply),
+            )?;
+        }
+        None => describe(&mut output, &config, &envelope, &ruling, message.as_deref())?,
+    }
+    Ok(output.flush()?)
+}
+
+/// As the relay would see it. `-` is standard input.
+fn read_start(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let (path, mut text) = (if path == Path::new("-") { Path::new("/dev/stdin") } else { path }, Vec::new());
+    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_READ).read_to_end(&mut text));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    let mut mender = LineMender::default();
+    mender.push(&text);
+    let mut lines = mender.finish();
+    header::mend_start(&mut lines);
+    Ok(lines)
+}
+
+fn describe(
+    output: &mut Output,
+    config: &Config,
+    envelope: &Envelope,
+    ruling: &Ruling,
+    message: Option<&[u8]>,
+) -> std::io::Result<()> {
+    let stored = Message {
+        send_as: ruling.send_as.clone(),
+        ..Message::bare(QueueId::stored(""), envelope.clone(), 0, Clock::default().now())
+    };
+    for Addressee { recipient, held_by, priority } in &ruling.addressees {
+        let smtp = config.route(envelope, &recipient.address);
+        output.coloured(Colour::Bold, &format!("To {}", recipient.address))?;
+        let sender = envelope.sender.as_ref().map(|own| smtp.sender_for(&stored).unwrap_or_else(|| own.clone()));
+        let facts = [
+            ("because of", recipient.original.clone()),
+            ("sender", Some(sender.map_or("<>".into(), |sender| sender.to_string()))),
+            ("processor", Some(format!("{} ({})", smtp.name(), smtp.gateway_list().unwrap_or_else(|| "by MX".into())))),
+            ("held by rule", held_by.as_ref().map(|rule| rule.to_string())),
+            (
+                "priority",
+                priority.filter(|priority| *priority != Priority::Normal).map(|priority| priority.as_str().into()),
+            ),
+        ];
+        facts
+            .into_iter()
+            .filter_map(|(label, text)| Some(format!("  {label:<14}{}", text?)))
+            .try_for_each(|line| output.line(&line))?;
+    }
+    ruling
+        .discarded
+        .iter()
+        .try_for_each(|recipient| output.line(&format!("The mail to {} is discarded.", recipient.address)))?;
+    let removed: Vec<String> = match message {
+        Some(message) => {
+            header::fields(message).map(|field| field.name().to_owned()).filter(|name| ruling.removes(name)).collect()
+        }
+        None => ruling.removed_fields.iter().map(ToString::to_string).collect(),
+    };
+    removed.iter().try_for_each(|name| output.line(&format!("Removes {name}")))?;
+    ruling.added_fields.iter().try_for_each(|(name, value)| output.line(&format!("Adds {name}: {value}")))
+}

@@ -1,0 +1,179 @@
+//! `[[rule]]`.
+
+use std::collections::HashMap;
+
+use wildmatch::WildMatch;
+
+use super::conditions::{Conditions, ENVELOPE_KEYS, Facts, HEADER_KEYS, Pattern};
+use super::reader::{Result, Table, Value};
+use super::retry::header_name;
+use super::template::{SenderTemplate, Template};
+use crate::mail::{Address, Priority};
+use crate::retry::{Name, Rate, RateUnit};
+use crate::text::{hex, printable, sha256};
+
+const RECIPIENT_ACTIONS: &str = "reject discard hold redirect copy priority";
+const MESSAGE_ACTIONS: &str = "rewrite_sender add_headers remove_headers";
+
+#[derive(Debug)]
+pub struct Rule {
+    pub name: Name,
+    pub conditions: Conditions,
+    pub unless: Option<Conditions>,
+    pub over: Option<Over>,
+    /// A whole reply.
+    pub reject: Option<String>,
+    pub discard: Option<bool>,
+    pub hold: Option<bool>,
+    pub redirect: Vec<Address>,
+    pub copy: Vec<Address>,
+    pub priority: Option<Priority>,
+    pub rewrite_sender: Option<SenderTemplate>,
+    pub add_headers: Vec<(String, Template)>,
+    pub remove_headers: Vec<WildMatch>,
+}
+
+#[derive(Debug)]
+pub struct Over {
+    pub rate: Rate,
+    pub per: Option<Per>,
+    /// What its counts are stored under. It stays the same when other rules come and go.
+    pub key: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Per {
+    User,
+    Sender,
+    Client,
+}
+
+/// In the order written. Those that ask for plain texts are found by them, so that many cost no more than a few.
+#[derive(Debug, Default)]
+pub struct Rules {
+    pub all: Vec<Rule>,
+    by_plain_text: HashMap<String, Vec<usize>>,
+    others: Vec<usize>,
+    /// Some rule sets a priority.
+    pub has_priorities: bool,
+    pub has_rejections: bool,
+    /// Some rule rejects what is over a number of recipients.
+    pub counts_recipients: bool,
+    has_plain_authors: bool,
+}
+
+impl Rules {
+    /// Those that may match, each with its place. `recipient` is its forms.
+    pub fn candidates(&self, facts: &Facts<'_>, recipient: &[String]) -> Vec<(usize, &Rule)> {
+        let authors = if self.has_plain_authors { facts.authors() } else { &[] };
+        let texts = facts.sender.iter().chain(&facts.user).chain(recipient).chain(authors.iter().flatten());
+        let mut places: Vec<usize> =
+            texts.filter_map(|text| self.by_plain_text.get(text)).flatten().chain(&self.others).copied().collect();
+        places.sort_unstable();
+        places.dedup();
+        places.into_iter().map(|place| (place, &self.all[place])).collect()
+    }
+
+    fn add(&mut self, rule: Rule) {
+        let Conditions { sender, recipient, user, from, .. } = &rule.conditions;
+        let plain = |pattern: &Pattern| if let Pattern::Plain(text) = pattern { Some(text.clone()) } else { None };
+        let all_plain = |patterns: &Vec<Pattern>| patterns.iter().map(plain).collect::<Option<Vec<String>>>();
+        match [recipient, sender, user, from].into_iter().filter_map(all_plain).find(|texts| !texts.is_empty()) {
+            Some(texts) => {
+                texts.into_iter().for_each(|text| self.by_plain_text.entry(text).or_default().push(self.all.len()))
+            }
+            None => self.others.push(self.all.len()),
+        }
+        self.has_plain_authors |= !from.is_empty();
+        self.has_priorities |= rule.priority.is_some();
+        self.has_rejections |= rule.reject.is_some();
+        self.counts_recipients |=
+            rule.reject.is_some() && rule.over.as_ref().is_some_and(|over| over.rate.unit == RateUnit::Recipients);
+        self.all.push(rule);
+    }
+}
+
+pub fn read_all(root: &Table<'_>) -> Result<Rules> {
+    let mut rules = Rules::default();
+    for (number, table) in (1..).zip(root.list("rule", Value::table)?.unwrap_or_default()) {
+        rules.add(read(number, table)?);
+    }
+    Ok(rules)
+}
+
+fn read(number: u32, table: Table<'_>) -> Result<Rule> {
+    let table = table
+        .only(&format!("name {ENVELOPE_KEYS} {HEADER_KEYS} over per unless {RECIPIENT_ACTIONS} {MESSAGE_ACTIONS}"))?;
+    let unless =
+        Some(table.table("unless")?.only(&format!("{ENVELOPE_KEYS} {HEADER_KEYS}"))?).filter(Table::is_written);
+    check_shape(&table, unless.as_ref())?;
+    let (conditions, unless) = (Conditions::read(&table)?, unless.as_ref().map(Conditions::read).transpose()?);
+    let per = table
+        .read("per", |value| value.word(&[("user", Per::User), ("sender", Per::Sender), ("client", Per::Client)]))?;
+    let over = table.read("over", Value::parsed::<Rate>)?.map(|rate| {
+        let identity = format!("{conditions} {:?} {rate} {per:?}", unless.as_ref().map(Conditions::to_string));
+        Over { rate, per, key: hex(&sha256(identity.as_bytes()).as_ref()[..6]) }
+    });
+    let priority = |value: &Value<'_>| value.word(&Priority::ALL.map(|priority| (priority.as_str(), priority)));
+    let removed = |value: &Value<'_>| Ok(WildMatch::new_case_insensitive(&header_name(value, value.text()?)?));
+    Ok(Rule {
+        name: table.read("name", Value::text)?.map_or_else(|| number.to_string(), |name| printable(name, 100)).into(),
+        conditions,
+        unless,
+        over,
+        reject: table.read("reject", reply)?,
+        discard: table.read("discard", Value::flag)?,
+        hold: table.read("hold", Value::flag)?,
+        redirect: table.list("redirect", address)?.unwrap_or_default(),
+        copy: table.list("copy", address)?.unwrap_or_default(),
+        priority: table.read("priority", priority)?,
+        rewrite_sender: table.read("rewrite_sender", SenderTemplate::read)?,
+        add_headers: table.table("add_headers")?.values().map(added_header).collect::<Result<_>>()?,
+        remove_headers: table.list("remove_headers", removed)?.unwrap_or_default(),
+    })
+}
+
+fn check_shape(table: &Table<'_>, unless: Option<&Table<'_>>) -> Result<()> {
+    if RECIPIENT_ACTIONS.split(' ').chain(MESSAGE_ACTIONS.split(' ')).all(|key| table.get(key).is_none()) {
+        return Err(table.error("does nothing; give it an action, such as reject, hold or redirect"));
+    }
+    for part in [table].into_iter().chain(unless) {
+        // An empty list would match all mail, where none may have been meant.
+        if let Some(empty) = part.values().find(|value| value.items().is_empty()) {
+            return Err(empty.error("the list is empty; fill it, or remove it"));
+        }
+        if part.get("recipient").is_some() {
+            table.refuse(
+                MESSAGE_ACTIONS,
+                "changes the message for all its recipients, so its rule may have no recipient condition",
+            )?;
+        }
+    }
+    if table.get("over").is_none() {
+        table.refuse("per", "says how `over` counts, and this rule has no `over`")?;
+    }
+    Ok(())
+}
+
+fn reply(value: &Value<'_>) -> Result<String> {
+    let text = value.text()?;
+    let (code, words) = text.split_once(' ').unwrap_or((text, "Refused by this relay's rules"));
+    let is_refusal = code.len() == 3 && code.parse().is_ok_and(|code: u16| (400..600).contains(&code) && code != 421);
+    if !is_refusal || text.len() > 400 || !text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return Err(value.error("write one line of ASCII that begins with a 4xx or 5xx code other than 421, such as \"550 5.7.1 not allowed\""));
+    }
+    Ok(format!("{code} {words}"))
+}
+
+fn address(value: &Value<'_>) -> Result<Address> {
+    let address = Address::parse(value.text()?, "").filter(|address| !address.as_str().contains(['*', '{']));
+    address
+        .ok_or_else(|| value.error("write a whole address, such as \"admins@example.org\", with no * or placeholder"))
+}
+
+fn added_header(value: Value<'_>) -> Result<(String, Template)> {
+    if value.text()?.contains(char::is_control) {
+        return Err(value.error("a header's value must be one line"));
+    }
+    Ok((header_name(&value, value.key)?, Template::read(&value, value.text()?)?))
+}

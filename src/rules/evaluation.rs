@@ -1,0 +1,202 @@
+//! The one function that applies rules: at RCPT, when a message is accepted, and for `explain`.
+
+use std::collections::{BTreeMap, HashMap};
+
+use wildmatch::WildMatch;
+
+use super::counts::{Counts, Slot};
+use crate::clock::Timestamp;
+use crate::config::{Authors, Facts, Over, Per, Rule, Rules};
+use crate::mail::{Address, Notify, Priority, Recipient, header};
+use crate::retry::{Name, RateUnit};
+
+/// A message has only one of each, so one that a rule adds takes the place of the client's.
+const SINGLE_FIELDS: [&str; 8] = ["From", "Sender", "Reply-To", "To", "Cc", "Subject", "Date", "Message-ID"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rejection {
+    pub reply: String,
+    pub rule: Name,
+}
+
+#[derive(Debug, Default)]
+pub struct Ruling {
+    /// If there is one, the rest does not count.
+    pub rejection: Option<Rejection>,
+    pub matched: Vec<Name>,
+    pub addressees: Vec<Addressee>,
+    pub discarded: Vec<Recipient>,
+    pub send_as: Option<Address>,
+    pub added_fields: Vec<(String, String)>,
+    pub removed_fields: Vec<WildMatch>,
+    /// What to count if the message is accepted.
+    pub charges: Vec<Slot>,
+}
+
+/// Someone who gets the mail.
+#[derive(Debug)]
+pub struct Addressee {
+    pub recipient: Recipient,
+    pub held_by: Option<Name>,
+    /// `None` if no rule at all sets one.
+    pub priority: Option<Priority>,
+}
+
+/// While `facts` lack the header, only the rules that are sure to match do.
+pub fn evaluate(rules: &Rules, facts: &Facts<'_>, recipients: &[Recipient], counts: &Counts, now: Timestamp) -> Ruling {
+    let mut ruling = Ruling::default();
+    let mut matches: Vec<Vec<(usize, &Rule)>> =
+        recipients.iter().map(|to| meeting(rules, facts, &to.address)).collect();
+    ruling.charges = apply_limits(&mut matches, facts, counts, now);
+    let in_order: BTreeMap<usize, &Rule> = matches.iter().flatten().copied().collect();
+    for rule in in_order.into_values() {
+        ruling.act_on_message(rule, facts);
+    }
+    let mut list =
+        AddresseeList { usual_priority: rules.has_priorities.then_some(Priority::Normal), ..AddresseeList::default() };
+    for (recipient, matched) in recipients.iter().zip(&matches) {
+        let recipient = Recipient { rules: names_of(matched), ..recipient.clone() };
+        if first(matched, |rule| rule.discard) == Some(true) {
+            ruling.discarded.push(recipient);
+            continue;
+        }
+        match first(matched, |rule| Some(&rule.redirect).filter(|others| !others.is_empty())) {
+            Some(others) => others.iter().for_each(|other| list.add(redirected(&recipient, other), matched)),
+            None => list.add(recipient, matched),
+        }
+    }
+    // Last, so that someone who is a recipient too stays one whose failure is reported.
+    for (recipient, matched) in recipients.iter().zip(&matches) {
+        for address in matched.iter().flat_map(|(_, rule)| &rule.copy) {
+            let (original, notify) = (Some(recipient.address.to_string()), Some(Notify::default()));
+            list.add(
+                Recipient { original, notify, rules: names_of(matched), ..Recipient::plain(address.clone()) },
+                matched,
+            );
+        }
+    }
+    Ruling { addressees: list.addressees, ..ruling }
+}
+
+/// The rules whose conditions hold for one recipient, `over` aside.
+fn meeting<'a>(rules: &'a Rules, facts: &Facts<'_>, recipient: &Address) -> Vec<(usize, &'a Rule)> {
+    let forms = recipient.forms();
+    let mut candidates = rules.candidates(facts, &forms);
+    candidates.retain(|(_, rule)| {
+        rule.conditions.hold(facts, &forms, Authors::Any) == Some(true)
+            && rule.unless.as_ref().is_none_or(|unless| unless.hold(facts, &forms, Authors::All) == Some(false))
+    });
+    candidates
+}
+
+/// Leaves a rule with `over` only where this mail takes its count past the limit, and gives what it adds to the counts.
+fn apply_limits(matches: &mut [Vec<(usize, &Rule)>], facts: &Facts<'_>, counts: &Counts, now: Timestamp) -> Vec<Slot> {
+    let mut charges: BTreeMap<usize, Slot> = BTreeMap::new();
+    for matched in matches {
+        matched.retain(|(place, rule)| {
+            let Some(over) = &rule.over else { return true };
+            let Some(counter) = counter_of(over, facts) else { return false };
+            let charge = charges.entry(*place).or_insert_with(|| Slot::new(counter, 0, over.rate.window, now));
+            charge.amount = if over.rate.unit == RateUnit::Messages { 1 } else { charge.amount + 1 };
+            counts.get(&charge.counter, now) + charge.amount > over.rate.limit.into()
+        });
+    }
+    // Rules that differ only in what they do share a counter.
+    let by_counter: BTreeMap<String, Slot> = charges.into_values().map(|slot| (slot.counter.clone(), slot)).collect();
+    by_counter.into_values().collect()
+}
+
+/// `None` for mail that has no such user or client, and for our own reports.
+fn counter_of(over: &Over, facts: &Facts<'_>) -> Option<String> {
+    let whose = match over.per {
+        _ if facts.envelope.is_report() => return None,
+        None => String::new(),
+        Some(Per::User) => facts.user.first()?.clone(),
+        Some(Per::Sender) => facts.sender.last()?.clone(),
+        Some(Per::Client) => facts.envelope.client?.to_string(),
+    };
+    Some(format!("{} {whose}", over.key))
+}
+
+/// Where two rules set the same thing, the first wins.
+fn first<'a, T>(matched: &[(usize, &'a Rule)], setting: impl Fn(&'a Rule) -> Option<T>) -> Option<T> {
+    matched.iter().find_map(|(_, rule)| setting(rule))
+}
+
+fn names_of(matched: &[(usize, &Rule)]) -> Option<String> {
+    let names: Vec<&str> = matched.iter().map(|(_, rule)| &*rule.name).collect();
+    (!names.is_empty()).then(|| names.join(", "))
+}
+
+fn redirected(recipient: &Recipient, to: &Address) -> Recipient {
+    // A report then names whom its reader wrote to (RFC 3461 §5.2.7.2).
+    let orcpt = recipient.orcpt.clone().or_else(|| Some(format!("rfc822;{}", recipient.address)));
+    let orcpt = orcpt.filter(|orcpt| orcpt.len() <= Recipient::MAX_ORCPT);
+    Recipient { address: to.clone(), orcpt, original: Some(recipient.address.to_string()), ..recipient.clone() }
+}
+
+#[derive(Default)]
+struct AddresseeList {
+    addressees: Vec<Addressee>,
+    places: HashMap<String, usize>,
+    usual_priority: Option<Priority>,
+}
+
+impl AddresseeList {
+    /// No address gets two copies.
+    fn add(&mut self, recipient: Recipient, matched: &[(usize, &Rule)]) {
+        let key = format!("{}@{}", recipient.address.local_part().to_lowercase(), recipient.address.dns_domain());
+        if *self.places.entry(key).or_insert(self.addressees.len()) < self.addressees.len() {
+            return;
+        }
+        let hold = first(matched, |rule| Some(rule.hold?.then(|| rule.name.clone())));
+        let priority = first(matched, |rule| rule.priority).or(self.usual_priority);
+        self.addressees.push(Addressee { recipient, held_by: hold.flatten(), priority });
+    }
+}
+
+impl Ruling {
+    /// What becomes of mail when there are no rules.
+    pub fn unchanged(recipients: Vec<Recipient>) -> Self {
+        let addressees = recipients.into_iter().map(|recipient| Addressee { recipient, held_by: None, priority: None });
+        Self { addressees: addressees.collect(), ..Self::default() }
+    }
+
+    fn act_on_message(&mut self, rule: &Rule, facts: &Facts<'_>) {
+        self.matched.push(rule.name.clone());
+        if let (None, Some(reply)) = (&self.rejection, &rule.reject) {
+            self.rejection = Some(Rejection { reply: reply.clone(), rule: rule.name.clone() });
+        }
+        if self.send_as.is_none() {
+            self.send_as = rule.rewrite_sender.as_ref().and_then(|sender| sender.fill(facts.envelope));
+        }
+        self.removed_fields.extend(rule.remove_headers.iter().cloned());
+        for (name, template) in &rule.add_headers {
+            if !self.added_fields.iter().any(|(known, _)| known.eq_ignore_ascii_case(name)) {
+                let value = template.fill(facts.envelope, |value| Some(value.unwrap_or_default().to_owned()));
+                self.added_fields.push((name.clone(), value.unwrap_or_default()));
+            }
+        }
+    }
+
+    pub fn removes(&self, field: &str) -> bool {
+        self.removed_fields.iter().any(|pattern| pattern.matches(field))
+    }
+
+    pub fn remove_fields(&self, message: Vec<u8>) -> Vec<u8> {
+        if self.removed_fields.is_empty() {
+            return message;
+        }
+        header::retain(&message, |field| !self.removes(field.name()), b"")
+    }
+
+    pub fn add_fields(&self, message: Vec<u8>) -> Vec<u8> {
+        if self.added_fields.is_empty() {
+            return message;
+        }
+        let names: Vec<&String> = self.added_fields.iter().map(|(name, _)| name).collect();
+        let added: Vec<u8> =
+            self.added_fields.iter().flat_map(|(name, value)| header::text_field(name, value)).collect();
+        header::retain(&message, |field| !(field.is_any(&SINGLE_FIELDS) && field.is_any(&names)), &added)
+    }
+}
