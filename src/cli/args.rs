@@ -91,6 +91,9 @@ pub struct Serve {
     /// Serve the web page, the API and metrics here
     #[arg(long, value_name = "ADDRESS:PORT", value_parser = parse_socket)]
     pub http: Option<SocketAddr>,
+    /// On SIGTERM, stop accepting, and deliver until nothing is due or this long has passed
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub drain: Option<Duration>,
 }
 
 #[derive(Args, Clone, Copy)]

@@ -29,14 +29,17 @@ pub fn run(loader: &Loader) -> anyhow::Result<()> {
         output.coloured(Colour::Bold, &title)?;
         lines.iter().try_for_each(|(label, text)| output.line(&format!("  {label:<16}{text}")))
     };
-    let title = loader.file.as_ref().map_or("There is no config file; these are the defaults.".into(), |file| {
-        format!("{} is valid.", file.display())
-    });
+    let source = if config.variables.is_empty() { "" } else { " and the environment's values" };
+    let title =
+        loader.file.as_ref().map_or(format!("There is no config file; these are the defaults{source}."), |file| {
+            format!("{} is valid.", file.display())
+        });
     let mut lines = vec![
         ("hostname", config.hostname.clone()),
         ("repository", repository),
         ("threads", config.threads.to_string()),
     ];
+    lines.extend(config.variables.iter().map(|(name, key)| ("environment", format!("{name} sets {key}"))));
     lines.extend(config.listeners.iter().map(|listener| ("listener", describe_listener(listener))));
     lines.extend(certificates.iter().map(|end| ("certificate", end.in_words(now))));
     for hook in &config.hooks {

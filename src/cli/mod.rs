@@ -63,9 +63,9 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
         show_upgrade_progress();
     }
     let done = match cli.command {
-        Command::Serve(args::Serve { listen, gateway, delay_time, http }) => {
+        Command::Serve(args::Serve { listen, gateway, delay_time, http, drain }) => {
             loader.overrides = Overrides { listen, gateway, delay_time, http, ..loader.overrides };
-            daemon::serve(loader).await
+            daemon::serve(loader, drain).await
         }
         Command::Check => check::run(&served::loader_in_force(&loader).await),
         Command::Schedule(args) => schedule::run(&served::loader_in_force(&loader).await, &args),

@@ -42,7 +42,12 @@ async fn as_served(given: &Loader, repository: &Repository) -> Option<Loader> {
     }
     let served: Loader = serde_json::from_str(&repository.setting(SERVED).await.ok()??).ok()?;
     let file = given.file.clone().or(served.file.filter(|file| is_trusted(file)));
-    Some(Loader { file, overrides: Overrides { repository: given.overrides.repository.clone(), ..served.overrides } })
+    let environment = given.environment.over(served.environment.harmless());
+    Some(Loader {
+        file,
+        environment,
+        overrides: Overrides { repository: given.overrides.repository.clone(), ..served.overrides },
+    })
 }
 
 /// A config names files to read, so whoever can write the repository must not get to choose ours.

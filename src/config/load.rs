@@ -4,9 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use toml::de::DeTable;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
 use tracing::Level;
 
+use super::environment::{self, Environment};
 use super::reader::{Result, Source, Table, Value};
 use super::{Config, ConfigError, Dkim, Location, Log, Overrides, Secret, Secrets};
 use super::{hook, http, listener, processor, retry, route, rule, secret, validate};
@@ -18,13 +20,15 @@ const SYSTEM_FILE: &str = "/etc/respool/respool.toml";
 pub struct Loader {
     pub file: Option<PathBuf>,
     pub overrides: Overrides,
+    #[serde(default)]
+    pub environment: Environment,
 }
 
 impl Loader {
     pub fn new(file: Option<PathBuf>, overrides: Overrides) -> Self {
         // A system file that we may not look at is an error to report, not a file that is absent.
         let system = Some(PathBuf::from(SYSTEM_FILE)).filter(|path| path.try_exists().unwrap_or(true));
-        Self { file: file.or(system), overrides }
+        Self { file: file.or(system), overrides, environment: Environment::of_process() }
     }
 
     pub fn load(&self, secrets: Secrets) -> Result<Config> {
@@ -40,10 +44,13 @@ impl Loader {
         self.parse(config.text.reveal(), Secrets::Read)
     }
 
-    fn parse(&self, text: &str, secrets: Secrets) -> Result<Config> {
+    pub fn parse(&self, file: &str, secrets: Secrets) -> Result<Config> {
         let name = self.file.as_ref().map_or("defaults".into(), |file| file.display().to_string());
         let folder = self.file.as_deref().and_then(Path::parent).map(Path::to_owned).unwrap_or_default();
-        parse(&Source { name: &name, text, folder, secrets, secret_files: Default::default() }, &self.overrides)
+        let mut text = file.to_owned();
+        let variables = self.environment.append_to(&mut text);
+        let source = Source { name: &name, text: &text, variables, folder, secrets, secret_files: Default::default() };
+        parse(file, &source, &self.overrides)
     }
 }
 
@@ -72,13 +79,15 @@ impl Location {
     }
 }
 
-fn parse(source: &Source<'_>, overrides: &Overrides) -> Result<Config> {
+fn parse<'a>(file: &'a str, source: &'a Source<'a>, overrides: &Overrides) -> Result<Config> {
     // The parser's own message quotes the line, which may hold a password.
-    let entries = DeTable::parse(source.text).map_err(|error| {
+    let entries = DeTable::parse(file).map_err(|error| {
         let place = source.place(error.span().map_or(0, |span| span.start));
         ConfigError::new(format!("{place}: not valid TOML: {}", error.message()))
     })?;
-    let root = Table::root(source, entries.get_ref())
+    let mut entries = Spanned::new(0..0, DeValue::Table(entries.into_inner()));
+    environment::lay_over(&mut entries, source.text, &source.variables)?;
+    let root = Table::root(source, entries.get_ref().as_table())
         .only("hostname listener limits retry processor route dkim dns http log hook rule")?;
     let retry = root.table("retry")?.only(&format!("{} {}", retry::SHARED_KEYS, retry::POLICY_KEYS))?;
 
@@ -104,7 +113,8 @@ fn parse(source: &Source<'_>, overrides: &Overrides) -> Result<Config> {
         hooks: hook::read_all(&root)?,
         log: log(root.table("log")?)?,
         warnings,
-        text: Secret::new(source.text),
+        variables: source.variables.iter().map(|variable| (variable.name.clone(), variable.keys.join("."))).collect(),
+        text: Secret::new(file),
         secret_files: source.secret_files.take(),
     };
     validate::check(&mut config).map_err(|problem| ConfigError::new(format!("{}: {problem}", source.name)))?;
@@ -116,7 +126,7 @@ fn location(retry: &Table<'_>, source: &Source<'_>, overrides: &Overrides) -> Re
         return Location::parse(text, Path::new(""));
     }
     match retry.one_of(&["repository", "retryRepository", "repository_file", "repository_env"])? {
-        Some(value) => Location::parse(secret::fetch(&value)?.reveal().trim(), &source.folder)
+        Some(value) => Location::parse(secret::fetch(&value)?.reveal().trim(), value.folder())
             .map_err(|error| value.quiet_error(error)),
         None => Location::parse("respool.db", &source.folder),
     }

@@ -1,6 +1,7 @@
 //! The config file, as validated types.
 
 mod conditions;
+mod environment;
 mod error;
 mod gateway;
 mod hook;
@@ -66,6 +67,8 @@ pub struct Config {
     pub log: Log,
     pub hooks: Vec<Hook>,
     pub warnings: Vec<String>,
+    /// The environment's variables that it goes by, each with the key that it sets.
+    pub variables: Vec<(String, String)>,
     /// What it was read from, and the files that its secrets came from.
     text: Secret,
     secret_files: Vec<PathBuf>,

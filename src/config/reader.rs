@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::ops::{Range, RangeInclusive};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -13,9 +13,10 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::ConfigError;
+use super::environment::Variable;
 use crate::mail::dns_name;
 use crate::retry::delay_time::{self, SyntaxError};
-use crate::text::nearest;
+use crate::text::{nearest, printable};
 
 pub type Result<T> = std::result::Result<T, ConfigError>;
 
@@ -29,7 +30,9 @@ pub enum Secrets {
 
 pub struct Source<'a> {
     pub name: &'a str,
+    /// The file, and then a line for each of the `variables`.
     pub text: &'a str,
+    pub variables: Vec<Variable>,
     /// Relative paths start here.
     pub folder: PathBuf,
     pub secrets: Secrets,
@@ -38,7 +41,14 @@ pub struct Source<'a> {
 }
 
 impl Source<'_> {
+    fn variable_at(&self, offset: usize) -> Option<&Variable> {
+        self.variables.iter().rfind(|variable| variable.start <= offset)
+    }
+
     pub fn place(&self, offset: usize) -> String {
+        if let Some(variable) = self.variable_at(offset) {
+            return variable.name.clone();
+        }
         let line = 1 + self.text.bytes().take(offset).filter(|&b| b == b'\n').count();
         format!("{}:{line}", self.name)
     }
@@ -54,8 +64,8 @@ pub struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    pub fn root(source: &'a Source<'a>, entries: &'a DeTable<'a>) -> Self {
-        Self { source, entries: Some(entries), name: String::new(), start: 0 }
+    pub fn root(source: &'a Source<'a>, entries: Option<&'a DeTable<'a>>) -> Self {
+        Self { source, entries, name: String::new(), start: 0 }
     }
 
     /// Refuses any key but those in `known`, which are separated by spaces.
@@ -89,7 +99,11 @@ impl<'a> Table<'a> {
 
     /// The value written under one of several names for the same setting.
     pub fn one_of(&self, keys: &[&str]) -> Result<Option<Value<'a>>> {
-        let mut found = keys.iter().filter_map(|key| self.get(key));
+        let mut found: Vec<Value<'a>> = keys.iter().filter_map(|key| self.get(key)).collect();
+        if found.iter().any(Value::is_from_environment) {
+            found.retain(Value::is_from_environment);
+        }
+        let mut found = found.into_iter();
         match (found.next(), found.next()) {
             (Some(first), Some(second)) => {
                 Err(second.quiet_error(format!("both {} and {} are given; keep one", first.key, second.key)))
@@ -140,6 +154,10 @@ pub struct Value<'a> {
 }
 
 impl<'a> Value<'a> {
+    fn is_from_environment(&self) -> bool {
+        self.source.variable_at(self.key_start).is_some()
+    }
+
     /// A list of one may be written without brackets.
     pub fn items(&self) -> Vec<Self> {
         match self.value.get_ref().as_array() {
@@ -163,6 +181,10 @@ impl<'a> Value<'a> {
             DeValue::Integer(number) if number.radix() == 10 => Ok(number.as_str()),
             DeValue::Float(number) => Ok(number.as_str()),
             DeValue::Boolean(flag) => Ok(if *flag { "true" } else { "false" }),
+            // A password may happen to look like a list.
+            _ if self.is_from_environment() && self.source.text[self.value.span()].starts_with(['[', '{']) => {
+                Ok(&self.source.text[self.value.span()])
+            }
             _ => Err(self.quiet_error(format!("{} must be one value, such as text in quotes", self.key))),
         }
     }
@@ -179,7 +201,12 @@ impl<'a> Value<'a> {
     }
 
     pub fn path(&self) -> Result<PathBuf> {
-        Ok(self.source.folder.join(self.text()?))
+        Ok(self.folder().join(self.text()?))
+    }
+
+    /// Where its relative paths start. Those of a variable start where a flag's do.
+    pub fn folder(&self) -> &Path {
+        if self.is_from_environment() { Path::new("") } else { &self.source.folder }
     }
 
     pub fn parsed<T: FromStr<Err: fmt::Display>>(&self) -> Result<T> {
@@ -267,6 +294,11 @@ impl<'a> Value<'a> {
     /// Quotes only this key and its value, since a secret may share their line.
     fn pointing(&self, problem: &str, span: Range<usize>, advice: &str) -> ConfigError {
         let text = self.source.text;
+        // One variable may set a whole table, with a secret in it.
+        if self.is_from_environment() {
+            let shown = printable(self.exact_text().unwrap_or_default(), 200);
+            return self.quiet_error(format!("{problem}, {shown:?}; {advice}"));
+        }
         let start = text[..span.start].rfind('\n').map_or(0, |at| at + 1).max(self.key_start);
         let line = text.get(start..self.value.span().end).and_then(|rest| rest.lines().next()).unwrap_or_default();
         let headline = format!("{}: {problem}", self.source.place(span.start));

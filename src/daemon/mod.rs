@@ -52,7 +52,8 @@ struct Daemon {
     inbound: Inbound,
 }
 
-pub async fn serve(loader: Loader) -> anyhow::Result<()> {
+/// `drain` is how long due mail may go on being delivered after a signal to stop.
+pub async fn serve(loader: Loader, drain: Option<Duration>) -> anyhow::Result<()> {
     // First, so that a signal during start-up is not fatal.
     let (mut hang_up, mut terminate, mut interrupt) =
         (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -98,6 +99,9 @@ pub async fn serve(loader: Loader) -> anyhow::Result<()> {
     tracing::info!("stopping; mail in flight may finish");
     notify(&[NotifyState::Stopping]);
     let finish = async {
+        if let Some(limit) = drain {
+            daemon.drain(limit).await;
+        }
         // The scheduler stops first, or it would start again what the cancellation ends.
         tokio::join!(timeout(HOP_GRACE, daemon.scheduler.stop()), timeout(CLIENT_GRACE, daemon.inbound.stop()), async {
             stop_sending.cancel()
@@ -129,7 +133,8 @@ impl Daemon {
             );
         }
         let file = self.loader.file.as_deref().map(std::path::absolute).transpose()?;
-        if let Ok(served) = serde_json::to_string(&Loader { file, ..self.loader.clone() }) {
+        let environment = self.loader.environment.harmless();
+        if let Ok(served) = serde_json::to_string(&Loader { file, environment, ..self.loader.clone() }) {
             self.repository.set(SERVED, served).await?;
         }
         let mut background = background::start(self).await;
@@ -150,6 +155,17 @@ impl Daemon {
         }
         self.inbound.listen(sockets);
         Ok(background)
+    }
+
+    async fn drain(&self, limit: Duration) {
+        let drained = async {
+            let _ = timeout(CLIENT_GRACE, self.inbound.stop()).await;
+            self.scheduler.run_dry().await;
+        };
+        match timeout(limit, drained).await {
+            Ok(()) => tracing::info!("drained; no mail is due"),
+            Err(_) => tracing::warn!("the time to drain is over; mail that is still due stays in the repository"),
+        }
     }
 
     async fn close(&self) {

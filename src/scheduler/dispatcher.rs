@@ -142,6 +142,11 @@ impl Dispatcher {
         self.stalled_writes > 0
     }
 
+    pub fn is_idle(&self) -> bool {
+        let at_work = self.threads.busy() + self.threads.overdue() + self.claimed_ahead;
+        at_work == 0 && self.waiting.is_empty() && self.rate_lines.wake_at().is_none()
+    }
+
     /// Drops what is known of destinations that have no mail and no recent fault.
     pub fn forget_idle(&mut self, now: Timestamp) {
         self.destinations.retain(|_, entry| entry.place != Place::Nowhere || !entry.queue.may_be_forgotten(now));

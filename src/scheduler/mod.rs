@@ -121,6 +121,14 @@ impl Scheduler {
         self.watch.lock().silences(self.clock.now())
     }
 
+    /// Waits until no mail is in flight or due. Mail behind a failure timer or a pause is not due.
+    pub async fn run_dry(&self) {
+        // The one task that is always there keeps the time.
+        while self.tasks.len() > 1 || !self.state.lock().dispatcher.is_idle() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
     /// Starts nothing more, and waits for what is in flight to be recorded.
     pub async fn stop(self: &Arc<Self>) {
         self.stopping.cancel();

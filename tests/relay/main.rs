@@ -11,6 +11,7 @@ mod damage;
 mod delivery;
 mod durability;
 mod endings;
+mod environment;
 mod extensions;
 mod faults;
 mod health;

@@ -1,0 +1,185 @@
+//! Keys that are set by the environment. They are laid over the file before anything reads it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use toml::Spanned;
+use toml::de::{DeArray, DeTable, DeValue};
+
+use super::ConfigError;
+
+const PREFIX: &str = "RESPOOL__";
+const LISTEN: &str = "RESPOOL_LISTEN";
+const ALLOW: &str = "RESPOOL_ALLOW";
+const GATEWAY: &str = "RESPOOL_GATEWAY";
+const REPOSITORY: &str = "RESPOOL_REPOSITORY";
+
+/// In the order in which they apply. `*` is every listener.
+const SHORT_FORMS: [(&str, &str); 5] = [
+    (LISTEN, "listener.*.address"),
+    (ALLOW, "listener.*.allow"),
+    (GATEWAY, "processor.outbound.gateway"),
+    ("RESPOOL_HTTP", "http.address"),
+    (REPOSITORY, "retry.repository"),
+];
+
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+pub struct Environment(BTreeMap<String, String>);
+
+/// One variable, and where it stands in the text that errors point into.
+pub struct Variable {
+    pub name: String,
+    pub keys: Vec<String>,
+    pub start: usize,
+    value: Range<usize>,
+}
+
+type Node<'a> = Spanned<DeValue<'a>>;
+
+impl Environment {
+    pub fn of_process() -> Self {
+        let all = std::env::vars_os().map(|(name, value)| (name.display().to_string(), value.display().to_string()));
+        let is_ours = |name: &str| name.starts_with(PREFIX) || SHORT_FORMS.iter().any(|(short, _)| *short == name);
+        // Compose and Helm set a variable that was left out to nothing.
+        Self(all.filter(|(name, value)| is_ours(name) && !value.trim().is_empty()).collect())
+    }
+
+    /// Those that can neither be a secret nor name a file, and so may be kept in the repository.
+    pub fn harmless(&self) -> Self {
+        let mut kept = self.clone();
+        kept.0.retain(|name, _| !name.starts_with(PREFIX) && name != REPOSITORY);
+        kept
+    }
+
+    pub fn over(&self, below: Self) -> Self {
+        Self(below.0.into_iter().chain(self.0.clone()).collect())
+    }
+
+    /// Adds a line to `text` for each variable. The long forms come last, and so win.
+    pub(super) fn append_to(&self, text: &mut String) -> Vec<Variable> {
+        let short = SHORT_FORMS.iter().filter_map(|(name, path)| Some((self.0.get_key_value(*name)?, path.split('.'))));
+        let short = short.map(|(variable, keys)| (variable, keys.map(str::to_owned).collect()));
+        let long = self.0.iter().filter_map(|(name, value)| {
+            Some(((name, value), name.strip_prefix(PREFIX)?.split("__").map(str::to_lowercase).collect()))
+        });
+        let append = |((name, value), keys): ((&String, &String), Vec<String>)| {
+            // A Kubernetes secret that was made from a file keeps the file's line end.
+            let value = value.trim_end_matches(['\r', '\n']);
+            let start = text.len() + 1;
+            text.extend(["\n", name, "=", value]);
+            Variable { name: name.clone(), keys, start, value: text.len() - value.len()..text.len() }
+        };
+        short.chain(long).map(append).collect()
+    }
+}
+
+/// `text` is what `append_to` has made.
+pub(super) fn lay_over<'a>(root: &mut Node<'a>, text: &'a str, variables: &[Variable]) -> Result<(), ConfigError> {
+    let mut variables: Vec<&Variable> = variables.iter().collect();
+    // Or item 10 of a list would come before item 2.
+    let in_order = |key: &String| (key.parse::<usize>().ok(), key.clone());
+    variables
+        .sort_by_key(|one| one.name.starts_with(PREFIX).then(|| one.keys.iter().map(in_order).collect::<Vec<_>>()));
+    for variable in variables {
+        let value = variable.parse(text);
+        let laid = match value.get_ref().as_array() {
+            Some(addresses) if variable.name == LISTEN => variable.replace_listeners(root, addresses),
+            _ => variable.set(root, &variable.keys, &value),
+        };
+        laid.map_err(|problem| ConfigError::new(format!("{}: {problem}", variable.name)))?;
+    }
+    Ok(())
+}
+
+impl Variable {
+    /// Numbers and flags are read from text anyway, so only lists and tables need TOML.
+    fn parse<'a>(&self, text: &'a str) -> Node<'a> {
+        let written = &text[self.value.clone()];
+        let plain = |part: &'a str| Spanned::new(self.value.clone(), DeValue::String(part.into()));
+        match DeValue::parse(written.trim()).map(Spanned::into_inner) {
+            Ok(value @ (DeValue::Array(_) | DeValue::Table(_))) => self.adopt(value),
+            _ if [LISTEN, ALLOW, GATEWAY].contains(&&*self.name) => {
+                let items = written.split(',').map(str::trim).filter(|item| !item.is_empty());
+                Spanned::new(self.value.clone(), DeValue::Array(items.map(plain).collect()))
+            }
+            _ => plain(written),
+        }
+    }
+
+    /// Makes every part of `value` point at this variable.
+    fn adopt<'a>(&self, value: DeValue<'a>) -> Node<'a> {
+        let value = match value {
+            DeValue::Array(items) => {
+                DeValue::Array(items.into_iter().map(|item| self.adopt(item.into_inner())).collect())
+            }
+            DeValue::Table(entries) => {
+                let entries = entries.into_iter().map(|(key, value)| (key.into_inner(), value.into_inner()));
+                DeValue::Table(entries.map(|(key, value)| (self.key(key), self.adopt(value))).collect())
+            }
+            plain => plain,
+        };
+        Spanned::new(self.value.clone(), value)
+    }
+
+    fn key<T>(&self, key: T) -> Spanned<T> {
+        Spanned::new(self.start..self.start, key)
+    }
+
+    fn empty_table<'a>(&self) -> Node<'a> {
+        self.adopt(DeValue::Table(DeTable::new()))
+    }
+
+    fn set<'a>(&self, node: &mut Node<'a>, keys: &[String], value: &Node<'a>) -> Result<(), String> {
+        let Some((key, rest)) = keys.split_first() else {
+            *node = value.clone();
+            return Ok(());
+        };
+        let index = key.parse::<usize>().ok();
+        if index.is_some() || key == "*" {
+            let items = self.as_list(node)?;
+            if index == Some(items.len()) || items.is_empty() {
+                items.push(self.empty_table());
+            }
+            let count = items.len();
+            return match index.map(|index| items.get_mut(index)) {
+                None => items.iter_mut().try_for_each(|item| self.set(item, rest, value)),
+                Some(Some(item)) => self.set(item, rest, value),
+                Some(None) => Err(format!("it leaves a gap in a list of {count}; items are numbered from 0")),
+            };
+        }
+        let DeValue::Table(table) = node.get_mut() else {
+            return Err(format!("no table stands before {key}; an item of a list needs its number, as in LISTENER__0"));
+        };
+        // A variable's name has neither lower case nor hyphens.
+        let written =
+            table.keys().map(Spanned::get_ref).find(|known| known.to_lowercase().replace(['-', '.'], "_") == *key);
+        let key = written.cloned().unwrap_or_else(|| key.clone().into());
+        if rest.is_empty() {
+            table.remove(&*key);
+        }
+        self.set(table.entry(self.key(key)).or_insert_with(|| self.empty_table()), rest, value)
+    }
+
+    /// A list of one needs no brackets.
+    fn as_list<'n, 'a>(&self, node: &'n mut Node<'a>) -> Result<&'n mut DeArray<'a>, String> {
+        if !node.get_ref().is_array() {
+            *node = Spanned::new(node.span(), DeValue::Array([node.clone()].into_iter().collect()));
+        }
+        let DeValue::Array(items) = node.get_mut() else { return Err("it names no list".into()) };
+        Ok(items)
+    }
+
+    /// Each has the first listener's settings, as with `--listen`.
+    fn replace_listeners<'a>(&self, root: &mut Node<'a>, addresses: &DeArray<'a>) -> Result<(), String> {
+        let written = root.get_ref().get("listener");
+        let first = written.and_then(|all| all.get_ref().as_array().map_or(Some(all), |all| all.first()));
+        let first = first.cloned().unwrap_or_else(|| self.empty_table());
+        let mut listeners = DeArray::new();
+        for address in addresses {
+            let mut listener = first.clone();
+            self.set(&mut listener, &["address".into()], address)?;
+            listeners.push(listener);
+        }
+        self.set(root, &["listener".into()], &Spanned::new(self.value.clone(), DeValue::Array(listeners)))
+    }
+}
