@@ -53,6 +53,11 @@ impl Timestamp {
             48..144 => "on %A at %H:%M %Z",
             _ => "on %-d %B %Y at %H:%M %Z",
         };
+        self.local(format)
+    }
+
+    /// In the machine's time zone, by a `strftime` format.
+    pub fn local(self, format: &str) -> String {
         self.instant().to_zoned_datetime(jiff::tz::TimeZone::system()).strftime(format).to_string()
     }
 

@@ -35,6 +35,8 @@ mod outbound;
 
 mod inbound;
 
+mod sendmail;
+
 mod scheduler;
 
 // The operator's side.
@@ -43,6 +45,8 @@ mod admin;
 mod hooks;
 
 mod http;
+
+mod import;
 
 mod daemon;
 

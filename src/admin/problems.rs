@@ -1,5 +1,6 @@
 //! Each problem in words, with what to do about it.
 
+use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,7 @@ use crate::clock::Timestamp;
 use crate::queue::WaitCause;
 use crate::repository::{CertificateEnd, Downgrade, HookState, Silence, Streak};
 use crate::retry::{Destination, FailureTimer};
+use crate::sendmail::folder::Backlog;
 use crate::text::{counted, roughly};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -55,6 +57,36 @@ impl Problem {
         let severity = if end.at > now { Severity::Degraded } else { Severity::Stuck };
         let text = format!("The certificate {}; clients that check it then refuse to send.", end.in_words(now));
         Self::general(severity, "certificate", text, "Put a renewed one in its place; it is picked up within a second.")
+    }
+
+    pub fn of_late_drops(backlog: &Backlog, folder: &Path, now: Timestamp) -> Option<Self> {
+        let since = backlog.oldest_at.filter(|at| now.since(*at) > Duration::from_secs(20))?;
+        let waiting = with_verb(backlog.waiting, "message", "waits", "wait");
+        let text = format!("{waiting} in {}, the oldest for {}.", folder.display(), roughly(now.since(since)));
+        let advice = "The relay's log says why: a rule defers them, or the relay's user does not own the folder.";
+        Some(Self {
+            messages: backlog.waiting,
+            since: Some(since),
+            ..Self::general(Severity::Degraded, "sendmail", text, advice)
+        })
+    }
+
+    /// Any user can cause this, so it raises no alarm.
+    pub fn of_refused_drops(backlog: &Backlog, folder: &Path) -> Option<Self> {
+        let text = format!("{} in {} not sent.", counted(backlog.refused, "file"), folder.display());
+        let advice =
+            "They are no mail, and the log says why. Their names begin with `refused`; they go after five days.";
+        (backlog.refused > 0).then(|| Self::general(Severity::Ok, "sendmail", text, advice))
+    }
+
+    pub fn of_unread_folder(folder: &Path, error: &std::io::Error) -> Self {
+        let text = format!("No mail is taken from {}: {error}.", folder.display());
+        Self::general(
+            Severity::Degraded,
+            "sendmail",
+            text,
+            "Give the folder to the relay's user and group, with mode 3733.",
+        )
     }
 
     pub fn of_downgrade(Downgrade { processor, is_gateway, error }: &Downgrade) -> Self {

@@ -14,6 +14,7 @@ use crate::clock::Timestamp;
 use crate::queue::WaitCause;
 use crate::repository::{self, Activity, Census, Occupancy, Vitals};
 use crate::retry::{Destination, Fault, Name};
+use crate::sendmail::folder;
 use crate::text::counted;
 
 const MAX_PROBLEMS: usize = 20;
@@ -31,6 +32,8 @@ pub struct Status {
     /// These two count recipients.
     pub queued: u64,
     pub dead_letters: u64,
+    /// Messages in the sendmail folder. `None` if there is none, or this user may not list it.
+    pub sendmail_waiting: Option<u64>,
     pub oldest_received_at: Option<Timestamp>,
     pub last_hour: Activity,
     /// The worst first.
@@ -109,6 +112,7 @@ impl Admin {
                 Findings::default()
             }
         };
+        self.add_sendmail_folder(&mut findings, relays > 0).await;
         findings.status.relays = relays;
         findings.status.is_unwritable = is_unwritable;
         if is_unwritable && !damage.is_crippled {
@@ -146,6 +150,25 @@ impl Admin {
             findings.add_general("Mail is stuck: the repository is damaged.", Problem { messages, ..problem });
         }
         Ok(findings.verdict())
+    }
+
+    async fn add_sendmail_folder(&self, findings: &mut Findings, is_running: bool) {
+        let sendmail = self.config.sendmail.clone();
+        let read =
+            tokio::task::spawn_blocking(move || sendmail.is_in_use().then(|| folder::backlog(&sendmail.directory)));
+        let (folder, now) = (&self.config.sendmail.directory, self.repository.clock().now());
+        match read.await {
+            Ok(Some(Ok(backlog))) => {
+                let late = Problem::of_late_drops(&backlog, folder, now).filter(|_| is_running);
+                findings.has_waiting_mail |= late.is_some();
+                findings.status.sendmail_waiting = Some(backlog.waiting);
+                findings.status.problems.extend(late.into_iter().chain(Problem::of_refused_drops(&backlog, folder)));
+            }
+            Ok(Some(Err(error))) if self.journal.is_some() => {
+                findings.status.problems.push(Problem::of_unread_folder(folder, &error))
+            }
+            _ => {}
+        }
     }
 
     /// Reads go on working under a write lock, so they alone would show a healthy relay.

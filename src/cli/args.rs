@@ -65,6 +65,14 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Take a message from standard input, as sendmail does. Links named sendmail, mailq and newaliases work too
+    Sendmail,
+    /// Print a config that does what another server's does, with a comment for each setting that is left out
+    #[command(subcommand)]
+    Import(Import),
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
     /// Hash a password for a users file. Prompts, or reads one line from a pipe
     HashPassword,
     /// Set up DKIM signing
@@ -293,6 +301,21 @@ pub struct Probe {
     /// Try this recipient. Under MX delivery it says which domain to try
     #[arg(long, value_name = "ADDRESS")]
     pub to: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Import {
+    /// Read main.cf, master.cf and the text maps that they name
+    Postfix {
+        /// Such as /etc/postfix
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+    /// Read the Retry and RemoteDelivery mailets of Apache James
+    James {
+        /// Its mailetcontainer.xml
+        file: PathBuf,
+    },
 }
 
 #[derive(Subcommand)]

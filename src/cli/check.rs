@@ -46,6 +46,7 @@ pub fn run(loader: &Loader) -> anyhow::Result<()> {
         let events: Vec<&str> = hook.events.iter().map(|event| event.as_str()).collect();
         lines.push(("hook", format!("{}: {}", hook.name(), joined(&events))));
     }
+    lines.extend(config.sendmail.is_in_use().then(|| ("sendmail", config.sendmail.directory.display().to_string())));
     lines.extend(config.http.iter().map(|http| ("http", http.address.to_string())));
     lines.extend(config.dkim.iter().map(|dkim| ("dkim", format!("{}, selector {}", dkim.domain, dkim.selector))));
     for rule in &config.rules.all {

@@ -4,11 +4,13 @@ mod args;
 mod check;
 mod explain;
 mod mail;
+mod mailq;
 mod output;
 mod overview;
 mod probe;
 mod salvage;
 mod schedule;
+mod sendmail;
 mod served;
 mod setup;
 mod status;
@@ -21,15 +23,18 @@ use clap::{CommandFactory, Parser};
 
 use crate::admin;
 use crate::config::{ConfigError, Loader, Overrides};
-use crate::daemon;
 use crate::repository::UPGRADE_LOG_TARGET;
 use crate::text::printable;
+use crate::{daemon, import};
 use args::{Cli, Command};
 use served::open;
 
 pub fn run() -> ExitCode {
+    if let Some(code) = sendmail::run_if_meant() {
+        return code;
+    }
     let cli = Cli::parse();
-    let result = runtime(&cli.command).map_err(anyhow::Error::from).and_then(|runtime| {
+    let result = runtime(workers(&cli.command)).map_err(anyhow::Error::from).and_then(|runtime| {
         let result = runtime.block_on(dispatch(cli));
         // A thread may be waiting for a database that is not answering.
         runtime.shutdown_background();
@@ -39,8 +44,7 @@ pub fn run() -> ExitCode {
         Ok(code) => return code,
         Err(error) => error,
     };
-    // The reader, such as `head`, has all that it wanted.
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+    if is_broken_pipe(&error) {
         return ExitCode::SUCCESS;
     }
     let lines: Vec<String> = format!("error: {error:#}").lines().map(|line| printable(line, 2000)).collect();
@@ -49,11 +53,19 @@ pub fn run() -> ExitCode {
     ExitCode::from(if is_usage { 2 } else { 1 })
 }
 
-fn runtime(command: &Command) -> io::Result<tokio::runtime::Runtime> {
+/// The reader, such as `head`, has all that it wanted.
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn workers(command: &Command) -> usize {
     // The other half is left to the repository's writer, signing and hashing. More workers than
     // that only spend their time waking each other.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let workers = if matches!(command, Command::Serve(_)) { (cores / 2).clamp(1, 8) } else { 1 };
+    if matches!(command, Command::Serve(_)) { (cores / 2).clamp(1, 8) } else { 1 }
+}
+
+fn runtime(workers: usize) -> io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_multi_thread().worker_threads(workers).max_blocking_threads(128).enable_all().build()
 }
 
@@ -78,6 +90,12 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Probe(args) => probe::run(&loader, &args).await,
         Command::Migrate { to } => setup::migrate(&loader, &to).await,
         Command::Salvage { to, format } => salvage::run(&loader, to, format).await,
+        Command::Sendmail => Err(usage("write `respool sendmail` and then its options")),
+        Command::Import(args::Import::Postfix { folder }) => {
+            Ok(io::stdout().write_all(import::postfix(&folder)?.as_bytes())?)
+        }
+        Command::Import(args::Import::James { file }) => Ok(io::stdout().write_all(import::james(&file)?.as_bytes())?),
+        Command::ManPages { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
         Command::HashPassword => setup::hash_password(),
         Command::Dkim(args::Dkim::Keygen(args)) => setup::dkim_keygen(&args),
         Command::Oauth(args::Oauth::Login { processor, port }) => setup::oauth_login(&loader, &processor, port).await,

@@ -91,6 +91,9 @@ fn tell(output: &mut Output, status: &Status, now: Timestamp) -> std::io::Result
     let oldest = status.oldest_received_at.map(|at| format!(", the oldest for {}", roughly(now.since(at))));
     let queued = counted(status.queued, "recipient");
     output.line(&format!("Queued: {queued}{}. Dead letters: {}.", oldest.unwrap_or_default(), status.dead_letters))?;
+    if let Some(waiting @ 1..) = status.sendmail_waiting {
+        output.line(&format!("In the sendmail folder: {}.", counted(waiting, "message")))?;
+    }
     let Activity { delivered, deferred, failed, reports } = status.last_hour;
     let reports = if reports > 0 { format!(" {} sent.", counted(reports, "report")) } else { String::new() };
     output.line(&format!("In the last hour: {delivered} delivered, {deferred} deferred, {failed} failed.{reports}"))?;

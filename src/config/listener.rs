@@ -135,6 +135,19 @@ pub struct Limits {
     pub min_free_space: u64,
 }
 
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            message_size: 50 << 20,
+            recipients: 1000,
+            connections: 2000,
+            connections_per_address: None,
+            idle_timeout: Duration::from_mins(5),
+            min_free_space: 256 << 20,
+        }
+    }
+}
+
 pub fn read_limits(table: Table<'_>) -> Result<Limits> {
     let table =
         table.only("message_size recipients connections connections_per_address idle_timeout min_free_space")?;
@@ -142,12 +155,13 @@ pub fn read_limits(table: Table<'_>) -> Result<Limits> {
         0 => Err(value.error("it must be more than zero")),
         size => Ok(size),
     };
+    let default = Limits::default();
     Ok(Limits {
-        message_size: table.read("message_size", positive_size)?.unwrap_or(50 << 20),
-        recipients: table.read("recipients", |value| value.number(1..=100_000))?.unwrap_or(1000),
-        connections: table.read("connections", |value| value.number(1..=1_000_000))?.unwrap_or(2000),
+        message_size: table.read("message_size", positive_size)?.unwrap_or(default.message_size),
+        recipients: table.read("recipients", |value| value.number(1..=100_000))?.unwrap_or(default.recipients),
+        connections: table.read("connections", |value| value.number(1..=1_000_000))?.unwrap_or(default.connections),
         connections_per_address: table.read("connections_per_address", |value| value.number(1..=1_000_000))?,
-        idle_timeout: table.read("idle_timeout", Value::positive_duration)?.unwrap_or(Duration::from_mins(5)),
-        min_free_space: table.read("min_free_space", Value::size)?.unwrap_or(256 << 20),
+        idle_timeout: table.read("idle_timeout", Value::positive_duration)?.unwrap_or(default.idle_timeout),
+        min_free_space: table.read("min_free_space", Value::size)?.unwrap_or(default.min_free_space),
     })
 }

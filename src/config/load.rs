@@ -10,7 +10,7 @@ use tracing::Level;
 
 use super::environment::{self, Environment};
 use super::reader::{Result, Source, Table, Value};
-use super::{Config, ConfigError, Dkim, Location, Log, Overrides, Secret, Secrets};
+use super::{Config, ConfigError, Dkim, Location, Log, Overrides, Secret, Secrets, Sendmail};
 use super::{hook, http, listener, processor, retry, route, rule, secret, validate};
 use crate::mail::dns_name;
 
@@ -88,7 +88,7 @@ fn parse<'a>(file: &'a str, source: &'a Source<'a>, overrides: &Overrides) -> Re
     let mut entries = Spanned::new(0..0, DeValue::Table(entries.into_inner()));
     environment::lay_over(&mut entries, source.text, &source.variables)?;
     let root = Table::root(source, entries.get_ref().as_table())
-        .only("hostname listener limits retry processor route dkim dns http log hook rule")?;
+        .only("hostname listener limits retry processor route dkim dns http log hook rule sendmail")?;
     let retry = root.table("retry")?.only(&format!("{} {}", retry::SHARED_KEYS, retry::POLICY_KEYS))?;
 
     let mut warnings = Vec::new();
@@ -111,6 +111,7 @@ fn parse<'a>(file: &'a str, source: &'a Source<'a>, overrides: &Overrides) -> Re
         nameservers: root.table("dns")?.only("nameservers")?.list("nameservers", nameserver)?.unwrap_or_default(),
         http: http::read(root.table("http")?, overrides)?,
         hooks: hook::read_all(&root)?,
+        sendmail: sendmail(root.table("sendmail")?)?,
         log: log(root.table("log")?)?,
         warnings,
         variables: source.variables.iter().map(|variable| (variable.name.clone(), variable.keys.join("."))).collect(),
@@ -143,6 +144,11 @@ fn dkim(table: Table<'_>) -> Result<Dkim> {
         selector: table.need("selector", Value::host_name)?,
         key: table.need("key", Value::path)?,
     })
+}
+
+fn sendmail(table: Table<'_>) -> Result<Sendmail> {
+    let written = table.only("directory")?.read("directory", Value::path)?;
+    Ok(Sendmail { is_written: written.is_some(), directory: written.unwrap_or(Sendmail::USUAL_DIRECTORY.into()) })
 }
 
 fn nameserver(value: &Value<'_>) -> Result<SocketAddr> {

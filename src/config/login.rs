@@ -4,6 +4,9 @@ use super::provider::Provider;
 use super::reader::{Result, Table, Value};
 use super::{OAuth, Secret, oauth, secret};
 
+/// What `import` writes, since it prints no password.
+pub const PASSWORD_PLACEHOLDER: &str = "REPLACE-ME";
+
 #[derive(Debug, PartialEq)]
 pub struct Login {
     pub username: String,

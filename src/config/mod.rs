@@ -34,7 +34,7 @@ pub use hook::{Hook, HookEvent, Target};
 pub use http::Http;
 pub use listener::{Limits, Listener, ListenerTls};
 pub use load::Loader;
-pub use login::{Credentials, Login, Mechanism};
+pub use login::{Credentials, Login, Mechanism, PASSWORD_PLACEHOLDER};
 pub use oauth::OAuth;
 pub use overrides::Overrides;
 pub use processor::{Ending, EndingKind, Smtp, Tls, Trust};
@@ -66,6 +66,7 @@ pub struct Config {
     pub http: Option<Http>,
     pub log: Log,
     pub hooks: Vec<Hook>,
+    pub sendmail: Sendmail,
     pub warnings: Vec<String>,
     /// The environment's variables that it goes by, each with the key that it sets.
     pub variables: Vec<(String, String)>,
@@ -80,6 +81,22 @@ impl Config {
         let ca_file = |smtp: &Arc<Smtp>| if let Trust::CaFile(path) = &smtp.trust { Some(path.clone()) } else { None };
         let keys = self.dkim.iter().map(|dkim| dkim.key.clone());
         self.secret_files.iter().cloned().chain(self.smtp.values().filter_map(ca_file)).chain(keys).collect()
+    }
+}
+
+/// Where the `sendmail` command leaves mail.
+#[derive(Clone, Debug)]
+pub struct Sendmail {
+    pub directory: PathBuf,
+    pub is_written: bool,
+}
+
+impl Sendmail {
+    pub const USUAL_DIRECTORY: &str = "/var/spool/respool";
+
+    /// Blocks.
+    pub fn is_in_use(&self) -> bool {
+        self.is_written || self.directory.exists()
     }
 }
 

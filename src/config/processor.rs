@@ -250,6 +250,11 @@ fn read_smtp(
         return Err(table.error("has a login but no gateway, and would offer it to every mail server; add a gateway"));
     }
     let name = smtp.name();
+    let placeholder = Credentials::Password(Secret::new(login::PASSWORD_PLACEHOLDER));
+    if smtp.login.as_ref().is_some_and(|login| login.credentials == placeholder) {
+        warnings
+            .push(format!("processor {name} still has the placeholder that `import` wrote; give it the real password"));
+    }
     match (smtp.tls, &smtp.login) {
         (Some(Tls::None), Some(_)) => {
             warnings.push(format!("processor {name} sends its login unencrypted, because tls = \"none\""))

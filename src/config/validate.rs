@@ -97,8 +97,8 @@ fn why_never(config: &Config, rule: &Rule, earlier: &[Rule]) -> Option<String> {
     };
     if rule.unless.as_ref().is_some_and(|unless| unless.from.is_empty() && unless.cover(conditions)) {
         Some("its `unless` holds for all the mail that it is about".into())
-    } else if !conditions.user.is_empty() && !has_logins {
-        Some("it asks for a user, and no listener has a users_file".into())
+    } else if !conditions.user.is_empty() && !has_logins && !config.sendmail.is_in_use() {
+        Some("it asks for a user, and no listener has a users_file, nor is there a sendmail folder".into())
     } else if !conditions.client.is_empty() && !has_logins && !conditions.client.iter().any(is_allowed) {
         Some("no listener allows the clients that it names".into())
     } else {

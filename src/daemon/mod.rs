@@ -17,6 +17,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 pub use reload::Prepared;
 
@@ -28,6 +29,7 @@ use crate::journal::Journal;
 use crate::outbound::Outbound;
 use crate::repository::{Repository, Role};
 use crate::scheduler::Scheduler;
+use crate::sendmail::Pickup;
 use crate::spool::Spool;
 use logging::Logging;
 use reload::{Cause, FileWatch};
@@ -50,6 +52,8 @@ struct Daemon {
     scheduler: Arc<Scheduler>,
     spool: Arc<Spool>,
     inbound: Inbound,
+    pickup: TaskTracker,
+    stop_pickup: CancellationToken,
 }
 
 /// `drain` is how long due mail may go on being delivered after a signal to stop.
@@ -85,7 +89,20 @@ pub async fn serve(loader: Loader, drain: Option<Duration>) -> anyhow::Result<()
         tracing::warn!(%error, "cannot read the counts of rules with `over`, so they start from zero");
     }
     let inbound = Inbound::new(listeners, spool.clone());
-    let daemon = Arc::new(Daemon { loader, config, logging, repository, journal, outbound, scheduler, spool, inbound });
+    let (pickup, stop_pickup) = Default::default();
+    let daemon = Arc::new(Daemon {
+        loader,
+        config,
+        logging,
+        repository,
+        journal,
+        outbound,
+        scheduler,
+        spool,
+        inbound,
+        pickup,
+        stop_pickup,
+    });
     let mut background = daemon.open(sockets, web).await?;
     notify(&[NotifyState::Ready]);
 
@@ -103,7 +120,7 @@ pub async fn serve(loader: Loader, drain: Option<Duration>) -> anyhow::Result<()
             daemon.drain(limit).await;
         }
         // The scheduler stops first, or it would start again what the cancellation ends.
-        tokio::join!(timeout(HOP_GRACE, daemon.scheduler.stop()), timeout(CLIENT_GRACE, daemon.inbound.stop()), async {
+        tokio::join!(timeout(HOP_GRACE, daemon.scheduler.stop()), daemon.stop_accepting(), async {
             stop_sending.cancel()
         })
     };
@@ -138,6 +155,9 @@ impl Daemon {
             self.repository.set(SERVED, served).await?;
         }
         let mut background = background::start(self).await;
+        let (spool, clock) = (self.spool.clone(), self.repository.clock().clone());
+        self.pickup
+            .spawn(Pickup { config: self.config.subscribe(), spool, clock }.start(self.stop_pickup.clone()).await);
         if let Some(listener) = web {
             tracing::info!(url = format!("http://{}/", listener.local_addr()?), "serving HTTP");
             let relay = http::Relay {
@@ -157,9 +177,15 @@ impl Daemon {
         Ok(background)
     }
 
+    async fn stop_accepting(&self) {
+        self.stop_pickup.cancel();
+        self.pickup.close();
+        let _ = timeout(CLIENT_GRACE, async { tokio::join!(self.inbound.stop(), self.pickup.wait()) }).await;
+    }
+
     async fn drain(&self, limit: Duration) {
         let drained = async {
-            let _ = timeout(CLIENT_GRACE, self.inbound.stop()).await;
+            self.stop_accepting().await;
             self.scheduler.run_dry().await;
         };
         match timeout(limit, drained).await {

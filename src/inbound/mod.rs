@@ -16,6 +16,8 @@ mod session;
 mod socket;
 mod users;
 
+pub use client::Client;
 pub use listener::{Inbound, Sockets};
 pub use loaded_listener::LoadedListener;
+pub use session::{Action, Session, Settings};
 pub use users::hash_password;

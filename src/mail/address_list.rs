@@ -64,7 +64,7 @@ pub fn claimed_addresses(value: &[u8], hostname: &str) -> Vec<Option<Address>> {
 }
 
 /// Without comments, spaces and a source route.
-fn bare(address: &[u8]) -> Option<String> {
+pub fn bare(address: &[u8]) -> Option<String> {
     let kept = tokens(address).filter(|token| !b"( \t\r\n".contains(&address[token.start]));
     let text = String::from_utf8(kept.flat_map(|token| &address[token]).copied().collect()).ok()?;
     let routed = text.split_once(':').filter(|_| text.starts_with('@'));

@@ -15,7 +15,7 @@ use crate::queue::{Hold, QueuedRecipient, place};
 use crate::repository::{NewMail, Upload};
 use crate::rules::{self, Addressee, Counts, Rejection, Ruling};
 
-const MAX_HEADER: usize = 256 * 1024;
+pub const MAX_HEADER: usize = 256 * 1024;
 /// RFC 5321 §6.3.
 const MAX_HOPS: usize = 100;
 

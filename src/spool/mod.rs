@@ -11,9 +11,9 @@ mod submission;
 
 use std::sync::Arc;
 
-pub use draft::Refusal;
 #[cfg(test)]
 pub use draft::example_mail;
+pub use draft::{MAX_HEADER, Refusal};
 pub use memory::EnvelopeRoom;
 pub use origin::{Origin, SmtpClient};
 pub use submission::{Handover, Spool, Submission};

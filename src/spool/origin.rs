@@ -18,6 +18,10 @@ pub(super) fn hops(message: &[u8]) -> usize {
 #[derive(Clone, Debug)]
 pub enum Origin {
     Smtp(SmtpClient),
+    /// The `sendmail` command.
+    Local {
+        uid: u32,
+    },
     /// One of our own reports.
     Relay,
 }
@@ -39,7 +43,13 @@ impl Origin {
 
     /// Empty for mail that begins here.
     pub(super) fn received_field(&self, envelope: &Envelope, hostname: &str, id: &QueueId, date: &str) -> String {
-        let Self::Smtp(client) = self else { return String::new() };
+        let client = match self {
+            Self::Smtp(client) => client,
+            Self::Local { uid } => {
+                return format!("Received: by {hostname} (respool, from userid {uid})\r\n\tid {id};\r\n\t{date}\r\n");
+            }
+            Self::Relay => return String::new(),
+        };
         let (name, address, protocol) = (client.safe_name(), literal(client.ip), client.protocol(envelope));
         format!(
             "Received: from {name} ({address})\r\n\tby {hostname} (respool) with {protocol} id {id};\r\n\t{date}\r\n"

@@ -10,7 +10,7 @@ use super::draft::Draft;
 use super::origin::Origin;
 use crate::clock::Timestamp;
 use crate::config::Config;
-use crate::mail::{Address, Envelope, Message, QueueId, Recipient, Return, header, status_in};
+use crate::mail::{Address, Envelope, LineMender, Message, QueueId, Recipient, Return, header, status_in};
 use crate::queue::{GiveUp, Notice, NoticeKind};
 use crate::repository::{NewMail, Original, Upload};
 use crate::text::counted;
@@ -30,6 +30,32 @@ pub fn drafts(config: &Config, original: &Original<'_>, notices: &[Notice], now:
         draft.finish(Upload::new(id), config, now).ok()
     };
     NoticeKind::ALL.into_iter().filter_map(draft).collect()
+}
+
+/// For mail that was never queued. Each recipient comes with the reply that refused it.
+pub fn of_refusal(
+    config: &Config,
+    mut message: Message,
+    start: &[u8],
+    refused: Vec<(Recipient, String)>,
+) -> Vec<NewMail> {
+    let mut mender = LineMender::default();
+    mender.push(start);
+    let mended = header::edit(&mender.finish(), &["Bcc", "Resent-Bcc"], b"");
+    if message.size == start.len() as u64 {
+        message.size = mended.len() as u64;
+    }
+    let notice = |(recipient, reply): (Recipient, String)| Notice {
+        kind: NoticeKind::Failed,
+        recipient,
+        cause: Some(GiveUp::Rejected),
+        attempts: 0,
+        remote: None,
+        reply: Some(reply),
+        retry_until: None,
+    };
+    let notices: Vec<Notice> = refused.into_iter().filter(|(to, _)| to.wants().failure).map(notice).collect();
+    drafts(config, &Original { message: &message, start: &mended }, &notices, message.received_at)
 }
 
 fn write(

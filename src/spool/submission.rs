@@ -10,9 +10,10 @@ use tokio::time::Instant;
 use super::draft::{Draft, Refusal};
 use super::memory::{Memory, OWN_SHARE};
 use super::origin::Origin;
+use super::report;
 use crate::config::{Config, Facts};
 use crate::journal::Journal;
-use crate::mail::{Envelope, QueueId, Recipient};
+use crate::mail::{Envelope, Message, QueueId, Recipient};
 use crate::repository::{self, NewMail, Repository, Upload};
 use crate::rules::{self, Counts, Rejection};
 
@@ -76,6 +77,23 @@ impl Spool {
         let start = if config.rules.counts_recipients { 0 } else { recipients.len().saturating_sub(1) };
         let (facts, now) = (Facts::new(envelope, None), self.repository.clock().now());
         rules::evaluate(&config.rules, &facts, &recipients[start..], &self.counts.lock(), now).rejection
+    }
+
+    /// Tells a sender who is no longer there to hear the replies. `start` is the first part of the message.
+    pub async fn return_refused(
+        &self,
+        envelope: Envelope,
+        start: &[u8],
+        size: u64,
+        refused: Vec<(Recipient, String)>,
+    ) -> Result<(), Refusal> {
+        let (config, now) = (self.config.borrow().clone(), self.repository.clock().now());
+        let message = Message { size, ..Message::bare(QueueId::new(now), envelope, 0, now) };
+        for report in report::of_refusal(&config, message, start, refused) {
+            let id = report.message.id.clone();
+            self.handover.enqueue(report).await.map_err(|error| self.refusal_for(&id, &error))?;
+        }
+        Ok(())
     }
 
     /// Takes in the counts of rules with `over` that an earlier run has saved.

@@ -29,7 +29,9 @@ default_destination_concurrency_limit = 20
 smtp_connection_cache_destinations = static:all";
 
 /// Name, type, private, wake-up time, process limit and program.
-const SERVICES: [[&str; 6]; 17] = [
+const SERVICES: [[&str; 6]; 19] = [
+    ["local", "unix", "-", "-", "-", "local"],
+    ["discard", "unix", "-", "-", "-", "discard"],
     ["pickup", "unix", "n", "60", "1", "pickup"],
     ["cleanup", "unix", "n", "-", "0", "cleanup"],
     ["qmgr", "unix", "n", "300", "1", "qmgr"],
@@ -68,7 +70,8 @@ impl Postfix {
              maillog_file = {home}/log\nrelayhost = [127.0.0.1]:{relay_port}\n{settings}\n"
         );
         let service = |[name, kind, private, wake, limit, program]: [&str; 6]| {
-            format!("{name} {kind} {private} - n {wake} {limit} {program}\n")
+            let unprivileged = if name == "local" { "n" } else { "-" };
+            format!("{name} {kind} {private} {unprivileged} n {wake} {limit} {program}\n")
         };
         let master = format!("127.0.0.1:{port} inet n - n - - smtpd\n{}", SERVICES.map(service).concat());
         for (name, text) in [("conf/main.cf", main), ("conf/master.cf", master)] {
@@ -100,5 +103,12 @@ impl Postfix {
 impl Drop for Postfix {
     fn drop(&mut self) {
         let _ = self.command("postfix").arg("stop").status();
+        if std::thread::panicking() {
+            self.log()
+                .lines()
+                .filter(|line| line.contains("status=") || line.contains("fatal"))
+                .take(40)
+                .for_each(|line| eprintln!("{line}"));
+        }
     }
 }

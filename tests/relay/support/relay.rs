@@ -198,7 +198,9 @@ impl Relay {
             nameserver.unwrap_or(1)
         );
         let replaced = |tables: &String| format!("{}{tables}", config.split_once("[[listener]]").unwrap().0);
-        fs::write(self.path("respool.toml"), self.plan.whole.as_ref().map_or(config.clone(), replaced)).unwrap();
+        let config = self.plan.whole.as_ref().map_or(config.clone(), replaced);
+        // The usual folder may hold this machine's real mail.
+        fs::write(self.path("respool.toml"), config + "\n[sendmail]\ndirectory = 'drop'\n").unwrap();
         files.iter().for_each(|(name, text)| fs::write(self.path(name), text).unwrap());
     }
 

@@ -1,0 +1,97 @@
+//! `sendmail`, `mailq` and `newaliases`.
+
+use std::io;
+use std::path::Path;
+use std::process::ExitCode;
+
+use super::output::remark;
+use super::{mailq, runtime};
+use crate::config::{Loader, Overrides, Secrets, Sendmail};
+use crate::sendmail::flags::{Flags, Mode};
+use crate::sendmail::{self, Dropbox, Failure};
+
+/// For a user who cannot read the config. The relay returns what is over its own limit.
+const LARGEST_MESSAGE: u64 = 1 << 30;
+
+const HELP: &str = "\
+Usage: sendmail [OPTION...] [RECIPIENT...] < MESSAGE
+
+  -t                also take the recipients from To, Cc and Bcc
+  -i, -oi           do not end the message at a line with only a dot
+  -f, -r ADDRESS    the envelope's sender [default: your user name]
+  -F NAME           the sender's name, if the message has no From
+  -N WHEN           report never, or on any of success,failure,delay
+  -R full|hdrs      what a report returns
+  -V ID             the envelope's id in reports
+  -bs               speak SMTP on standard input and output
+  -bp               list the queue, as mailq does
+  -C, --config FILE find the drop folder in this config
+
+-bm is the default. -B, -q, -v and the other -o options change nothing.";
+
+/// `None` unless this is one of these commands. Their options are not clap's.
+pub fn run_if_meant() -> Option<ExitCode> {
+    let mut arguments: Vec<String> = std::env::args_os().map(|argument| argument.display().to_string()).collect();
+    let program = (!arguments.is_empty()).then(|| arguments.remove(0))?;
+    let mode = match Path::new(&program).file_name()?.to_str()? {
+        "sendmail" => Mode::Submit,
+        "mailq" => Mode::ListQueue,
+        "newaliases" => Mode::Nothing,
+        _ => {
+            arguments.remove(place_of_command(&arguments).filter(|place| arguments[*place] == "sendmail")?);
+            Mode::Submit
+        }
+    };
+    Some(match Flags::parse(mode, arguments).and_then(|flags| run(&flags)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            remark(&format!("sendmail: {failure}"));
+            failure.exit_code().into()
+        }
+    })
+}
+
+/// The global options may stand before it.
+fn place_of_command(arguments: &[String]) -> Option<usize> {
+    let is_value = |place: usize| place > 0 && ["-c", "--config", "--repository"].contains(&&*arguments[place - 1]);
+    (0..arguments.len()).find(|place| !is_value(*place) && !arguments[*place].starts_with('-'))
+}
+
+fn run(flags: &Flags) -> Result<(), Failure> {
+    let file = flags.config.clone().or_else(|| std::env::var_os("RESPOOL_CONFIG").map(Into::into));
+    let loader = Loader::new(file, Overrides { repository: flags.repository.clone(), ..Overrides::default() });
+    match flags.mode {
+        Mode::Submit => sendmail::submit(flags, &dropbox(&loader), io::stdin().lock()),
+        Mode::Smtp => sendmail::converse(&dropbox(&loader), io::stdin().lock(), io::stdout()).map_err(Failure::Input),
+        Mode::ListQueue => {
+            let listed =
+                runtime(1).map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(mailq::list(&loader)));
+            let advice = "cannot list the queue, which is for root and the relay's user";
+            listed.or_else(|error| {
+                if super::is_broken_pipe(&error) {
+                    Ok(())
+                } else {
+                    Err(Failure::NoQueue(format!("{advice}: {error:#}")))
+                }
+            })
+        }
+        Mode::Nothing => Ok(()),
+        Mode::Help => {
+            let _ = io::Write::write_all(&mut io::stdout(), [HELP, "\n"].concat().as_bytes());
+            Ok(())
+        }
+    }
+}
+
+/// Most users may not read the config, and one that is being edited must not stop their mail.
+fn dropbox(loader: &Loader) -> Dropbox {
+    match loader.load(Secrets::Skip) {
+        Ok(config) if loader.file.is_some() => {
+            Dropbox { folder: config.sendmail.directory, message_size: config.limits.message_size }
+        }
+        _ => {
+            let named = std::env::var_os("RESPOOL__SENDMAIL__DIRECTORY").filter(|folder| !folder.is_empty());
+            Dropbox { folder: named.unwrap_or(Sendmail::USUAL_DIRECTORY.into()).into(), message_size: LARGEST_MESSAGE }
+        }
+    }
+}

@@ -1,0 +1,330 @@
+//! Rules for what Postfix does to addresses: virtual, aliases, generic and their like.
+
+use std::collections::HashMap;
+
+use serde_json::json;
+use wildmatch::WildMatch;
+
+use super::maps::{self, Entry};
+use super::routes::{Fate, Transport, transport_of};
+use super::settings::{Settings, words};
+use crate::import::read_text;
+use crate::import::sheet::{Sheet, Table};
+
+/// Aliases may name each other in a circle, or many times over.
+const MAX_LOOKUPS: usize = 1000;
+
+/// A table whose keys are `user@domain`, `user` or `@domain`.
+struct Map {
+    entries: Vec<Entry>,
+    places: HashMap<String, usize>,
+}
+
+struct Site<'a> {
+    /// Completes bare names in respool.
+    hostname: String,
+    /// Completes them in Postfix.
+    origin: String,
+    destinations: Vec<String>,
+    transports: &'a [Transport],
+    virtuals: Map,
+    aliases: Map,
+    generic: Map,
+}
+
+pub fn add(settings: &Settings<'_>, transports: &[Transport], sheet: &mut Sheet) {
+    let mut map = |setting: &str| Map::of(maps::read(settings, setting, sheet));
+    let (virtuals, aliases, generic, canonical) =
+        (map("virtual_alias_maps"), map("alias_maps"), map("smtp_generic_maps"), map("sender_canonical_maps"));
+    let hostname = settings.text("myhostname").to_lowercase();
+    let (destinations, tables): (Vec<String>, Vec<String>) = settings
+        .list("mydestination")
+        .iter()
+        .map(|name| name.to_lowercase())
+        .partition(|name| crate::mail::dns_name(name).is_some());
+    tables.iter().for_each(|table| sheet.leave_out(&format!("mydestination: {table}"), "it is no domain"));
+    let site = Site {
+        origin: origin(settings, sheet).unwrap_or(hostname.clone()),
+        hostname,
+        destinations,
+        transports,
+        virtuals,
+        aliases,
+        generic,
+    };
+    site.add_senders(&canonical, sheet);
+    let redirected = site.add_redirects(sheet);
+    site.add_endings(settings, &redirected, sheet);
+    if let Some(address) = settings.take("always_bcc", |text| Some(site.completed(text))) {
+        sheet.add_if_valid(&rule("always_bcc").with("copy", site.final_recipients(&address)), "always_bcc");
+    }
+}
+
+/// Debian's Postfix also takes a file's name.
+fn origin(settings: &Settings<'_>, sheet: &mut Sheet) -> Option<String> {
+    let written = settings.text("myorigin");
+    let text = if written.starts_with('/') {
+        read_text(&settings.path(&written)).unwrap_or_default()
+    } else {
+        written.clone()
+    };
+    let origin = crate::mail::dns_name(text.trim());
+    if origin.is_none() {
+        sheet.leave_out(&format!("myorigin = {written}"), "it gives no domain");
+    }
+    origin
+}
+
+fn rule(name: &str) -> Table {
+    Table::new("[[rule]]").with("name", name)
+}
+
+impl Map {
+    /// The narrower keys come first, as Postfix tries them and as the first rule wins.
+    fn of(mut entries: Vec<Entry>) -> Self {
+        entries.sort_by_key(|entry| {
+            if entry.is_pattern { 1 } else { entry.key.find('@').map_or(2, |at| if at == 0 { 3 } else { 0 }) }
+        });
+        Self { places: entries.iter().zip(0..).map(|(entry, place)| (entry.key.clone(), place)).collect(), entries }
+    }
+
+    fn get(&self, key: &str) -> Option<&Entry> {
+        self.entries.get(*self.places.get(key)?)
+    }
+}
+
+impl Site<'_> {
+    fn completed(&self, address: &str) -> String {
+        let address = address.trim_matches(['<', '>', '\\']);
+        if address.contains('@') { address.into() } else { format!("{address}@{}", self.origin) }
+    }
+
+    fn own_domains(&self) -> Vec<&String> {
+        let mut domains: Vec<&String> = self.destinations.iter().chain([&self.origin]).collect();
+        domains.sort();
+        domains.dedup();
+        domains
+    }
+
+    fn look_up<'m>(&self, map: &'m Map, address: &str) -> Option<&'m Entry> {
+        let address = address.to_lowercase();
+        let (local, domain) = address.rsplit_once('@')?;
+        let matching =
+            || map.entries.iter().find(|entry| entry.is_pattern && WildMatch::new(&entry.key).matches(&address));
+        let by_name = || map.get(local).filter(|_| self.own_domains().iter().any(|own| *own == domain));
+        map.get(&address).or_else(matching).or_else(by_name).or_else(|| map.get(&format!("@{domain}")))
+    }
+
+    /// The addresses that a key stands for. A bare name gets our host name where Postfix's got myorigin.
+    fn patterns(&self, entry: &Entry) -> Vec<String> {
+        let mut patterns = match entry.key.find('@') {
+            _ if entry.is_pattern => return vec![if entry.key == "*" { "*@*".into() } else { entry.key.clone() }],
+            Some(0) => vec![format!("*{}", entry.key)],
+            Some(_) => vec![entry.key.clone()],
+            None => self.own_domains().iter().map(|domain| format!("{}@{domain}", entry.key)).collect(),
+        };
+        let as_bare = patterns.iter().find_map(|pattern| {
+            Some(format!("{}@{}", pattern.strip_suffix(&self.origin)?.strip_suffix('@')?, self.hostname))
+        });
+        patterns.extend(as_bare.filter(|pattern| !patterns.contains(pattern)));
+        patterns
+    }
+
+    /// `@domain` keeps the name and changes the domain.
+    fn rewritten(&self, value: &str, address: &str) -> String {
+        let local = address.rsplit_once('@').map_or(address, |(local, _)| local);
+        if value.starts_with('@') { format!("{local}{value}") } else { self.completed(value) }
+    }
+
+    fn as_sent(&self, address: String) -> String {
+        self.look_up(&self.generic, &address).map_or(address.clone(), |entry| self.rewritten(&entry.value, &address))
+    }
+
+    fn add_senders(&self, canonical: &Map, sheet: &mut Sheet) {
+        for (entry, is_final) in canonical
+            .entries
+            .iter()
+            .map(|entry| (entry, false))
+            .chain(self.generic.entries.iter().map(|entry| (entry, true)))
+        {
+            let address = self.rewritten(&entry.value, "{local}");
+            let address = if is_final { address } else { self.as_sent(address) };
+            sheet.add_if_valid(
+                &rule(&entry.origin).with("sender", self.patterns(entry)).with("rewrite_sender", address),
+                &entry.origin,
+            );
+        }
+        if self.origin != self.hostname {
+            sheet.advise(format!(
+                "A bare name gets @{}, not myorigin. A rule gives senders there @{}; bare recipients need an alias.",
+                self.hostname, self.origin
+            ));
+            let to_origin = rule("myorigin").with("sender", format!("*@{}", self.hostname));
+            sheet.add_if_valid(&to_origin.with("rewrite_sender", format!("{{local}}@{}", self.origin)), "myorigin");
+        }
+    }
+
+    fn is_local(&self, address: &str) -> bool {
+        let is_own =
+            address.rsplit_once('@').is_some_and(|(_, domain)| self.destinations.contains(&domain.to_lowercase()));
+        let is_taken = |transport: &Transport| {
+            !matches!(transport.fate, Fate::Usual | Fate::Held) && transport.origin.starts_with("transport_maps")
+        };
+        is_own && !transport_of(self.transports, address).is_some_and(is_taken)
+    }
+
+    /// A rule applies once, so all of Postfix's steps are taken here. Mailboxes, commands and files stay as they are.
+    fn expand(&self, address: &str) -> Vec<String> {
+        let (mut pending, mut seen, mut found) = (vec![address.to_owned()], Vec::new(), Vec::new());
+        while let Some(address) = pending.pop().filter(|_| seen.len() < MAX_LOOKUPS) {
+            let times = seen.iter().filter(|known: &&String| known.eq_ignore_ascii_case(&address)).count();
+            seen.push(address.clone());
+            let alias =
+                || self.aliases.get(&address.rsplit_once('@')?.0.to_lowercase()).filter(|_| self.is_local(&address));
+            // An address that names itself is not looked up in that table again.
+            match self
+                .look_up(&self.virtuals, &address)
+                .into_iter()
+                .chain(alias())
+                .nth(times)
+                .filter(|_| !is_program(&address))
+            {
+                Some(entry) => {
+                    pending.extend(targets(&entry.value).iter().rev().map(|target| {
+                        if is_program(target) { target.clone() } else { self.rewritten(target, &address) }
+                    }))
+                }
+                None if !found.contains(&address) => found.push(address),
+                None => {}
+            }
+        }
+        found
+    }
+
+    fn final_recipients(&self, address: &str) -> Vec<String> {
+        let is_relayed = |target: &String| !is_program(target) && !self.is_local(target);
+        self.expand(address).into_iter().filter(is_relayed).map(|target| self.as_sent(target)).collect()
+    }
+
+    /// Gives the patterns of the recipients that are redirected.
+    fn add_redirects(&self, sheet: &mut Sheet) -> Vec<String> {
+        let mut redirected: Vec<String> = Vec::new();
+        let mut given = std::collections::HashSet::new();
+        let all = [(&self.virtuals, false), (&self.aliases, true), (&self.generic, false)];
+        for (entry, is_alias) in
+            all.into_iter().flat_map(|(map, is_alias)| map.entries.iter().map(move |entry| (entry, is_alias)))
+        {
+            let mut patterns = self.patterns(entry);
+            let is_generic = entry.origin.starts_with("smtp_generic_maps");
+            // Our own name stands for myorigin only if Postfix would not deliver it here.
+            patterns.retain(|pattern| {
+                if is_alias {
+                    self.is_local(pattern) || self.is_bare_alias(pattern)
+                } else {
+                    !is_generic || !self.is_local(pattern)
+                }
+            });
+            patterns.retain(|pattern| !given.contains(pattern));
+            if self.declares_domain(entry) && !is_alias && !is_generic {
+                continue;
+            }
+            let Some(first) = patterns.first() else {
+                if !is_generic {
+                    sheet.leave_out(&entry.origin, "no mail reaches it");
+                }
+                continue;
+            };
+            let example = match first.rsplit_once('@').filter(|_| is_alias && !self.is_local(first)) {
+                Some((local, _)) => format!("{local}@{}", self.origin),
+                None => first.clone(),
+            };
+            let recipients = self.final_recipients(&example);
+            if self.expand(&example).len() > recipients.len() {
+                sheet.leave_out(&format!("{}, as far as it leads to a mailbox, a file or a command", entry.origin), "");
+            }
+            if !recipients.is_empty() {
+                sheet.add_if_valid(
+                    &rule(&entry.origin).with("recipient", patterns.clone()).with("redirect", recipients.clone()),
+                    &entry.origin,
+                );
+            }
+            if recipients.iter().any(|recipient| !recipient.contains(['*', '?'])) {
+                given.extend(patterns.clone());
+                redirected.extend(patterns);
+            }
+        }
+        redirected
+    }
+
+    fn is_bare_alias(&self, pattern: &str) -> bool {
+        pattern.ends_with(&format!("@{}", self.hostname)) && self.destinations.contains(&self.origin)
+    }
+
+    /// In virtual(5), a domain by itself says that it has no other addresses than those listed.
+    fn declares_domain(&self, entry: &Entry) -> bool {
+        let has_addresses =
+            || self.virtuals.entries.iter().any(|other| other.key.ends_with(&format!("@{}", entry.key)));
+        !entry.is_pattern
+            && !entry.key.contains('@')
+            && entry.key.contains('.')
+            && (!entry.value.contains('@') || has_addresses())
+    }
+
+    /// For the recipients whose mail Postfix does not relay.
+    fn add_endings(&self, settings: &Settings<'_>, redirected: &[String], sheet: &mut Sheet) {
+        let unknown = Fate::Rejected("550 5.1.1 User unknown in virtual alias table".into());
+        let declared =
+            self.virtuals.entries.iter().filter(|entry| self.declares_domain(entry)).map(|entry| entry.key.clone());
+        let listed =
+            settings.take("virtual_alias_domains", |text| Some(words(text)).filter(|_| !text.contains([':', '/'])));
+        let of_domain = |domain: String, fate: &Fate, origin: &str| Transport {
+            pattern: format!("*@{domain}"),
+            fate: fate.clone(),
+            origin: origin.into(),
+        };
+        let aliased: Vec<Transport> = declared
+            .chain(listed.unwrap_or_default())
+            .map(|domain| of_domain(domain, &unknown, "virtual_alias_domains"))
+            .collect();
+        let local = self.destinations.iter().filter(|domain| self.is_local(&format!("*@{domain}")));
+        let local: Vec<Transport> =
+            local.map(|domain| of_domain(domain.clone(), &Fate::Held, "mydestination")).collect();
+        let (mapped, default): (Vec<&Transport>, Vec<&Transport>) =
+            self.transports.iter().partition(|transport| transport.origin.starts_with("transport_maps"));
+        let mut earlier: Vec<&String> = redirected.iter().collect();
+        for Transport { pattern, fate, origin } in aliased
+            .iter()
+            .chain(mapped.iter().copied().filter(|one| one.fate != Fate::Usual || one.pattern != "*"))
+            .chain(&local)
+            .chain(default)
+        {
+            let wide = WildMatch::new(pattern);
+            let ending = match fate {
+                Fate::Rejected(reply) => Some(rule(origin).with("reject", reply.as_str())),
+                Fate::Discarded => Some(rule(origin).with("discard", true)),
+                Fate::Held => Some(rule(origin).with("hold", true)),
+                Fate::Usual | Fate::Sent(_) => None,
+            };
+            if let Some(ending) = ending.filter(|_| !earlier.contains(&pattern)) {
+                let exceptions: Vec<&&String> =
+                    earlier.iter().filter(|other| wide.matches(other) || other.starts_with("*@*")).collect();
+                let unless = (!exceptions.is_empty()).then(|| json!({ "recipient": exceptions }));
+                sheet.add_if_valid(&ending.with("recipient", pattern.as_str()).with("unless", unless), origin);
+            }
+            if *fate == Fate::Held {
+                sheet.advise(format!("Postfix does not relay mail for {pattern} ({origin}), so a rule holds it. Redirect it instead, if you can."));
+            }
+            earlier.push(pattern);
+        }
+    }
+}
+
+fn targets(value: &str) -> Vec<String> {
+    let split = |part: &str| if is_program(part.trim()) { vec![part.trim().to_owned()] } else { words(part) };
+    value.split(',').flat_map(split).collect()
+}
+
+/// Or a file, or a list in one.
+fn is_program(target: &str) -> bool {
+    target.trim_start_matches('"').starts_with(['|', '/', ':'])
+}

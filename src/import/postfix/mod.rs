@@ -1,0 +1,69 @@
+//! A Postfix that relays: main.cf, master.cf and the text maps that they name.
+
+mod addresses;
+mod clients;
+mod header_checks;
+mod hops;
+mod listeners;
+mod maps;
+mod master;
+mod pattern;
+mod routes;
+mod settings;
+
+use std::path::Path;
+
+use serde_json::json;
+
+use super::sheet::{Sheet, Table};
+use crate::config::ConfigError;
+use settings::Settings;
+
+pub fn postfix(folder: &Path) -> Result<String, ConfigError> {
+    let mut sheet = Sheet::default();
+    let settings = Settings::read(folder)?;
+    let services = master::read(folder, &mut sheet)?;
+    let named = settings.take("myhostname", crate::mail::dns_name);
+    sheet.add(&Table::new("").with("hostname", named));
+    listeners::add(&settings, &services, &mut sheet);
+    add_limits(&settings, &mut sheet);
+    add_retry(&settings, &mut sheet);
+    let transports = routes::add(&settings, &services, &mut sheet);
+    header_checks::add(&settings, &mut sheet);
+    addresses::add(&settings, &transports, &mut sheet);
+    settings.leave_out_unused(&mut sheet);
+    master::leave_out_unused(&services, &mut sheet);
+    sheet.finish(folder)
+}
+
+fn add_limits(settings: &Settings<'_>, sheet: &mut Sheet) {
+    // Zero is no limit.
+    let size = settings.number("message_size_limit").map_or(10_240_000, |size| if size == 0 { 1 << 30 } else { size });
+    let recipients = settings.number("smtpd_recipient_limit").map(|count| count.clamp(1, 100_000));
+    sheet.add(&Table::new("[limits]").with("message_size", size).with("recipients", recipients));
+}
+
+/// Postfix doubles the delay between two bounds, and gives up by age.
+fn add_retry(settings: &Settings<'_>, sheet: &mut Sheet) {
+    let initial = settings.seconds("minimal_backoff_time", 1).unwrap_or(300).max(1);
+    let max = settings.seconds("maximal_backoff_time", 1).unwrap_or(4000).max(initial);
+    let lifetime = settings.seconds("maximal_queue_lifetime", 86_400).unwrap_or(5 * 86_400);
+    let mut retry = sheet
+        .retry_table()
+        .with("exponential", json!({ "initial": duration(initial), "multiplier": 2, "max": duration(max) }));
+    retry = match lifetime {
+        0 => retry.with("max_retries", 0),
+        _ => retry.with("max_retries", "unlimited").with("expire_after", duration(lifetime)),
+    };
+    retry.set("warn_after", settings.seconds("delay_warning_time", 3600).filter(|seconds| *seconds > 0).map(duration));
+    sheet.add(&retry);
+    if settings.is_yes("soft_bounce") {
+        sheet.add(&Table::new("[processor.error]").with("type", "hold"));
+    }
+}
+
+fn duration(seconds: u64) -> String {
+    let units = [(86_400, "d"), (3600, "h"), (60, "m")];
+    let (size, unit) = units.into_iter().find(|(size, _)| seconds.is_multiple_of(*size)).unwrap_or((1, "s"));
+    format!("{}{unit}", seconds / size)
+}

@@ -1,0 +1,112 @@
+//! The config that is being written.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::config::{ConfigError, Loader, Secrets};
+use crate::text::printable;
+
+const PACKAGED_HOME: &str = "/var/lib/respool";
+
+/// One TOML table. Its values are JSON's, whose strings, numbers and lists are written alike.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Table {
+    pub heading: String,
+    entries: Vec<(&'static str, Value)>,
+}
+
+impl Table {
+    pub fn new(heading: impl Into<String>) -> Self {
+        Self { heading: heading.into(), entries: Vec::new() }
+    }
+
+    pub fn set(&mut self, key: &'static str, value: impl Into<Value>) {
+        self.entries.retain(|(known, _)| *known != key);
+        self.entries.push((key, value.into()));
+        self.entries.retain(|(_, value)| !value.is_null());
+    }
+
+    /// `None` leaves the key out.
+    pub fn with(mut self, key: &'static str, value: impl Into<Value>) -> Self {
+        self.set(key, value);
+        self
+    }
+
+    fn text(&self) -> String {
+        let lines = self.entries.iter().map(|(key, value)| format!("{key} = {}\n", toml(value)));
+        let heading = if self.heading.is_empty() { String::new() } else { format!("\n{}\n", self.heading) };
+        heading + &lines.collect::<String>()
+    }
+}
+
+fn toml(value: &Value) -> String {
+    match value {
+        Value::String(text) => Value::from(printable(text, usize::MAX)).to_string(),
+        Value::Array(items) => format!("[{}]", items.iter().map(toml).collect::<Vec<_>>().join(", ")),
+        Value::Object(entries) => {
+            let entry = |(key, value): (&String, &Value)| format!("{} = {}", toml(&key.as_str().into()), toml(value));
+            format!("{{ {} }}", entries.iter().map(entry).collect::<Vec<_>>().join(", "))
+        }
+        plain => plain.to_string(),
+    }
+}
+
+#[derive(Default)]
+pub struct Sheet {
+    tables: String,
+    advice: Vec<String>,
+    left_out: Vec<String>,
+    said: HashSet<String>,
+}
+
+impl Sheet {
+    pub fn add(&mut self, table: &Table) {
+        self.tables += &table.text();
+    }
+
+    /// For a table that stands by itself. `origin` is the setting that it is made from.
+    pub fn add_if_valid(&mut self, table: &Table, origin: &str) {
+        match Loader::default().parse(&table.text(), Secrets::Skip) {
+            Ok(_) => self.add(table),
+            Err(error) => self.leave_out(origin, error.to_string().rsplit("^ ").next().unwrap_or_default()),
+        }
+    }
+
+    /// Something that the operator has to do or to know.
+    pub fn advise(&mut self, text: impl Into<String>) {
+        self.advice.extend(Some(text.into()).filter(|text| self.said.insert(text.clone())));
+    }
+
+    pub fn leave_out(&mut self, setting: &str, reason: &str) {
+        let text = if reason.is_empty() { setting.into() } else { format!("{setting} ({reason})") };
+        self.left_out.extend(Some(text).filter(|text| self.said.insert(text.clone())));
+    }
+
+    /// `[retry]`, with the repository where the service may write, if it is installed.
+    pub fn retry_table(&mut self) -> Table {
+        let is_installed = Path::new(PACKAGED_HOME).exists();
+        if !is_installed {
+            self.advise(format!(
+                "The repository is beside this file. For the service, set `repository` to {PACKAGED_HOME}/respool.db."
+            ));
+        }
+        Table::new("[retry]").with("repository", is_installed.then(|| format!("{PACKAGED_HOME}/respool.db")))
+    }
+
+    pub fn finish(self, source: &Path) -> Result<String, ConfigError> {
+        let comment = |text: &str| format!("# {}\n", printable(text, 1000));
+        let mut text = comment(&format!("Imported from {}.", source.display()));
+        for (title, lines) in [("Read before you start it:", &self.advice), ("Not carried over:", &self.left_out)] {
+            text.extend((!lines.is_empty()).then(|| format!("#\n# {title}\n")));
+            text.extend(lines.iter().map(|line| comment(&format!("- {line}"))));
+        }
+        text += "\n";
+        text += self.tables.trim_start();
+        let unusable =
+            |error: ConfigError| ConfigError::new(format!("{} gives no valid config: {error}", source.display()));
+        Loader::default().parse(&text, Secrets::Skip).map_err(unusable)?;
+        Ok(text)
+    }
+}

@@ -1,0 +1,129 @@
+//! `sendmail -bs`: the listeners' protocol on standard input and output, with the drop folder behind it.
+
+use std::io::{self, BufRead, Read, Write};
+use std::net::Ipv4Addr;
+
+use super::Failure;
+use super::drop_file::{Addressed, Dropbox, Request, Writer};
+use crate::config::{Limits, Listener};
+use crate::inbound::data::DataDecoder;
+use crate::inbound::{Action, Client, Session, Settings};
+use crate::mail::{Address, Recipient};
+
+/// Stands for the relay's host name, which this user may have no way to learn.
+const HOST: &str = "sendmail.invalid";
+const MAX_LINE: u64 = 4096;
+
+/// A message under way. Once it has failed, the rest of it is read and dropped.
+struct Upload<'a>(Result<Writer<'a>, Failure>);
+
+pub fn converse(dropbox: &Dropbox, mut input: impl BufRead, mut output: impl Write) -> io::Result<()> {
+    let limits = Limits { message_size: dropbox.message_size, ..Limits::default() };
+    let settings = Settings { hostname: HOST.into(), limits, listener: Listener::default() };
+    let mut session = Session::new(Client { ip: Ipv4Addr::LOCALHOST.into(), is_hidden: false }, false);
+    let mut say = |reply: &str| write!(output, "{reply}\r\n").and_then(|()| output.flush());
+    let mut chunked = None;
+    say(&format!("220 {HOST} ESMTP respool"))?;
+    loop {
+        let mut line = Vec::new();
+        let action = match input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? {
+            0 => return Ok(()),
+            _ if line.ends_with(b"\n") => session.line(&line, &settings, true),
+            _ => input.skip_until(b'\n').map(|_| session.overlong_line(&settings))?,
+        };
+        chunked = chunked.filter(|_| session.transaction.is_some());
+        match action {
+            Action::Reply(reply) => say(&reply)?,
+            Action::Close(reply) => return say(&reply),
+            Action::Data => {
+                say("354 End data with <CR><LF>.<CR><LF>")?;
+                let mut upload = Upload::begin(dropbox, &mut session);
+                read_data(&mut input, line.ends_with(b"\r\n"), &mut upload)?;
+                say(&upload.finish(&mut session))?;
+            }
+            Action::Chunk { size, is_last } => {
+                let mut upload = chunked.take().unwrap_or_else(|| Upload::begin(dropbox, &mut session));
+                if io::copy(&mut input.by_ref().take(size), &mut upload)? < size {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+                if is_last {
+                    say(&upload.finish(&mut session))?;
+                } else {
+                    chunked = Some(upload);
+                    say("250 2.0.0 Ok")?;
+                }
+            }
+            Action::Skip(size, reply) => {
+                io::copy(&mut input.by_ref().take(size), &mut io::sink())?;
+                say(&reply)?;
+            }
+            Action::StartTls | Action::Login(..) => say("502 5.5.1 Command not implemented")?,
+        }
+    }
+}
+
+/// A script that ends its commands with a bare LF ends its message so too.
+fn read_data(input: &mut impl BufRead, uses_crlf: bool, upload: &mut Upload<'_>) -> io::Result<()> {
+    let (mut decoder, mut pending) = (DataDecoder::default(), Vec::new());
+    loop {
+        if input.by_ref().take(MAX_LINE).read_until(b'\n', &mut pending)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        if !uses_crlf && pending.ends_with(b"\n") && !pending.ends_with(b"\r\n") {
+            pending.insert(pending.len() - 1, b'\r');
+        }
+        let decoded = decoder.decode(&pending, |text| upload.add(text));
+        if decoded.has_ended {
+            return Ok(());
+        }
+        pending.drain(..decoded.used);
+    }
+}
+
+impl<'a> Upload<'a> {
+    fn begin(dropbox: &'a Dropbox, session: &mut Session) -> Self {
+        let as_given = |address: &Address| {
+            if address.domain() == HOST { address.local_part() } else { address.as_str() }.to_owned()
+        };
+        let addressed = |to: Recipient| Addressed {
+            address: as_given(&to.address),
+            notify: to.notify.map(|notify| notify.to_string()),
+            orcpt: to.orcpt,
+        };
+        let request = session.begin_message().map(|(_, envelope, recipients)| Request {
+            sender: Some(envelope.sender.as_ref().map(as_given).unwrap_or_default()),
+            recipients: recipients.into_iter().map(addressed).collect(),
+            ret: envelope.ret.map(|ret| ret.as_str().into()),
+            envid: envelope.envid,
+        });
+        Self(dropbox.begin(&request.unwrap_or_default()))
+    }
+
+    fn add(&mut self, text: &[u8]) {
+        if let Some(failure) = self.0.as_mut().ok().and_then(|writer| writer.write(text).err()) {
+            self.0 = Err(failure);
+        }
+    }
+
+    /// Gives the reply.
+    fn finish(self, session: &mut Session) -> String {
+        let stored = self.0.and_then(Writer::commit);
+        session.finish(stored.is_ok());
+        match stored {
+            Ok(()) => "250 2.0.0 Ok: queued".into(),
+            Err(Failure::BadMessage(problem)) => format!("552 5.3.4 {problem}"),
+            Err(failure) => format!("451 4.3.0 {failure}"),
+        }
+    }
+}
+
+impl Write for Upload<'_> {
+    fn write(&mut self, text: &[u8]) -> io::Result<usize> {
+        self.add(text);
+        Ok(text.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! One message in the drop folder: a line with the file's length, the envelope as a line of JSON, and the message.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
+
+use super::Failure;
+use super::folder::Stage;
+use crate::mail::{Address, Envelope, Notify, Recipient, Return};
+use crate::text::is_unprintable;
+
+const MARK: &str = "respool-drop-1 ";
+const MAX_ENVELOPE: u64 = 1 << 20;
+
+/// What the submitter asks for. A bare name is completed by the relay, which knows the host name.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Request {
+    /// `None` is the file's owner, and an empty one is `<>`.
+    pub sender: Option<String>,
+    pub recipients: Vec<Addressed>,
+    pub ret: Option<String>,
+    pub envid: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Addressed {
+    pub address: String,
+    pub notify: Option<String>,
+    pub orcpt: Option<String>,
+}
+
+impl Request {
+    /// Any user can write a file by hand, so nothing in it is trusted. `None` if it is no envelope.
+    pub fn envelope(&self, user: &str, hostname: &str) -> Option<(Envelope, Vec<Recipient>)> {
+        let sender = match self.sender.clone().unwrap_or_else(|| super::own_address(user)).as_str() {
+            "" => None,
+            text => Some(Address::parse(text, hostname)?),
+        };
+        let plain = |text: &Option<String>, most: usize| {
+            text.clone().filter(|text| (1..=most).contains(&text.len()) && !text.contains(is_unprintable))
+        };
+        let recipient = |to: &Addressed| {
+            Some(Recipient {
+                notify: to.notify.as_deref().and_then(Notify::parse),
+                orcpt: plain(&to.orcpt, Recipient::MAX_ORCPT).filter(|orcpt| orcpt.contains(';')),
+                ..Recipient::plain(Address::parse(&to.address, hostname)?)
+            })
+        };
+        let mut recipients: Vec<Recipient> = self.recipients.iter().map(recipient).collect::<Option<_>>()?;
+        let mut named = std::collections::HashSet::new();
+        recipients.retain(|to| named.insert(to.address.to_string()));
+        let mut addresses = sender.iter().chain(recipients.iter().map(|to| &to.address));
+        let envelope = Envelope {
+            smtputf8: addresses.any(|address| address.to_ascii().is_none()),
+            sender,
+            ret: self.ret.as_deref().and_then(Return::parse),
+            envid: plain(&self.envid, 100).filter(|id| id.is_ascii()),
+            user: Some(user.into()),
+            ..Envelope::default()
+        };
+        (!recipients.is_empty()).then_some((envelope, recipients))
+    }
+}
+
+/// Where mail is left, and how large it may be.
+pub struct Dropbox {
+    pub folder: PathBuf,
+    pub message_size: u64,
+}
+
+/// A file that is being written. It is removed unless it is committed.
+pub struct Writer<'a> {
+    dropbox: &'a Dropbox,
+    path: PathBuf,
+    file: BufWriter<File>,
+    message_size: u64,
+}
+
+impl Dropbox {
+    pub fn begin(&self, request: &Request) -> Result<Writer<'_>, Failure> {
+        let envelope = serde_json::to_string(request).map_err(|error| self.failure(error.into()))?;
+        if envelope.len() as u64 >= MAX_ENVELOPE {
+            return Err(Failure::BadMessage("there are too many recipients; send it to fewer at a time".into()));
+        }
+        self.create(&envelope).map_err(|error| self.failure(error))
+    }
+
+    fn create(&self, envelope: &str) -> io::Result<Writer<'_>> {
+        let path = self.folder.join(Stage::Partial.new_name()?);
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+        // Cron may take days to finish a message. The lock tells the relay that it is not abandoned.
+        file.lock()?;
+        // The relay reads it as a member of the folder's group, whatever the caller's umask is.
+        file.set_permissions(Permissions::from_mode(0o640))?;
+        let mut writer = Writer { dropbox: self, path, file: BufWriter::new(file), message_size: 0 };
+        writeln!(writer.file, "{}{envelope}", first_line(0))?;
+        Ok(writer)
+    }
+
+    fn failure(&self, error: io::Error) -> Failure {
+        let advice = match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
+                "; it must be the relay's `[sendmail] directory`, with mode 3733"
+            }
+            _ => "",
+        };
+        Failure::NotStored(format!("cannot write in {}: {error}{advice}", self.folder.display()))
+    }
+}
+
+fn first_line(length: u64) -> String {
+    format!("{MARK}{length:020}\n")
+}
+
+impl Writer<'_> {
+    pub fn write(&mut self, text: &[u8]) -> Result<(), Failure> {
+        self.message_size += text.len() as u64;
+        if self.message_size > self.dropbox.message_size {
+            let limit = bytesize::ByteSize(self.dropbox.message_size);
+            return Err(Failure::BadMessage(format!("the message is larger than the limit of {limit}")));
+        }
+        self.file.write_all(text).map_err(|error| self.dropbox.failure(error))
+    }
+
+    /// Returns once the message is on disk.
+    pub fn commit(mut self) -> Result<(), Failure> {
+        self.publish().map_err(|error| self.dropbox.failure(error))
+    }
+
+    fn publish(&mut self) -> io::Result<()> {
+        self.file.flush()?;
+        let (file, folder) = (self.file.get_ref(), &self.dropbox.folder);
+        file.write_all_at(first_line(file.metadata()?.len()).as_bytes(), 0)?;
+        file.sync_all()?;
+        fs::rename(&self.path, folder.join(Stage::Fresh.new_name()?))?;
+        // Only its owner can open the folder. On ext4, XFS and btrfs a file's sync covers its new name too.
+        File::open(folder).as_ref().unwrap_or(file).sync_all()
+    }
+}
+
+impl Drop for Writer<'_> {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// A whole file, as the relay finds it.
+pub struct Dropped {
+    pub owner: u32,
+    pub request: Request,
+    pub file: File,
+    /// Where in the file the message is.
+    pub message: std::ops::Range<u64>,
+}
+
+/// Neither follows a link nor waits for a pipe.
+pub fn open(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
+}
+
+impl Dropped {
+    /// An error of the kind `InvalidData` means that it is no mail.
+    pub fn read(path: &Path) -> io::Result<Self> {
+        let require = |holds: bool, problem: &str| match holds {
+            true => Ok(()),
+            false => Err(io::Error::new(io::ErrorKind::InvalidData, problem)),
+        };
+        require(path.symlink_metadata()?.is_file(), "it is not a plain file")?;
+        let file = open(path)?;
+        let facts = file.metadata()?;
+        // Either would let one user send what another is taken to have written.
+        require(facts.is_file() && facts.nlink() == 1, "it is a link")?;
+        require(facts.mode() & 0o022 == 0, "others than its owner can write it")?;
+        let (mut reader, mut start) = (BufReader::new(file).take(MAX_ENVELOPE + 64), Vec::new());
+        let first = reader.read_until(b'\n', &mut start)?;
+        require(start.starts_with(MARK.as_bytes()), "sendmail did not write it")?;
+        require(start == first_line(facts.len()).as_bytes(), "it is not whole")?;
+        reader.read_until(b'\n', &mut start)?;
+        let request = serde_json::from_slice(&start[first..]);
+        require(request.is_ok(), "it has no envelope")?;
+        let message = facts.len().min(start.len() as u64)..facts.len();
+        Ok(Self { owner: facts.uid(), request: request?, file: reader.into_inner().into_inner(), message })
+    }
+}

@@ -1,0 +1,164 @@
+//! The relay's side of the drop folder: which file is next, and what becomes of it.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
+
+use futures_util::StreamExt;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::drop_file::{self, Dropped};
+use super::folder::{self, Stage};
+use super::handover::{self, Outcome};
+use crate::clock::{Clock, Timestamp};
+use crate::config::Config;
+use crate::spool::Spool;
+
+const LOOK_AGAIN: Duration = Duration::from_millis(200);
+const TRY_AGAIN: Duration = Duration::from_secs(30);
+/// So long may a rule defer a message, and so long is a refused file kept.
+const LIFETIME: Duration = Duration::from_hours(5 * 24);
+/// An unlocked file that is older than this will not be finished.
+const ABANDONED: Duration = Duration::from_mins(10);
+/// From one listing. Users take turns, so that one with a flood holds up no other.
+const FILES_FOR_EACH_USER: usize = 200;
+const AT_ONCE: usize = 8;
+
+pub struct Pickup {
+    pub config: watch::Receiver<Arc<Config>>,
+    pub spool: Arc<Spool>,
+    pub clock: Clock,
+}
+
+struct Waiting {
+    path: PathBuf,
+    written_at: Timestamp,
+    is_fresh: bool,
+}
+
+impl Pickup {
+    /// Makes the folder, and gives the task that empties it. That ends when the files in hand are done with.
+    pub async fn start(self, stopping: CancellationToken) -> impl Future<Output = ()> {
+        // The task meets the same error, and logs it.
+        let _ = self.list(false).await;
+        self.run(stopping)
+    }
+
+    async fn run(self, stopping: CancellationToken) {
+        let (mut last_error, mut is_first) = (None, true);
+        while !stopping.is_cancelled() {
+            let started = Instant::now();
+            let listed = self.list(is_first).await;
+            // A folder that is full of other files must not keep us busy.
+            let pause = LOOK_AGAIN.max(started.elapsed() * 3);
+            let (error, is_done) = match listed {
+                Ok(files) if files.is_empty() => (None, true),
+                Ok(files) => {
+                    let files = futures_util::stream::iter(files).take_until(stopping.cancelled());
+                    let results: Vec<io::Result<()>> =
+                        files.map(|file| self.take(file)).buffer_unordered(AT_ONCE).collect().await;
+                    let has_taken_none = results.iter().all(Result::is_err);
+                    (results.into_iter().find_map(Result::err), has_taken_none)
+                }
+                Err(error) => (Some(error), true),
+            };
+            let error = error.map(|error| error.to_string());
+            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+                tracing::error!(error, "cannot take mail from the sendmail folder; the relay's user must own it");
+            }
+            (last_error, is_first) = (error, false);
+            if is_done {
+                stopping.run_until_cancelled(sleep(pause)).await;
+            }
+        }
+    }
+
+    /// `is_first` also takes the files that the last run had begun on.
+    async fn list(&self, is_first: bool) -> io::Result<Vec<Waiting>> {
+        let folder = self.config.borrow().sendmail.clone();
+        let now = self.clock.now();
+        let has_space = self.spool.has_space();
+        tokio::task::spawn_blocking(move || {
+            if folder.is_written {
+                folder::create(&folder.directory)?;
+            }
+            match has_space && folder.is_in_use() {
+                true => due_files(&folder.directory, now, is_first),
+                false => Ok(Vec::new()),
+            }
+        })
+        .await?
+    }
+
+    async fn take(&self, file: Waiting) -> io::Result<()> {
+        let now = self.clock.now();
+        // Before anything is stored, since a file that we could not remove would be sent for ever.
+        let path = match move_to(&file.path, Stage::Taken(now + TRY_AGAIN)).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            moved => moved?,
+        };
+        let config = self.config.borrow().clone();
+        let may_wait = now.since(file.written_at) < LIFETIME;
+        let opened = tokio::task::spawn_blocking({
+            let path = path.clone();
+            move || Dropped::read(&path).map(|dropped| (super::user_name(dropped.owner), dropped))
+        });
+        let outcome = match opened.await? {
+            Ok((user, dropped)) => handover::submit(&self.spool, &config, dropped, &user, may_wait).await,
+            Err(error) => Err(error),
+        };
+        match outcome {
+            Ok(Outcome::Done) => tokio::fs::remove_file(path).await,
+            Ok(Outcome::Deferred(reply)) if file.is_fresh => {
+                tracing::info!(reply, "a message from sendmail waits in its folder");
+                Ok(())
+            }
+            Ok(Outcome::Deferred(_)) => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData || !may_wait => {
+                let kept = move_to(&path, Stage::Refused).await?;
+                tracing::warn!(file = %kept.display(), %error, "a file in the sendmail folder is not sent");
+                Ok(())
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+async fn move_to(path: &Path, stage: Stage) -> io::Result<PathBuf> {
+    let new = path.with_file_name(stage.new_name()?);
+    tokio::fs::rename(path, &new).await.map(|()| new)
+}
+
+/// Also removes what has been left behind.
+fn due_files(folder: &Path, now: Timestamp, takes_all: bool) -> io::Result<Vec<Waiting>> {
+    let mut by_owner: BTreeMap<u32, BTreeMap<(Timestamp, PathBuf), bool>> = BTreeMap::new();
+    for (stage, entry) in folder::entries(folder)? {
+        let Ok(facts) = entry.metadata() else { continue };
+        let written_at = facts.modified().map_or(now, Timestamp::of);
+        let is_unlocked = || drop_file::open(&entry.path()).is_ok_and(|file| file.try_lock().is_ok());
+        match stage {
+            Stage::Partial if now.since(written_at) > ABANDONED && is_unlocked() => drop(fs::remove_file(entry.path())),
+            Stage::Refused if now.since(Timestamp::from_millis(facts.ctime() * 1000)) > LIFETIME => {
+                drop(fs::remove_file(entry.path()))
+            }
+            Stage::Partial | Stage::Refused => {}
+            // A later time than we ever write means that the clock has gone back.
+            Stage::Taken(again_at) if again_at > now && again_at <= now + TRY_AGAIN && !takes_all => {}
+            Stage::Fresh | Stage::Taken(_) => {
+                let oldest = by_owner.entry(facts.uid()).or_default();
+                oldest.insert((written_at, entry.path()), stage == Stage::Fresh);
+                if oldest.len() > FILES_FOR_EACH_USER {
+                    oldest.pop_last();
+                }
+            }
+        }
+    }
+    let mut files: Vec<_> = by_owner.into_values().flat_map(|oldest| oldest.into_iter().enumerate()).collect();
+    files.sort();
+    Ok(files.into_iter().map(|(_, ((written_at, path), is_fresh))| Waiting { path, written_at, is_fresh }).collect())
+}
