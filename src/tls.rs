@@ -70,6 +70,25 @@ pub fn client(check: Check<'_>, identity: Option<(&Path, &Path)>) -> anyhow::Res
     }
 }
 
+/// Another way to tell whether a server's certificate will do.
+pub trait Judge: std::fmt::Debug + Send + Sync {
+    fn judge(
+        &self,
+        certificate: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<(), rustls::Error>;
+}
+
+pub fn judged_by(judge: Arc<dyn Judge>, base: &ClientConfig) -> Arc<ClientConfig> {
+    let mut config = base.clone();
+    let algorithms = provider().signature_verification_algorithms;
+    config.dangerous().set_certificate_verifier(Arc::new(Verifier { wants: Wants::Judged(judge), algorithms }));
+    // A resumed session shows no certificate.
+    config.resumption = rustls::client::Resumption::disabled();
+    Arc::new(config)
+}
+
 fn roots(ca_file: Option<&Path>) -> anyhow::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match ca_file {
@@ -135,6 +154,7 @@ enum Wants {
     Nothing,
     Fingerprint(String),
     Issuer(RootCertStore),
+    Judged(Arc<dyn Judge>),
 }
 
 #[derive(Debug)]
@@ -161,6 +181,7 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, rustls::Error> {
         match &self.wants {
             Wants::Nothing => {}
+            Wants::Judged(judge) => judge.judge(certificate, chain, now)?,
             Wants::Fingerprint(pinned) => {
                 let shown = hex(sha256(certificate).as_ref());
                 if *pinned != shown {

@@ -5,9 +5,13 @@ use std::time::Duration;
 use reqwest::{Client, Response, Url};
 
 /// A redirect is not followed, since it would carry secrets elsewhere. Plain HTTP uses no proxy.
+pub fn builder(scheme: &str) -> reqwest::ClientBuilder {
+    let builder = Client::builder().redirect(reqwest::redirect::Policy::none());
+    if scheme == "http" { builder.no_proxy().tls_certs_only([]) } else { builder }
+}
+
 pub async fn client_for(url: &Url, timeout: Duration) -> anyhow::Result<Client> {
-    let builder = Client::builder().timeout(timeout).redirect(reqwest::redirect::Policy::none());
-    let builder = if url.scheme() == "http" { builder.no_proxy().tls_certs_only([]) } else { builder };
+    let builder = builder(url.scheme()).timeout(timeout);
     // Building reads the system's certificates from disk.
     Ok(tokio::task::spawn_blocking(|| builder.build()).await??)
 }

@@ -107,6 +107,19 @@ ALTER TABLE spool_dead ADD COLUMN rules TEXT;
 CREATE INDEX spool_by_priority ON spool_recipient (processor, domain, priority, due_at, id)
     WHERE state = 'waiting' AND priority IS NOT NULL;
 
+-- Whether the refresh token was got without the client's secret or certificate. Format 1 did not keep that.
+ALTER TABLE spool_oauth ADD COLUMN is_public BIGINT;
+
+-- Domains' MTA-STS policies, as they were fetched.
+CREATE TABLE spool_policy (
+    domain     TEXT PRIMARY KEY,
+    policy_id  TEXT NOT NULL,
+    policy     TEXT NOT NULL,
+    fetched_at BIGINT NOT NULL,
+    expires_at BIGINT NOT NULL
+);
+CREATE INDEX spool_policy_by_age ON spool_policy (expires_at);
+
 -- The counts of rules with `over`, in slots that each leave the window at one time.
 CREATE TABLE spool_count (
     counter    TEXT NOT NULL,

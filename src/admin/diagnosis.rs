@@ -45,6 +45,12 @@ pub fn diagnose(symptom: Symptom) -> (&'static str, &'static str) {
         Symptom::NoMechanism => {
             ("no way to log in", "Check the port, `tls` and `mechanisms`, and whether it wants OAuth2")
         }
+        Symptom::NoPermission => ("permission missing", "Grant it to the application, with an administrator's consent"),
+        Symptom::NoMailbox => ("mailbox not found", "Check that `username` is a licensed mailbox in Exchange Online"),
+        Symptom::PolicyUnmet => (
+            "TLS policy not met",
+            "Tell the domain's postmaster, or route it to a processor with `mta_sts` and `dane` off",
+        ),
         Symptom::NoTls => ("no TLS", "Check `tls` and the port"),
         Symptom::LoginRequired => ("login required", "Set `username` and `password`"),
         Symptom::LoginRefused => ("login refused", "Check the password"),

@@ -21,22 +21,33 @@ use crate::text::{printable, sha256};
 
 const PATIENCE: Duration = Duration::from_mins(15);
 
-/// `tell` shows the person what to do. `port` is for the redirect; 0 picks a free one.
+/// `tell` shows the person what to do. A `port` asks for the browser's redirect; 0 picks a free one.
 pub async fn oauth_login(
     setup: &Setup,
     processor: &Name,
     repository: &Repository,
-    port: u16,
+    port: Option<u16>,
     tell: &dyn Fn(&str),
 ) -> anyhow::Result<()> {
     let source = setup.tokens_of(processor).ok_or_else(|| {
         ConfigError::new(format!("processor {processor} has no [processor.{processor}.oauth2] table"))
     })?;
+    if source.oauth.service_account.is_some() {
+        bail!(ConfigError::new(format!("processor {processor} has a service_account, which needs no login")));
+    }
     let consent = async {
-        match (&source.oauth.device_url, &source.oauth.authorize_url) {
-            (Some(url), _) => by_device_code(source, url, tell).await,
-            (None, Some(url)) => by_redirect(source, url, port, tell).await,
-            (None, None) => Err(ConfigError::new(format!(
+        match (&source.oauth.device_url, &source.oauth.authorize_url, port) {
+            (Some(url), None, None) => by_device_code(source, url, tell).await,
+            (Some(url), Some(_), None) => {
+                let advice = |error: anyhow::Error| anyhow!("{error}; if device codes are blocked, add --browser");
+                by_device_code(source, url, tell).await.map_err(advice)
+            }
+            (_, Some(url), port) => by_redirect(source, url, port.unwrap_or(0), tell).await,
+            (Some(_), None, Some(_)) => Err(ConfigError::new(format!(
+                "[processor.{processor}.oauth2] needs an authorize_url to log in by a browser"
+            ))
+            .into()),
+            (None, None, _) => Err(ConfigError::new(format!(
                 "[processor.{processor}.oauth2] needs a device_url or an authorize_url to log in"
             ))
             .into()),
@@ -44,7 +55,7 @@ pub async fn oauth_login(
     };
     let issued =
         tokio::time::timeout(PATIENCE, consent).await.context("nobody approved the login within 15 minutes")??;
-    let tokens = issued.into_tokens(repository.clock().now());
+    let tokens = issued.into_tokens(repository.clock().now(), source.usual_client());
     ensure!(tokens.refresh.is_some(), "the server gave no refresh token; the scope may need to ask for offline access");
     Ok(repository.save_login(processor, &source.origin, tokens).await?)
 }
@@ -60,7 +71,10 @@ struct DeviceCode {
 
 /// RFC 8628.
 async fn by_device_code(source: &TokenSource, url: &Url, tell: &dyn Fn(&str)) -> anyhow::Result<Issued> {
-    let code: DeviceCode = source.post(url, &[("scope", source.oauth.user_scope.as_deref())]).await.map_err(explain)?;
+    let code: DeviceCode = source
+        .post(url, &[("scope", source.oauth.user_scope.as_deref())], source.usual_client())
+        .await
+        .map_err(explain)?;
     tell(&format!(
         "On any device, open {} and enter the code {}",
         printable(&code.verification_uri, 500),
@@ -73,7 +87,7 @@ async fn by_device_code(source: &TokenSource, url: &Url, tell: &dyn Fn(&str)) ->
     let mut interval = Duration::from_secs(code.interval.unwrap_or(5).max(1).into());
     loop {
         tokio::time::sleep(interval).await;
-        match source.post(&source.oauth.token_url, &form).await {
+        match source.post(&source.oauth.token_url, &form, source.usual_client()).await {
             Err(PostError::Refused(refusal)) if refusal.error == "authorization_pending" => {}
             Err(PostError::Refused(refusal)) if refusal.error == "slow_down" => interval += Duration::from_secs(5),
             result => return result.map_err(explain),
@@ -86,7 +100,8 @@ async fn by_redirect(source: &TokenSource, url: &Url, port: u16, tell: &dyn Fn(&
     let listener =
         TcpListener::bind(("127.0.0.1", port)).await.with_context(|| format!("cannot listen on port {port}"))?;
     let port = listener.local_addr()?.port();
-    let (redirect, verifier, state) = (format!("http://127.0.0.1:{port}/"), unguessable()?, unguessable()?);
+    let (redirect, verifier, state) =
+        (format!("http://{}:{port}/", source.oauth.redirect_host), unguessable()?, unguessable()?);
     let mut url = url.clone();
     url.query_pairs_mut()
         .extend_pairs([
@@ -126,7 +141,7 @@ async fn by_redirect(source: &TokenSource, url: &Url, port: u16, tell: &dyn Fn(&
         ("redirect_uri", Some(&redirect)),
         ("code_verifier", Some(&verifier)),
     ];
-    source.post(&source.oauth.token_url, &form).await.map_err(explain)
+    source.post(&source.oauth.token_url, &form, source.usual_client()).await.map_err(explain)
 }
 
 fn unguessable() -> anyhow::Result<String> {

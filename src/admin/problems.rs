@@ -55,7 +55,7 @@ impl Problem {
 
     pub fn of_certificate(end: &CertificateEnd, now: Timestamp) -> Self {
         let severity = if end.at > now { Severity::Degraded } else { Severity::Stuck };
-        let text = format!("The certificate {}; clients that check it then refuse to send.", end.in_words(now));
+        let text = format!("The certificate {}; whoever checks it then refuses it.", end.in_words(now));
         Self::general(severity, "certificate", text, "Put a renewed one in its place; it is picked up within a second.")
     }
 

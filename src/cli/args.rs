@@ -345,10 +345,15 @@ pub enum Oauth {
     /// Get a processor's first refresh token, and keep it in the repository
     Login {
         processor: String,
-        /// The loopback port for the browser's redirect [default: any free one]
+        /// Use a browser's redirect, and no device code
+        #[arg(long)]
+        browser: bool,
+        /// The loopback port for that redirect [default: any free one]
         #[arg(long)]
         port: Option<u16>,
     },
+    /// Forget a processor's saved tokens
+    Logout { processor: String },
 }
 
 fn duration(text: &str) -> Result<Duration, String> {

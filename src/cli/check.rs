@@ -12,8 +12,9 @@ use crate::retry::{Fault, Jitter, ProviderReply};
 use crate::text::exact;
 
 pub fn run(loader: &Loader) -> anyhow::Result<()> {
-    let Prepared { config, listeners, .. } = Prepared::load(loader)?;
-    let certificates: BTreeSet<_> = listeners.iter().filter_map(LoadedListener::certificate_end).collect();
+    let Prepared { config, listeners, setup } = Prepared::load(loader)?;
+    let certificates: BTreeSet<_> =
+        listeners.iter().filter_map(LoadedListener::certificate_end).chain(setup.certificate_ends.clone()).collect();
     let now = Clock::default().now();
     for end in certificates.iter().filter(|end| end.is_near(now)) {
         remark(&format!("warning: the certificate {}; renew it", end.in_words(now)));
@@ -48,7 +49,17 @@ pub fn run(loader: &Loader) -> anyhow::Result<()> {
     }
     lines.extend(config.sendmail.is_in_use().then(|| ("sendmail", config.sendmail.directory.display().to_string())));
     lines.extend(config.http.iter().map(|http| ("http", http.address.to_string())));
-    lines.extend(config.dkim.iter().map(|dkim| ("dkim", format!("{}, selector {}", dkim.domain, dkim.selector))));
+    lines.extend(config.dkim.iter().map(|dkim| {
+        (
+            "dkim",
+            format!(
+                "{}{}, selector {}",
+                dkim.domain,
+                if dkim.signs_subdomains { " and its subdomains" } else { "" },
+                dkim.selector
+            ),
+        )
+    }));
     for rule in &config.rules.all {
         let over = rule.over.as_ref().map(|over| format!(", over {}", over.rate)).unwrap_or_default();
         let unless = rule.unless.as_ref().map(|unless| format!("; unless {unless}")).unwrap_or_default();
@@ -99,10 +110,17 @@ fn describe_hop(smtp: &Smtp) -> Vec<(&'static str, String)> {
     if lines.is_empty() {
         lines.push(("gateway", format!("none; delivers by MX on port {}, TLS {}", smtp.mx_port, tls(smtp.mx_port))));
     }
+    if let Some(url) = &smtp.api_url {
+        lines = vec![("api_url", format!("{}{}", url.origin().ascii_serialization(), url.path()))];
+    }
+    let policies = [(smtp.domain_policies.dane, "DANE"), (smtp.domain_policies.mta_sts, "MTA-STS")];
+    lines.extend(policies.into_iter().filter(|(is_on, _)| *is_on).map(|(_, name)| ("obeys", name.into())));
+    lines.extend(smtp.source_addresses.iter().map(|address| ("source_address", address.to_string())));
     lines.extend(smtp.login.iter().map(|login| match login.credentials {
         Credentials::Password(_) => ("login", format!("{} with a password", login.username)),
         Credentials::OAuth(ref oauth) => {
-            ("login", format!("{} with OAuth2 tokens from {}", login.username, oauth.token_url.authority()))
+            let name = if login.username.is_empty() { "each sender" } else { &login.username };
+            ("login", format!("{name} with OAuth2 tokens from {}", oauth.token_url.authority()))
         }
     }));
     let mechanisms: Vec<&str> = smtp.mechanisms.iter().map(|mechanism| mechanism.as_str()).collect();
@@ -112,7 +130,10 @@ fn describe_hop(smtp: &Smtp) -> Vec<(&'static str, String)> {
     lines.extend(smtp.rates.iter().map(|rate| ("rate", rate.to_string())));
     let (own, preset) = (&smtp.vocabulary.rules, smtp.vocabulary.provider);
     lines.extend(own.iter().map(|rule| ("reply", format!("\"{}\" means {}", rule.pattern, rule.meaning))));
-    let known = |reply: &ProviderReply| format!("\"{} *{}*\" means {}", reply.code, reply.mentions, reply.meaning);
+    let code = |reply: &ProviderReply| {
+        if reply.code == ProviderReply::ANY_CODE { String::new() } else { format!("{} ", reply.code) }
+    };
+    let known = |reply: &ProviderReply| format!("\"{}*{}*\" means {}", code(reply), reply.mentions, reply.meaning);
     lines.extend(preset.iter().map(|reply| ("preset's reply", known(reply))));
     lines.extend(smtp.rewrite_sender.iter().map(|sender| ("rewrite_sender", sender.to_string())));
     lines

@@ -98,7 +98,12 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::ManPages { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
         Command::HashPassword => setup::hash_password(),
         Command::Dkim(args::Dkim::Keygen(args)) => setup::dkim_keygen(&args),
-        Command::Oauth(args::Oauth::Login { processor, port }) => setup::oauth_login(&loader, &processor, port).await,
+        Command::Oauth(args::Oauth::Login { processor, browser, port }) => {
+            setup::oauth_login(&loader, &processor, port.or(browser.then_some(0))).await
+        }
+        Command::Oauth(args::Oauth::Logout { processor }) => {
+            setup::oauth_logout(&open(&loader).await?, &processor).await
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "respool", &mut script);

@@ -40,6 +40,9 @@ pub async fn run(given: &Loader, args: &args::Probe) -> anyhow::Result<()> {
     }
     let mut output = Output::new();
     let claim = match trials.iter().map(|trial| (trial.to.is_some(), trial.from.is_some())).min() {
+        _ if trials.iter().any(|trial| trial.smtp.api_url.is_some()) => {
+            "The steps above work. Graph tells of a bad sender or recipient only when it is given mail."
+        }
         Some((true, _)) => "The envelope was taken. No message was offered, so the hop may still refuse that.",
         Some((_, true)) => "The sender was taken. No recipient was tried; give one with --to.",
         _ => "The steps above work. No sender or recipient was tried; give them with --from and --to.",

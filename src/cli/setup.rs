@@ -65,9 +65,20 @@ pub async fn oauth_login(loader: &Loader, processor: &str, port: Option<u16>) ->
         let mut output = Output::new();
         let _ = text.lines().try_for_each(|line| output.line(line)).and(output.flush());
     };
-    admin::oauth_login(&setup, name, &repository, port.unwrap_or(0), &tell).await?;
+    admin::oauth_login(&setup, name, &repository, port, &tell).await?;
     tell(&format!("Logged in. The token is kept in {}; try it with `respool probe {name}`.", repository.name()));
     Ok(())
+}
+
+pub async fn oauth_logout(admin: &admin::Admin, processor: &str) -> anyhow::Result<()> {
+    let name = admin.config.smtp_named(processor)?.name();
+    let text = match admin.repository.forget_tokens(name).await? {
+        true => format!(
+            "The saved tokens of {name} are forgotten. They stay valid at the provider until you revoke them there."
+        ),
+        false => format!("No tokens are saved for {name}."),
+    };
+    Ok(writeln!(io::stdout(), "{text}")?)
 }
 
 pub async fn migrate(loader: &Loader, to: &str) -> anyhow::Result<()> {

@@ -87,11 +87,7 @@ pub fn read_all(root: &Table<'_>, only_address: Option<SocketAddr>) -> Result<Ve
 fn read(table: Table<'_>) -> Result<Listener> {
     let table =
         table.only("address allow certificate key tls users_file plaintext_auth_from accept_any_login proxy_from")?;
-    let identity = match (table.read("certificate", Value::path)?, table.read("key", Value::path)?) {
-        (Some(certificate), Some(key)) => Some((certificate, key)),
-        (None, None) => None,
-        _ => return Err(table.error("needs both certificate and key")),
-    };
+    let identity = table.certificate_and_key()?;
     let usual = if identity.is_some() { ListenerTls::StartTls } else { ListenerTls::None };
     let tls = table.read("tls", |value| value.word(&ListenerTls::WORDS))?.unwrap_or(usual);
     if tls != ListenerTls::None && identity.is_none() {

@@ -138,8 +138,9 @@ fn machine_name() -> String {
 }
 
 fn dkim(table: Table<'_>) -> Result<Dkim> {
-    let table = table.only("domain selector key")?;
+    let table = table.only("domain selector key subdomains")?;
     Ok(Dkim {
+        signs_subdomains: table.read("subdomains", Value::flag)?.unwrap_or(false),
         domain: table.need("domain", Value::host_name)?,
         selector: table.need("selector", Value::host_name)?,
         key: table.need("key", Value::path)?,

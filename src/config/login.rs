@@ -9,6 +9,7 @@ pub const PASSWORD_PLACEHOLDER: &str = "REPLACE-ME";
 
 #[derive(Debug, PartialEq)]
 pub struct Login {
+    /// Under an API it may be empty: each message then goes from its sender's mailbox.
     pub username: String,
     pub credentials: Credentials,
 }
@@ -56,7 +57,7 @@ pub fn read(table: &Table<'_>, preset: &Provider) -> Result<Option<Login>> {
             return table.refuse("username mechanisms", "needs a password or an oauth2 table").map(|()| None);
         }
     };
-    let username = table.read("username", Value::text)?.or(preset.username);
+    let username = table.read("username", Value::text)?.or(preset.username).or(preset.api_url.map(|_| ""));
     let username = username.ok_or_else(|| table.error("needs a username to log in with"))?;
     Ok(Some(Login { username: username.to_owned(), credentials }))
 }

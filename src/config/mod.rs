@@ -19,6 +19,7 @@ mod route;
 mod rule;
 mod secret;
 mod template;
+mod transport;
 mod validate;
 
 use std::collections::BTreeMap;
@@ -35,7 +36,7 @@ pub use http::Http;
 pub use listener::{Limits, Listener, ListenerTls};
 pub use load::Loader;
 pub use login::{Credentials, Login, Mechanism, PASSWORD_PLACEHOLDER};
-pub use oauth::OAuth;
+pub use oauth::{OAuth, ServiceAccount, is_private};
 pub use overrides::Overrides;
 pub use processor::{Ending, EndingKind, Smtp, Tls, Trust};
 pub use reader::{Secrets, parse_socket};
@@ -43,6 +44,7 @@ pub use retry::schedule_from_argument;
 pub use route::Route;
 pub use rule::{Over, Per, Rule, Rules};
 pub use secret::Secret;
+pub use transport::DomainPolicies;
 
 use crate::retry::Name;
 
@@ -79,7 +81,8 @@ impl Config {
     /// The secrets, authorities and signing keys that it names. Listeners watch their own files.
     pub fn files(&self) -> Vec<PathBuf> {
         let ca_file = |smtp: &Arc<Smtp>| if let Trust::CaFile(path) = &smtp.trust { Some(path.clone()) } else { None };
-        let keys = self.dkim.iter().map(|dkim| dkim.key.clone());
+        let pairs = self.smtp.values().flat_map(|smtp| smtp.certificates()).cloned();
+        let keys = self.dkim.iter().map(|dkim| dkim.key.clone()).chain(pairs.flat_map(<[PathBuf; 2]>::from));
         self.secret_files.iter().cloned().chain(self.smtp.values().filter_map(ca_file)).chain(keys).collect()
     }
 }
@@ -111,6 +114,7 @@ pub enum Location {
 pub struct Dkim {
     /// In lower-case ASCII.
     pub domain: String,
+    pub signs_subdomains: bool,
     pub selector: String,
     pub key: PathBuf,
 }

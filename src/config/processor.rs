@@ -9,18 +9,26 @@ use super::provider::{self, PROVIDERS, Provider};
 use super::reader::{Result, Table, Value};
 use super::retry::{POLICY_KEYS, Written, schedule_from_argument};
 use super::template::SenderTemplate;
-use super::{Credentials, Gateway, Login, Mechanism, Overrides, Secret, login};
+use super::{Credentials, DomainPolicies, Gateway, Login, Mechanism, Overrides, Secret, login, transport};
 use crate::retry::{Name, Policy, Rate, ReplyRule, Vocabulary};
 use crate::text::{hex, sha256};
 
 const SMTP_KEYS: &str = "gateway helo mechanisms provider region tls ca_file fingerprint username password password_file \
     password_env connections rate timeout mx_port rewrite_sender recipients_per_message \
-    messages_per_connection oauth2 retry reply";
+    messages_per_connection oauth2 retry reply api_url source_address certificate key mta_sts dane";
 
 #[derive(Debug)]
 pub struct Smtp {
     /// Empty: deliver by MX.
     pub gateways: Vec<Gateway>,
+    /// Microsoft Graph's, which then takes the place of SMTP.
+    pub api_url: Option<reqwest::Url>,
+    /// See the preset's field of this name.
+    pub remakes_mail: bool,
+    pub source_addresses: Vec<std::net::IpAddr>,
+    /// A client certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    pub domain_policies: DomainPolicies,
     tls: Option<Tls>,
     needs_verified_tls: bool,
     pub trust: Trust,
@@ -104,6 +112,15 @@ impl Smtp {
         }
     }
 
+    /// Our own, each with its key.
+    pub fn certificates(&self) -> impl Iterator<Item = &(PathBuf, PathBuf)> {
+        let of_oauth = self.login.iter().filter_map(|login| match &login.credentials {
+            Credentials::OAuth(oauth) => oauth.certificate.as_ref(),
+            Credentials::Password(_) => None,
+        });
+        self.identity.iter().chain(of_oauth)
+    }
+
     /// The gateways as operators see them. `None` under MX delivery.
     pub fn gateway_list(&self) -> Option<String> {
         let names: Vec<String> = self.gateways.iter().map(Gateway::to_string).collect();
@@ -133,7 +150,11 @@ impl Smtp {
         let mechanisms: String = self.mechanisms.iter().map(|mechanism| mechanism.as_str()).collect();
         // The nodes of a cluster have different names, which must not end each other's timers.
         let helo = self.helo.as_deref().unwrap_or(if hostname.contains('.') { "" } else { "short" });
-        hex(&sha256(format!("{settings:?}{rules}{mechanisms}{helo}").as_bytes()).as_ref()[..3])
+        let later = (&self.api_url, &self.source_addresses, &self.identity, self.domain_policies);
+        let usual = DomainPolicies { mta_sts: self.gateways.is_empty(), dane: false };
+        // Left out while they are as usual, so that an upgrade ends no timer.
+        let later = if later == (&None, &Vec::new(), &None, usual) { String::new() } else { format!("{later:?}") };
+        hex(&sha256(format!("{settings:?}{rules}{mechanisms}{helo}{later}").as_bytes()).as_ref()[..3])
     }
 }
 
@@ -218,15 +239,41 @@ fn read_smtp(
     let count = |key: &str, default: usize| -> Result<usize> {
         Ok(table.read(key, |value| value.number(1..=100_000))?.unwrap_or(default))
     };
-    let (login, trust) = (login::read(table, preset)?, trust(table)?);
+    // `--gateway` sends by SMTP, whatever the file says.
+    if preset.api_url.is_some() && gateways.is_some() {
+        return Err(table.error("sends through an API, so it cannot take --gateway"));
+    }
+    let (api_url, api_host) = transport::api(table, preset)?.unzip();
+    let (login, trust, identity) = (login::read(table, preset)?, trust(table)?, table.certificate_and_key()?);
+    let tls = table.read("tls", |value| value.word(&Tls::WORDS))?;
+    if tls == Some(Tls::None) {
+        table.refuse("certificate", "has no effect with tls = \"none\"")?;
+    }
+    let is_overridden = gateways.is_some();
+    let written = gateways.or(api_host.map(|host| vec![host])).or(table.list("gateway", Value::parsed)?);
+    let gateways = written.map_or_else(|| preset_gateway(table, preset), Ok)?;
+    let obstacle = match (tls, &trust) {
+        _ if !gateways.is_empty() => Some("with a gateway"),
+        (Some(Tls::None), _) => Some("with tls = \"none\""),
+        (_, Trust::Fingerprint(_)) => Some("with a fingerprint"),
+        _ => None,
+    };
     let smtp = Smtp {
-        gateways: gateways
-            .or(table.list("gateway", Value::parsed)?)
-            .map_or_else(|| preset_gateway(table, preset), Ok)?,
-        tls: table.read("tls", |value| value.word(&Tls::WORDS))?,
+        api_url,
+        remakes_mail: preset.remakes_mail,
+        source_addresses: transport::source_addresses(table)?,
+        domain_policies: if is_overridden {
+            DomainPolicies::default()
+        } else {
+            transport::domain_policies(table, obstacle)?
+        },
+        tls,
         needs_verified_tls: login.is_some()
+            || (identity.is_some() && !gateways.is_empty())
             || trust != Trust::System
             || (named.is_some() && table.get("gateway").is_none()),
+        gateways,
+        identity,
         trust,
         mechanisms: login::read_mechanisms(table, login.as_ref())?,
         login,
@@ -262,7 +309,9 @@ fn read_smtp(
         (Some(Tls::Opportunistic), Some(_)) => {
             warnings.push(format!("processor {name} has a login, so its TLS is required, not opportunistic"))
         }
-        (Some(Tls::None | Tls::Opportunistic), None) if smtp.trust != Trust::System => {
+        (Some(Tls::None | Tls::Opportunistic), None)
+            if smtp.trust != Trust::System && !smtp.domain_policies.mta_sts =>
+        {
             warnings.push(format!("processor {name} verifies no certificate; for its ca_file or fingerprint to count, write tls = \"required\""));
         }
         _ => {}

@@ -6,7 +6,11 @@ use crate::retry::{Meaning, ProviderReply, Symptom};
 pub struct Provider {
     /// `{region}` stands for the `region` key.
     pub gateway: Option<&'static str>,
+    /// For one that is reached over HTTP instead.
+    pub api_url: Option<&'static str>,
     pub username: Option<&'static str>,
+    /// It refuses `<>` and a second DKIM signature, and writes a Date and a Message-ID of its own.
+    pub remakes_mail: bool,
     pub connections: usize,
     pub recipients_per_message: usize,
     pub messages_per_connection: usize,
@@ -21,14 +25,17 @@ pub struct OAuthEndpoints {
     pub token_url: Option<&'static str>,
     pub device_url: Option<&'static str>,
     pub authorize_url: Option<&'static str>,
+    /// The name for this machine that it takes in a redirect.
+    pub redirect_host: &'static str,
     /// For a program that logs in as itself, where the provider allows that.
     pub application_scope: Option<&'static str>,
     /// For a token that a person granted.
     pub user_scope: Option<&'static str>,
 }
 
-pub const PROVIDERS: [(&str, &Provider); 5] = [
+pub const PROVIDERS: [(&str, &Provider); 6] = [
     ("microsoft365", &MICROSOFT),
+    ("microsoft-graph", &GRAPH),
     ("gmail", &GMAIL),
     ("google-relay", &GOOGLE_RELAY),
     ("ses", &SES),
@@ -37,6 +44,8 @@ pub const PROVIDERS: [(&str, &Provider); 5] = [
 
 pub const NONE: Provider = Provider {
     gateway: None,
+    api_url: None,
+    remakes_mail: false,
     username: None,
     connections: 20,
     recipients_per_message: 1000,
@@ -47,6 +56,7 @@ pub const NONE: Provider = Provider {
         token_url: None,
         device_url: None,
         authorize_url: None,
+        redirect_host: "127.0.0.1",
         application_scope: None,
         user_scope: None,
     },
@@ -82,11 +92,40 @@ const MICROSOFT: Provider = Provider {
     oauth: OAuthEndpoints {
         token_url: Some("https://login.microsoftonline.com/{tenant}/oauth2/v2.0/token"),
         device_url: Some("https://login.microsoftonline.com/{tenant}/oauth2/v2.0/devicecode"),
-        authorize_url: None,
+        authorize_url: Some("https://login.microsoftonline.com/{tenant}/oauth2/v2.0/authorize"),
+        redirect_host: "localhost",
         application_scope: Some("https://outlook.office365.com/.default"),
         user_scope: Some("https://outlook.office.com/SMTP.Send offline_access"),
     },
     ..NONE
+};
+
+/// Reports differ on which HTTP status comes with which of its error codes.
+const ANY: u16 = ProviderReply::ANY_CODE;
+
+const GRAPH: Provider = Provider {
+    gateway: None,
+    api_url: Some("https://graph.microsoft.com/v1.0"),
+    connections: 4,
+    recipients_per_message: 500,
+    replies: &[
+        reply(ANY, "errorexceededmessagelimit", Symptom::QuotaUsed),
+        reply(ANY, "errorsubmissionquotaexceeded", Symptom::QuotaUsed),
+        reply(ANY, "errorquotaexceeded", Symptom::QuotaUsed),
+        reply(ANY, "errormessagesubmissionblocked", Symptom::Blocked),
+        reply(ANY, "applicationthrottled", Symptom::Throttled),
+        rejection(ANY, "errorsendasdenied"),
+        rejection(ANY, "errorinvalidrecipients"),
+        rejection(ANY, "errormessagesizeexceeded"),
+    ],
+    oauth: OAuthEndpoints {
+        application_scope: Some("https://graph.microsoft.com/.default"),
+        user_scope: Some(
+            "https://graph.microsoft.com/Mail.Send https://graph.microsoft.com/Mail.ReadWrite offline_access",
+        ),
+        ..MICROSOFT.oauth
+    },
+    ..MICROSOFT
 };
 
 const GMAIL: Provider = Provider {
@@ -110,8 +149,8 @@ const GMAIL: Provider = Provider {
         // Google's device flow does not grant the mail scope.
         device_url: None,
         authorize_url: Some("https://accounts.google.com/o/oauth2/v2/auth?access_type=offline&prompt=consent"),
-        application_scope: None,
         user_scope: Some("https://mail.google.com/"),
+        ..NONE.oauth
     },
     ..NONE
 };
@@ -121,6 +160,7 @@ const GOOGLE_RELAY: Provider = Provider { gateway: Some("smtp-relay.gmail.com:58
 const SES: Provider = Provider {
     gateway: Some("email-smtp.{region}.amazonaws.com:587"),
     recipients_per_message: 50,
+    remakes_mail: true,
     replies: &[
         reply(454, "quota", Symptom::QuotaUsed),
         reply(454, "throttling", Symptom::Throttled),

@@ -135,6 +135,14 @@ impl<'a> Table<'a> {
         misplaced.map_or(Ok(()), |value| Err(value.quiet_error(format!("{} {reason}", value.key))))
     }
 
+    pub fn certificate_and_key(&self) -> Result<Option<(PathBuf, PathBuf)>> {
+        match (self.read("certificate", Value::path)?, self.read("key", Value::path)?) {
+            (Some(certificate), Some(key)) => Ok(Some((certificate, key))),
+            (None, None) => Ok(None),
+            _ => Err(self.error("needs both certificate and key")),
+        }
+    }
+
     pub fn is_written(&self) -> bool {
         self.entries.is_some()
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::reader::{Result, Secrets, Table, Value};
 
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default, PartialEq, serde::Deserialize)]
 pub struct Secret(String);
 
 impl Secret {
@@ -31,14 +31,19 @@ pub fn read(table: &Table<'_>, key: &str) -> Result<Option<Secret>> {
     }
 }
 
+/// The relay then watches the file for changes.
+pub fn read_file(value: &Value<'_>) -> Result<String> {
+    let path = value.path()?;
+    value.source.secret_files.borrow_mut().push(path.clone());
+    let text = std::fs::read_to_string(&path)
+        .map_err(|error| value.quiet_error(format!("cannot read {} {}: {error}", value.key, path.display())))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
 pub fn fetch(value: &Value<'_>) -> Result<Secret> {
     let key = value.key;
     let text = if key.ends_with("_file") {
-        let path = value.path()?;
-        value.source.secret_files.borrow_mut().push(path.clone());
-        let text = std::fs::read_to_string(&path)
-            .map_err(|error| value.quiet_error(format!("cannot read {key} {}: {error}", path.display())))?;
-        text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()
+        read_file(value)?.trim_end_matches(['\r', '\n']).to_owned()
     } else if key.ends_with("_env") {
         let name = value.text()?;
         std::env::var(name)

@@ -39,6 +39,7 @@ pub fn check(config: &mut Config) -> Result<(), String> {
     });
     config.warnings.extend(useless.collect::<Vec<_>>());
     config.warnings.extend(short_name_warning(config));
+    config.warnings.extend(far_nameserver_warning(config));
     Ok(())
 }
 
@@ -107,13 +108,23 @@ fn why_never(config: &Config, rule: &Rule, earlier: &[Rule]) -> Option<String> {
 }
 
 fn short_name_warning(config: &Config) -> Option<String> {
-    let mut names = config.smtp.values().map(|smtp| smtp.helo.as_ref().unwrap_or(&config.hostname));
+    let mut names = config
+        .smtp
+        .values()
+        .filter(|smtp| smtp.api_url.is_none())
+        .map(|smtp| smtp.helo.as_ref().unwrap_or(&config.hostname));
     let short = names.find(|name| !name.contains(['.', '[']))?;
     let key = if *short == config.hostname { "hostname" } else { "helo" };
     Some(format!(
         "the host name {short:?} is not fully qualified, and many servers refuse such a greeting; \
          set `{key}` to a name such as \"{short}.example.org\""
     ))
+}
+
+fn far_nameserver_warning(config: &Config) -> Option<String> {
+    let far = config.nameservers.iter().find(|nameserver| !nameserver.ip().is_loopback())?;
+    let has_dane = config.smtp.values().any(|smtp| smtp.domain_policies.dane);
+    has_dane.then(|| format!("DANE believes what the nameserver {far} says of DNSSEC, and anyone on the way can forge that; use one on loopback"))
 }
 
 fn open_relay_warning(listener: &Listener) -> Option<String> {

@@ -29,7 +29,8 @@ impl Daemon {
 
     pub(super) async fn post_vitals(&self, posted: &mut Posted) {
         let (downgrades, silences) = (self.outbound.downgrades(), self.scheduler.silences());
-        let vitals = Vitals { downgrades, silences, certificates: self.inbound.certificate_ends() };
+        let certificates = [self.inbound.certificate_ends(), self.outbound.certificate_ends()].concat();
+        let vitals = Vitals { downgrades, silences, certificates };
         self.warn_of_certificates(&vitals.certificates, posted);
         // A node that was taken for dead has lost its row.
         let is_fresh = |at: &Instant| !self.repository.is_shared() || at.elapsed() < Repository::LEASE;

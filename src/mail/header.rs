@@ -41,6 +41,14 @@ impl<'a> Field<'a> {
         text.split_whitespace().collect::<Vec<_>>().join(" ")
     }
 
+    /// Of an address field: each address, with its decoded display name.
+    pub fn mailboxes(&self) -> Vec<(Option<String>, Address)> {
+        let as_to = [b"To:", self.value()].concat();
+        let parsed = Field { name: b"To", raw: &as_to }.parsed();
+        let all = parsed.iter().filter_map(|parsed| parsed.to()).flat_map(|list| list.iter());
+        all.filter_map(|one| Some((one.name().map(str::to_owned), Address::parse(one.address()?, "")?))).collect()
+    }
+
     fn parsed(&self) -> Option<mail_parser::Message<'a>> {
         static PARSER: LazyLock<MessageParser> = LazyLock::new(MessageParser::default);
         PARSER.parse_headers(self.raw)

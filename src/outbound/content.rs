@@ -15,12 +15,27 @@ pub struct Outgoing {
     /// Clone it to read it.
     pub content: Content,
     pub size: u64,
-    /// The envelope's, after any rewriting. `None` is `<>`, which is never rewritten.
+    /// The envelope's, after any rewriting. `None` is `<>`, which is rewritten only for a hop that refuses it.
     pub sender: Option<Address>,
 }
 
 impl Outgoing {
     pub async fn prepare(
+        setup: &Setup,
+        smtp: &Smtp,
+        delivery: &Delivery,
+        repository: &Repository,
+    ) -> Result<Self, Setback> {
+        let mut outgoing = Self::unsigned(setup, smtp, delivery, repository).await?;
+        let (Self { header, content, .. }, now) = (&outgoing, repository.clock().now());
+        let signatures = setup.signers.sign(&delivery.message, header, content, smtp.remakes_mail, now).await?;
+        if !signatures.is_empty() {
+            outgoing.replace_header([signatures.as_bytes(), &outgoing.header].concat());
+        }
+        Ok(outgoing)
+    }
+
+    pub async fn unsigned(
         setup: &Setup,
         smtp: &Smtp,
         delivery: &Delivery,
@@ -38,10 +53,9 @@ impl Outgoing {
         if let Some(sender) = &rewritten {
             outgoing.replace_header(header::rewrite_from(&outgoing.header, sender));
         }
-        let now = repository.clock().now();
-        let signatures = setup.signers.sign(&delivery.message, &outgoing.header, &outgoing.content, now).await?;
-        if !signatures.is_empty() {
-            outgoing.replace_header([signatures.as_bytes(), &outgoing.header].concat());
+        // It is still from `<>` in the queue, so its failure makes no report.
+        if outgoing.sender.is_none() && smtp.remakes_mail {
+            outgoing.sender = header::author(&outgoing.header).and_then(|(address, _)| address);
         }
         Ok(outgoing)
     }
@@ -58,7 +72,7 @@ impl Outgoing {
         self.replace_header(header::edit(&self.header, &edits.remove_headers, &added));
     }
 
-    fn replace_header(&mut self, header: Vec<u8>) {
+    pub fn replace_header(&mut self, header: Vec<u8>) {
         self.size = self.size.saturating_sub(self.header.len() as u64) + header.len() as u64;
         self.header = header.into();
     }

@@ -37,11 +37,15 @@ const OVERSIGNED: [&str; 13] = [
 ];
 /// A list or a provider on the way may add these.
 const SIGNED: [&str; 5] = ["List-Id", "List-Unsubscribe", "List-Unsubscribe-Post", "Feedback-ID", "Auto-Submitted"];
+/// A provider that remakes mail writes its own.
+const REPLACED: [&str; 2] = ["Date", "Message-ID"];
+
 /// For how many messages the hash of the body is kept.
 const HASHES_KEPT: usize = 256;
 
 struct Key {
     domain: String,
+    signs_subdomains: bool,
     selector: String,
     private: DkimKey,
 }
@@ -68,25 +72,34 @@ impl Signers {
         Message { id, envelope, .. }: &Message,
         header: &Bytes,
         content: &Content,
+        is_remade: bool,
         now: Timestamp,
     ) -> Result<String, Setback> {
-        let keys = self.keys_for(header, envelope.is_report());
+        let mut keys = self.keys_for(header, envelope.is_report());
+        if is_remade {
+            // Such a provider takes one signature, and every receiver checks RSA.
+            keys.sort_by_key(|key| !matches!(key.private, DkimKey::Rsa(_)));
+            keys.truncate(usize::from(!header::fields(header).any(|field| field.is("DKIM-Signature"))));
+        }
         if keys.is_empty() {
             return Ok(String::new());
         }
         let cell = self.cell_for(id);
         let body_hash = cell.get_or_try_init(|| hash_body(id, content.clone())).await?.clone();
         let (_core, header) = (self.cores.acquire().await, header.clone());
-        let sign = move || keys.iter().map(|key| key.sign(&header, &body_hash, now)).collect();
+        let sign = move || keys.iter().map(|key| key.sign(&header, &body_hash, is_remade, now)).collect();
         tokio::task::spawn_blocking(sign).await.map_err(|error| Setback::new(Trouble::Poisoned, error))?
     }
 
-    /// A report is from the host's own name, which has the key of the nearest domain above it.
+    /// Those of the author's domain, or of the nearest above it that signs for it. Any does for a report.
     fn keys_for(&self, header: &[u8], is_report: bool) -> Vec<Arc<Key>> {
         let Some(author) = self.keys.first().and_then(|_| header::author(header)?.0) else { return Vec::new() };
         let domain = author.dns_domain();
-        let parents = domain.match_indices('.').map(|(at, _)| &domain[at + 1..]).filter(|_| is_report);
-        let keys_of = |domain: &str| self.keys.iter().filter(|key| key.domain == domain).cloned().collect::<Vec<_>>();
+        let parents = domain.match_indices('.').map(|(at, _)| &domain[at + 1..]);
+        let may_sign = |key: &&Arc<Key>| key.domain == domain || key.signs_subdomains || is_report;
+        let keys_of = |name: &str| {
+            self.keys.iter().filter(|key| key.domain == name).filter(may_sign).cloned().collect::<Vec<_>>()
+        };
         [&*domain].into_iter().chain(parents).map(keys_of).find(|keys| !keys.is_empty()).unwrap_or_default()
     }
 
@@ -121,13 +134,18 @@ impl Key {
                 format!("{} is neither an Ed25519 key nor an RSA key of 2048 bits or more", dkim.key.display())
             })?),
         };
-        Ok(Self { domain: dkim.domain.clone(), selector: dkim.selector.clone(), private })
+        Ok(Self {
+            domain: dkim.domain.clone(),
+            signs_subdomains: dkim.signs_subdomains,
+            selector: dkim.selector.clone(),
+            private,
+        })
     }
 
-    fn sign(&self, header: &[u8], body_hash: &str, now: Timestamp) -> Result<String, Setback> {
+    fn sign(&self, header: &[u8], body_hash: &str, is_remade: bool, now: Timestamp) -> Result<String, Setback> {
         let fields: Vec<header::Field<'_>> = header::fields(header).collect();
         let (mut names, mut covered) = (Vec::new(), Vec::new());
-        for name in OVERSIGNED.into_iter().chain(SIGNED) {
+        for name in OVERSIGNED.into_iter().chain(SIGNED).filter(|name| !is_remade || !REPLACED.contains(name)) {
             // A verifier takes fields of one name from the bottom up (RFC 6376 §5.4.2).
             for field in fields.iter().rev().filter(|field| field.is(name)) {
                 names.push(name);

@@ -1,13 +1,16 @@
 //! From a domain or a host name to addresses.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
-use hickory_resolver::TokioResolver;
-use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
+use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig, ResolverOpts};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::net::xfer::{DnsHandle, FirstAnswer};
 use hickory_resolver::net::{DnsError, NetError};
-use hickory_resolver::proto::rr::{Name, RData, RecordType};
+use hickory_resolver::proto::op::{DnsRequestOptions, Query};
+use hickory_resolver::proto::rr::{Name, RData, Record, RecordType};
+use hickory_resolver::{NameServerPool, PoolContext, TlsConfig, TokioResolver};
 
 use super::trouble::{Setback, Trouble};
 
@@ -15,9 +18,19 @@ use super::trouble::{Setback, Trouble};
 const MAX_HOSTS: usize = 10;
 const MAX_ADDRESSES: usize = 8;
 
+#[derive(Clone)]
 pub struct Dns {
     /// A machine with no resolver can still relay to an address, so this fails only when used.
     resolver: Result<TokioResolver, NetError>,
+    /// The same nameservers with no cache, which would drop their word that an answer is signed.
+    nameservers: Result<NameServerPool<TokioRuntimeProvider>, NetError>,
+}
+
+/// What a nameserver that checks DNSSEC has said.
+#[derive(Default)]
+pub struct Vouched {
+    pub records: Vec<Record>,
+    pub is_signed: bool,
 }
 
 pub struct Exchanger {
@@ -33,13 +46,20 @@ impl Dns {
             server.connections.iter_mut().for_each(|connection| connection.port = address.port());
             server
         };
-        let builder = if nameservers.is_empty() {
-            TokioResolver::builder_tokio()
-        } else {
-            let config = ResolverConfig::from_name_servers(nameservers.iter().map(server).collect());
-            Ok(TokioResolver::builder_with_config(config, TokioRuntimeProvider::default()))
+        let config = match nameservers {
+            [] => hickory_resolver::system_conf::read_system_conf(),
+            _ => Ok((
+                ResolverConfig::from_name_servers(nameservers.iter().map(server).collect()),
+                ResolverOpts::default(),
+            )),
         };
-        let resolver = builder.and_then(|mut builder| {
+        let nameservers = config.clone().and_then(|(config, options)| {
+            let context = Arc::new(PoolContext::new(options, TlsConfig::new()?));
+            Ok(NameServerPool::from_config(config.name_servers, context, TokioRuntimeProvider::default()))
+        });
+        let resolver = config.and_then(|(config, options)| {
+            let mut builder =
+                TokioResolver::builder_with_config(config, TokioRuntimeProvider::default()).with_options(options);
             let options = builder.options_mut();
             options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
             // Each delivery asks for its hosts, so even a record that is not to be cached is, for a moment.
@@ -48,7 +68,32 @@ impl Dns {
             options.negative_max_ttl = Some(Duration::ZERO);
             builder.build()
         });
-        Self { resolver }
+        Self { resolver, nameservers }
+    }
+
+    /// Each record's strings, joined. None if the lookup fails.
+    pub async fn texts(&self, name: &str) -> Vec<String> {
+        let (Ok(resolver), Ok(name)) = (&self.resolver, name_of(name)) else { return Vec::new() };
+        let text = |record: &Record| match &record.data {
+            RData::TXT(txt) => Some(String::from_utf8_lossy(&txt.txt_data.concat()).into_owned()),
+            _ => None,
+        };
+        resolver.txt_lookup(name).await.iter().flat_map(|found| found.answers()).filter_map(text).collect()
+    }
+
+    /// A name that lacks such records counts as not signed.
+    pub async fn vouched(&self, name: &str, kind: RecordType) -> Result<Vouched, Setback> {
+        let nameservers = self.nameservers.as_ref().map_err(|error| lookup_failed(name, error))?;
+        let mut options = DnsRequestOptions::default();
+        (options.use_edns, options.edns_set_dnssec_ok) = (true, true);
+        let answer = nameservers.lookup(Query::query(name_of(name)?, kind), options).first_answer().await;
+        match answer.and_then(|answer| Ok(DnsError::from_response(answer)?)) {
+            Ok(answer) => {
+                Ok(Vouched { is_signed: answer.metadata.authentic_data, records: answer.into_message().answers })
+            }
+            Err(error) if is_absent(&error) => Ok(Vouched::default()),
+            Err(error) => Err(lookup_failed(name, &error)),
+        }
     }
 
     /// IPv4 first: many machines have an IPv6 address that receivers distrust for its lack of a name.
@@ -111,6 +156,16 @@ impl Dns {
 
     fn resolver(&self, name: &str) -> Result<&TokioResolver, Setback> {
         self.resolver.as_ref().map_err(|error| lookup_failed(name, error))
+    }
+}
+
+impl reqwest::dns::Resolve for Dns {
+    fn resolve(&self, name: reqwest::dns::Name) -> reqwest::dns::Resolving {
+        let dns = self.clone();
+        Box::pin(async move {
+            let addresses = dns.addresses(&format!("{}.", name.as_str())).await.map_err(|setback| setback.text)?;
+            Ok(Box::new(addresses.into_iter().map(|ip| SocketAddr::new(ip, 0))) as reqwest::dns::Addrs)
+        })
     }
 }
 

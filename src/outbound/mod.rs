@@ -1,9 +1,13 @@
 //! Carrying mail to its next hop. A transport takes a delivery, and gives a verdict for each recipient.
 
+mod assertion;
 mod cleartext;
 mod content;
+mod dane;
 mod dkim;
 mod dns;
+mod graph;
+mod mta_sts;
 pub mod oauth;
 mod setup;
 pub mod smtp;
@@ -16,11 +20,11 @@ use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 
 pub use setup::Setup;
-pub use smtp::{ProbeStep, probe};
-pub use transport::{Attempt, Receipts, Transport};
+pub use transport::{Attempt, ProbeStep, Receipts, Transport};
 
-use crate::repository::{Delivery, Downgrade, Repository};
-use crate::retry::{Disposition, Evidence, Verdict};
+use crate::mail::{Address, Envelope};
+use crate::repository::{CertificateEnd, Delivery, Downgrade, Repository};
+use crate::retry::{Disposition, Evidence, Name, Verdict};
 use smtp::{Courier, Pool};
 
 /// Gives each delivery to its processor's transport.
@@ -48,9 +52,38 @@ impl Outbound {
         self.current.read().0.cleartext.recent()
     }
 
+    pub fn certificate_ends(&self) -> Vec<CertificateEnd> {
+        self.current.read().0.certificate_ends.clone()
+    }
+
     /// Closes connections that have been idle for a while, or with `all` every idle one.
     pub fn close_idle(&self, all: bool) {
         self.current.read().1.close_idle(all);
+    }
+}
+
+/// If mail would not get through, gives the name of the step that a delivery would blame.
+pub async fn probe(
+    setup: &Setup,
+    processor: &Name,
+    repository: Option<&Repository>,
+    (from, to): (Option<&Address>, Option<&Address>),
+    tell: &(dyn Fn(ProbeStep<'_>) + Sync),
+) -> Result<(), &'static str> {
+    let processor = setup.processors.get(processor).ok_or("config")?;
+    let envelope = Envelope { sender: from.cloned(), ..Envelope::default() };
+    let rewritten = processor.smtp.rewrite_sender.as_ref().and_then(|sender| sender.fill(&envelope));
+    match (&processor.api, repository) {
+        (Some(api), Some(repository)) => {
+            let caller = graph::Caller { api, processor, repository, stopping: &CancellationToken::new() };
+            graph::probe(&caller, rewritten.as_ref().or(from), tell).await
+        }
+        _ => {
+            let report_sender = rewritten.clone().or_else(|| Address::parse("MAILER-DAEMON", &setup.config.hostname));
+            let stand_in = report_sender.filter(|_| processor.smtp.remakes_mail && to.is_some());
+            let sender = from.map(|from| rewritten.as_ref().unwrap_or(from)).or(stand_in.as_ref());
+            smtp::probe(setup, processor, repository, (sender, to), tell).await
+        }
     }
 }
 
@@ -69,6 +102,10 @@ impl Transport for Outbound {
             return Attempt::uniform(delivery.recipients.len(), untried, Evidence::Nothing);
         };
         let (repository, stopping) = (&self.repository, &self.stopping);
+        if let Some(api) = &processor.api {
+            let caller = graph::Caller { api, processor, repository, stopping };
+            return Box::pin(graph::send(&caller, &setup, delivery, receipts)).await;
+        }
         Courier { setup: &setup, processor, pool: &pool, repository, stopping }.send(delivery, receipts).await
     }
 }

@@ -1,4 +1,4 @@
-//! Access tokens for XOAUTH2 (RFC 6749 §4.4 and §6).
+//! Access tokens, for XOAUTH2 and for Graph (RFC 6749 §4.4 and §6, RFC 7523).
 
 use std::time::Duration;
 
@@ -7,10 +7,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
+use super::assertion::Signer;
 use super::trouble::{Setback, Trouble};
-use crate::clock::Timestamp;
+use crate::clock::{Clock, Timestamp};
 use crate::config::{OAuth, Secret};
-use crate::repository::{self, Grant, Repository, Tokens};
+use crate::repository::{self, Grant, RefreshToken, Repository, Tokens};
 use crate::retry::{Name, Symptom};
 use crate::text::{hex, printable, sha256};
 use crate::web;
@@ -19,10 +20,21 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long other relays leave a refresh to the one that began it.
 const LEASE: Duration = Duration::from_secs(25);
 const MAX_RESPONSE: usize = 256 * 1024;
+/// How long a token is used without asking the repository, where a logout would show.
+const REMEMBERED: Duration = Duration::from_secs(1);
+
+/// Whether a request has the client's secret or certificate with it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Client {
+    Public,
+    Confidential,
+}
 
 pub struct TokenSource {
     processor: Name,
     pub oauth: OAuth,
+    /// Of the certificate, or of the service account.
+    signer: Option<Signer>,
     /// Tells saved tokens from those of another account or an older configured token.
     pub origin: String,
     /// Also the lock that lets one refresh run at a time.
@@ -57,11 +69,22 @@ pub enum PostError {
 }
 
 impl TokenSource {
-    pub fn new(processor: &Name, username: &str, oauth: &OAuth) -> Self {
+    /// Reads files, so it blocks.
+    pub fn load(processor: &Name, username: &str, oauth: &OAuth) -> anyhow::Result<Self> {
+        let signer = match (&oauth.certificate, &oauth.service_account) {
+            (Some((certificate, key)), _) => Some(Signer::of_certificate(oauth, certificate, key)?),
+            (_, Some(account)) => Some(Signer::of_service_account(oauth, account, username)?),
+            (None, None) => None,
+        };
         let identity =
             (username, oauth.token_url.as_str(), &oauth.client_id, oauth.refresh_token.as_ref().map(Secret::reveal));
         let origin = hex(sha256(serde_json::json!(identity).to_string().as_bytes()).as_ref());
-        Self { processor: processor.clone(), oauth: oauth.clone(), origin, state: Mutex::default() }
+        Ok(Self { processor: processor.clone(), oauth: oauth.clone(), signer, origin, state: Mutex::default() })
+    }
+
+    pub fn usual_client(&self) -> Client {
+        let has_credentials = self.oauth.client_secret.is_some() || self.oauth.certificate.is_some();
+        if has_credentials { Client::Confidential } else { Client::Public }
     }
 
     /// A token that is not about to expire, and is not the one that was just `refused`.
@@ -82,16 +105,18 @@ impl TokenSource {
                 return Ok(token.clone());
             }
             match repository.grant(&self.processor, &self.origin, refused.clone(), LEASE).await.map_err(stopped)? {
-                Grant::Access(token, renew_at) => state.access = Some((token, renew_at)),
+                Grant::Access(token, renew_at) => {
+                    state.access = Some((token, renew_at.min(repository.clock().now() + REMEMBERED)))
+                }
                 Grant::Wait => tokio::time::sleep(Duration::from_millis(250)).await,
                 Grant::Refresh(saved) => {
-                    let issued = self.refresh(saved).await.map(|issued| issued.into_tokens(repository.clock().now()));
+                    let issued = self
+                        .refresh(saved)
+                        .await
+                        .map(|(issued, client)| issued.into_tokens(repository.clock().now(), client));
                     let tokens =
                         issued.clone().unwrap_or(Tokens { refresh: None, access: None, renew_at: Timestamp::MIN });
-                    *state = State {
-                        access: tokens.access.clone().map(|token| (token, tokens.renew_at)),
-                        unsaved: Some(tokens.clone()),
-                    };
+                    *state = State { access: None, unsaved: Some(tokens.clone()) };
                     repository.save_tokens(&self.processor, &self.origin, tokens).await.map_err(stopped)?;
                     state.unsaved = None;
                     return Ok(issued?.access.unwrap_or_default());
@@ -101,23 +126,20 @@ impl TokenSource {
         Err(Setback::new(Trouble::TimedOut, "another relay is taking too long to refresh the OAuth2 token"))
     }
 
-    async fn refresh(&self, saved: Option<Secret>) -> Result<Issued, Setback> {
-        let oauth = &self.oauth;
+    async fn refresh(&self, saved: Option<RefreshToken>) -> Result<(Issued, Client), Setback> {
         let login = format!("run `respool oauth login {}`", self.processor);
-        let refresh_token = saved.as_ref().or(oauth.refresh_token.as_ref()).map(Secret::reveal);
-        let (grant, scope) = match refresh_token {
-            Some(_) => ("refresh_token", &oauth.user_scope),
-            None if oauth.may_act_alone => ("client_credentials", &oauth.application_scope),
-            None => {
-                return Err(Setback::new(
-                    Trouble::Misconfigured(Symptom::TokenRefused),
-                    format!("there is no OAuth2 token yet; {login}"),
-                ));
+        let written = self.oauth.refresh_token.clone().map(|token| RefreshToken { token, is_public: None });
+        let issued = match (saved.or(written), &self.signer) {
+            (_, Some(signer)) if self.oauth.service_account.is_some() => self.as_service_account(signer).await,
+            (Some(refresh), _) => self.by_refresh_token(&refresh).await,
+            (None, _) if self.oauth.may_act_alone => self.as_application().await,
+            (None, _) => {
+                let text = format!("there is no OAuth2 token yet; {login}");
+                return Err(Setback::new(Trouble::Misconfigured(Symptom::TokenRefused), text));
             }
         };
-        let form = [("grant_type", Some(grant)), ("refresh_token", refresh_token), ("scope", scope.as_deref())];
-        self.post(&oauth.token_url, &form).await.map_err(|error| match error {
-            PostError::Refused(refusal) if refusal.error == "invalid_grant" => {
+        issued.map_err(|error| match error {
+            PostError::Refused(refusal) if refusal.error == "invalid_grant" && self.oauth.service_account.is_none() => {
                 Setback::new(Trouble::Misconfigured(Symptom::TokenRefused), format!("{refusal}; {login}"))
             }
             PostError::Refused(refusal) => Setback::new(Trouble::Misconfigured(Symptom::TokenRefused), refusal),
@@ -125,11 +147,71 @@ impl TokenSource {
         })
     }
 
-    /// Posts `form` and the client's own credentials.
-    pub async fn post<T: DeserializeOwned>(&self, url: &Url, form: &[(&str, Option<&str>)]) -> Result<T, PostError> {
+    /// A token that a public client got is refused beside a secret. The operator who has added one
+    /// since wants the application's own login, and the old token still serves if that is refused.
+    async fn by_refresh_token(&self, refresh: &RefreshToken) -> Result<(Issued, Client), PostError> {
+        let form = [
+            ("grant_type", Some("refresh_token")),
+            ("refresh_token", Some(refresh.token.reveal())),
+            ("scope", self.oauth.user_scope.as_deref()),
+        ];
+        let mut first_refusal = None;
+        if self.usual_client() == Client::Confidential {
+            if refresh.is_public != Some(true) {
+                match self.ask(&form, Client::Confidential).await {
+                    Err(PostError::Refused(refusal))
+                        if refusal.error == "invalid_client" && refresh.is_public.is_none() =>
+                    {
+                        first_refusal = Some(refusal)
+                    }
+                    result => return result,
+                }
+            }
+            if self.oauth.may_act_alone {
+                match self.as_application().await {
+                    Err(PostError::Refused(refusal)) => {
+                        tracing::warn!(processor = &*self.processor, %refusal, "the application cannot log in as itself, so the saved login is tried");
+                    }
+                    result => return result,
+                }
+            }
+        }
+        self.ask(&form, Client::Public).await.map_err(|error| first_refusal.map_or(error, PostError::Refused))
+    }
+
+    async fn as_application(&self) -> Result<(Issued, Client), PostError> {
+        let form = [("grant_type", Some("client_credentials")), ("scope", self.oauth.application_scope.as_deref())];
+        self.ask(&form, Client::Confidential).await
+    }
+
+    async fn as_service_account(&self, signer: &Signer) -> Result<(Issued, Client), PostError> {
+        let assertion = signed(signer)?;
+        let form =
+            [("grant_type", Some("urn:ietf:params:oauth:grant-type:jwt-bearer")), ("assertion", Some(&*assertion))];
+        self.ask(&form, Client::Public).await
+    }
+
+    async fn ask(&self, form: &[(&str, Option<&str>)], client: Client) -> Result<(Issued, Client), PostError> {
+        Ok((self.post(&self.oauth.token_url, form, client).await?, client))
+    }
+
+    /// Posts `form`, and says who the client is.
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        url: &Url,
+        form: &[(&str, Option<&str>)],
+        client: Client,
+    ) -> Result<T, PostError> {
+        let is_confidential = client == Client::Confidential;
+        let assertion = self.signer.as_ref().filter(|_| is_confidential).map(signed).transpose()?;
         let client = [
-            ("client_id", Some(self.oauth.client_id.as_str())),
-            ("client_secret", self.oauth.client_secret.as_ref().map(Secret::reveal)),
+            ("client_id", self.oauth.service_account.is_none().then_some(self.oauth.client_id.as_str())),
+            ("client_secret", self.oauth.client_secret.as_ref().filter(|_| is_confidential).map(Secret::reveal)),
+            (
+                "client_assertion_type",
+                assertion.as_ref().map(|_| "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"),
+            ),
+            ("client_assertion", assertion.as_deref()),
         ];
         let form: Vec<(&str, &str)> =
             form.iter().chain(&client).filter_map(|(name, value)| Some((*name, (*value)?))).collect();
@@ -146,11 +228,18 @@ impl TokenSource {
         }
         let mut refusal = serde_json::from_slice(&body)
             .unwrap_or_else(|_| Refusal { error: format!("HTTP {status}"), ..Refusal::default() });
-        for (_, secret) in form.iter().filter(|(name, _)| ["client_secret", "refresh_token"].contains(name)) {
+        for (_, secret) in form
+            .iter()
+            .filter(|(name, _)| ["client_secret", "refresh_token", "assertion", "client_assertion"].contains(name))
+        {
             refusal.error_description = refusal.error_description.replace(secret, "(secret)");
         }
         Err(PostError::Refused(refusal))
     }
+}
+
+fn signed(signer: &Signer) -> Result<String, PostError> {
+    signer.sign(Clock::default().now()).map_err(|error| PostError::Unreachable(error.to_string()))
 }
 
 async fn fetch(url: &Url, form: &[(&str, &str)]) -> anyhow::Result<(reqwest::StatusCode, Vec<u8>)> {
@@ -166,11 +255,13 @@ async fn fetch(url: &Url, form: &[(&str, &str)]) -> anyhow::Result<(reqwest::Sta
 }
 
 impl Issued {
-    pub fn into_tokens(self, now: Timestamp) -> Tokens {
+    pub fn into_tokens(self, now: Timestamp, client: Client) -> Tokens {
+        let refresh =
+            |token: String| RefreshToken { token: Secret::new(token), is_public: Some(client == Client::Public) };
         let seconds = self.expires_in.and_then(|value| value.to_string().trim_matches('"').parse().ok());
         let lifetime = Duration::from_secs(seconds.unwrap_or(3600));
         Tokens {
-            refresh: self.refresh_token.filter(|token| !token.is_empty()).map(Secret::new),
+            refresh: self.refresh_token.filter(|token| !token.is_empty()).map(refresh),
             access: Some(Secret::new(self.access_token)),
             renew_at: now + (lifetime - (lifetime / 4).min(Duration::from_mins(5))),
         }

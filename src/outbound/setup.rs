@@ -1,17 +1,23 @@
 //! What sending needs beyond the config's text: certificates, keys and a resolver.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio_rustls::rustls::ClientConfig;
 
 use super::cleartext::Cleartext;
 use super::dkim::Signers;
 use super::dns::Dns;
+use super::graph::Api;
+use super::mta_sts::Policies;
 use super::oauth::TokenSource;
 use crate::config::{Config, ConfigError, Credentials, Smtp, Tls, Trust};
+use crate::repository::CertificateEnd;
 use crate::retry::{Destination, Name};
 use crate::tls::{self, Check};
+use crate::web;
 
 pub struct Setup {
     pub(super) config: Arc<Config>,
@@ -19,20 +25,32 @@ pub struct Setup {
     pub(super) signers: Signers,
     pub(super) dns: Dns,
     pub(super) cleartext: Cleartext,
-    /// For opportunistic TLS.
-    pub(super) unverified: Arc<ClientConfig>,
+    pub(super) policies: Policies,
+    /// Of the certificates that we show to next hops and token servers.
+    pub certificate_ends: Vec<CertificateEnd>,
 }
 
 pub struct Processor {
     pub smtp: Arc<Smtp>,
     pub verified: Arc<ClientConfig>,
+    /// For opportunistic TLS.
+    pub unverified: Arc<ClientConfig>,
     pub tokens: Option<TokenSource>,
+    /// If it takes the place of SMTP.
+    pub api: Option<Api>,
+    /// Fetches MTA-STS policies, if they are obeyed.
+    pub policy_client: Option<reqwest::Client>,
 }
 
 impl Setup {
     /// Reads files, so it blocks.
     pub fn load(config: &Arc<Config>) -> Result<Self, ConfigError> {
-        let processor = |(name, smtp): (&Name, &Arc<Smtp>)| match Processor::load(smtp) {
+        let dns = Dns::new(&config.nameservers);
+        let end = |(file, _): &(PathBuf, PathBuf)| {
+            let at = tls::end_date(tls::certificates(file).ok()?.first()?)?;
+            Some(CertificateEnd { at, file: file.display().to_string() })
+        };
+        let processor = |(name, smtp): (&Name, &Arc<Smtp>)| match Processor::load(smtp, &dns) {
             Ok(processor) => Ok((name.clone(), processor)),
             Err(error) => Err(ConfigError::new(format!("processor {name}: {error:#}"))),
         };
@@ -40,9 +58,10 @@ impl Setup {
             config: config.clone(),
             processors: config.smtp.iter().map(processor).collect::<Result<_, _>>()?,
             signers: Signers::load(&config.dkim).map_err(|error| ConfigError::new(format!("dkim: {error:#}")))?,
-            dns: Dns::new(&config.nameservers),
+            dns,
             cleartext: Cleartext::default(),
-            unverified: Arc::new(tls::client(Check::Nothing, None).map_err(ConfigError::new)?),
+            policies: Policies::default(),
+            certificate_ends: config.smtp.values().flat_map(|smtp| smtp.certificates()).filter_map(end).collect(),
         })
     }
 
@@ -57,7 +76,7 @@ impl Setup {
 }
 
 impl Processor {
-    fn load(smtp: &Arc<Smtp>) -> anyhow::Result<Self> {
+    fn load(smtp: &Arc<Smtp>, dns: &Dns) -> anyhow::Result<Self> {
         let mut ports = smtp.gateways.iter().map(|gateway| gateway.port).chain([smtp.mx_port]);
         let check = match &smtp.trust {
             Trust::CaFile(path) => Check::IssuerAndName(Some(path)),
@@ -65,14 +84,29 @@ impl Processor {
             Trust::System if ports.any(|port| matches!(smtp.tls_on(port), Tls::Required | Tls::Implicit)) => {
                 Check::IssuerAndName(None)
             }
+            Trust::System if smtp.domain_policies.mta_sts => Check::IssuerAndName(None),
             // Never used, so the system's roots need not be read. It trusts nothing.
             Trust::System => Check::Fingerprint(""),
         };
-        let verified = tls::client(check, None)?;
+        let identity = smtp.identity.as_ref().map(|(certificate, key)| (certificate.as_path(), key.as_path()));
+        let (verified, unverified) = (tls::client(check, identity)?, tls::client(Check::Nothing, identity)?);
+        let api = smtp
+            .api_url
+            .as_ref()
+            .map(|url| web_client(&verified, dns, url.scheme()).map(|client| Api::new(url, client)))
+            .transpose()?;
+        let policy_client = smtp.domain_policies.mta_sts.then(|| web_client(&verified, dns, "https")).transpose()?;
         let tokens = smtp.login.as_ref().and_then(|login| match &login.credentials {
-            Credentials::OAuth(oauth) => Some(TokenSource::new(smtp.name(), &login.username, oauth)),
+            Credentials::OAuth(oauth) => Some(TokenSource::load(smtp.name(), &login.username, oauth)),
             Credentials::Password(_) => None,
         });
-        Ok(Self { smtp: smtp.clone(), verified: Arc::new(verified), tokens })
+        let (verified, unverified) = (Arc::new(verified), Arc::new(unverified));
+        Ok(Self { smtp: smtp.clone(), verified, unverified, tokens: tokens.transpose()?, api, policy_client })
     }
+}
+
+/// It trusts what the processor does, and asks the same nameservers.
+fn web_client(tls: &ClientConfig, dns: &Dns, scheme: &str) -> reqwest::Result<reqwest::Client> {
+    let builder = web::builder(scheme).tls_backend_preconfigured(tls.clone()).dns_resolver(Arc::new(dns.clone()));
+    builder.connect_timeout(Duration::from_secs(30)).pool_idle_timeout(Duration::from_secs(5)).build()
 }

@@ -17,6 +17,13 @@ pub trait Receipts: Send + Sync {
     async fn delivered(&self, verdicts: Vec<(usize, Verdict)>);
 }
 
+/// One step that a probe took.
+pub struct ProbeStep<'a> {
+    pub name: &'static str,
+    pub text: &'a str,
+    pub is_ok: bool,
+}
+
 pub struct Attempt {
     /// One for each recipient of the delivery, those with a receipt too.
     pub verdicts: Vec<Verdict>,

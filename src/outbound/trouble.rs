@@ -7,6 +7,9 @@ use crate::repository;
 use crate::retry::Symptom;
 use crate::text::printable;
 
+/// How long mail waits after our own repository failed it, so that it does not go round in a loop.
+pub const BREATH: std::time::Duration = std::time::Duration::from_secs(5);
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Trouble {
     Refused(Reply),

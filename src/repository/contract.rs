@@ -45,6 +45,7 @@ on_both![
     a_hold_outlasts_a_send_in_flight,
     selections_ignore_case_and_take_text_as_text,
     one_relay_refreshes_a_token_for_all,
+    a_domains_policy_is_shared_until_it_ends,
     the_counters_and_the_history_match_the_rows_whatever_happens,
     a_full_outbox_drops_its_oldest_events_and_counts_them,
 ];
@@ -265,7 +266,8 @@ async fn selections_ignore_case_and_take_text_as_text(location: &Location) {
 
 async fn one_relay_refreshes_a_token_for_all(location: &Location) {
     let (first, second, name) = (join(location).await, join(location).await, gateway().processor);
-    let (lease, access, refresh) = (Duration::from_mins(1), Some(Secret::new("a")), Some(Secret::new("r")));
+    let (lease, access) = (Duration::from_mins(1), Some(Secret::new("a")));
+    let refresh = Some(super::RefreshToken { token: Secret::new("r"), is_public: Some(true) });
 
     assert!(matches!(first.grant(&name, "one", None, lease).await.unwrap(), Grant::Refresh(None)));
     assert!(matches!(second.grant(&name, "one", None, lease).await.unwrap(), Grant::Wait));
@@ -277,6 +279,23 @@ async fn one_relay_refreshes_a_token_for_all(location: &Location) {
         matches!(second.grant(&name, "one", access, lease).await.unwrap(), Grant::Refresh(saved) if saved == refresh)
     );
     assert!(matches!(second.grant(&name, "other", None, lease).await.unwrap(), Grant::Refresh(None)));
+    assert!(!first.forget_tokens(&name).await.unwrap());
+}
+
+async fn a_domains_policy_is_shared_until_it_ends(location: &Location) {
+    let (first, second, domain) = (join(location).await, join(location).await, "a.test".into());
+    let policy = |id: &str, expires_at: Timestamp| super::StoredPolicy {
+        id: id.into(),
+        text: "text".into(),
+        fetched_at: Timestamp::MIN,
+        expires_at,
+    };
+
+    for (id, expires_at, kept) in [("1", Timestamp::MAX, Some("1".into())), ("2", Timestamp::MIN, None)] {
+        first.save_policy(&domain, policy(id, expires_at)).await.unwrap();
+        first.prune_leftovers().await.unwrap();
+        assert_eq!(second.policy_of(&domain).await.unwrap().map(|policy| policy.id), kept);
+    }
 }
 
 async fn the_counters_and_the_history_match_the_rows_whatever_happens(location: &Location) {

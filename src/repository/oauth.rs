@@ -10,9 +10,16 @@ use crate::clock::Timestamp;
 use crate::config::Secret;
 use crate::retry::Name;
 
+#[derive(Clone, PartialEq)]
+pub struct RefreshToken {
+    pub token: Secret,
+    /// It was got without the client's secret or certificate. `None` if that is not known.
+    pub is_public: Option<bool>,
+}
+
 #[derive(Clone)]
 pub struct Tokens {
-    pub refresh: Option<Secret>,
+    pub refresh: Option<RefreshToken>,
     pub access: Option<Secret>,
     pub renew_at: Timestamp,
 }
@@ -20,7 +27,7 @@ pub struct Tokens {
 pub enum Grant {
     Access(Secret, Timestamp),
     /// The caller is the one to refresh, with this refresh token if one was saved.
-    Refresh(Option<Secret>),
+    Refresh(Option<RefreshToken>),
     /// Another relay is refreshing.
     Wait,
 }
@@ -39,10 +46,12 @@ impl Repository {
         self.write(move |sql| {
             let now = clock.now();
             start_from(sql, &processor, &origin)?;
-            let query = "SELECT refresh_token, access_token, renew_at, refreshing_until FROM spool_oauth WHERE processor = ?1 /*pg FOR UPDATE */";
+            let query = "SELECT refresh_token, is_public, access_token, renew_at, refreshing_until FROM spool_oauth WHERE processor = ?1 /*pg FOR UPDATE */";
             let saved = sql.first(query, params![processor], |row| {
-                let mut secret = || row.get::<Option<String>>().map(|text| text.map(Secret::new));
-                Ok((Tokens { refresh: secret()?, access: secret()?, renew_at: row.get()? }, row.get::<Timestamp>()?))
+                let (token, is_public) = (row.get::<Option<String>>()?, row.get::<Option<i64>>()?.map(|flag| flag != 0));
+                let refresh = token.map(|token| RefreshToken { token: Secret::new(token), is_public });
+                let access = row.get::<Option<String>>()?.map(Secret::new);
+                Ok((Tokens { refresh, access, renew_at: row.get()? }, row.get::<Timestamp>()?))
             })?;
             match saved {
                 Some((Tokens { access: Some(access), renew_at, .. }, _)) if renew_at > now && Some(&access) != refused.as_ref() => {
@@ -62,6 +71,18 @@ impl Repository {
     pub async fn save_tokens(&self, processor: &Name, origin: &str, tokens: Tokens) -> Result<()> {
         let (processor, origin) = (processor.clone(), origin.to_owned());
         self.write(move |sql| save(sql, &processor, &origin, &tokens)).await
+    }
+
+    /// False if it had none. The processor is tried again at once, with whatever its config offers.
+    pub async fn forget_tokens(&self, processor: &Name) -> Result<bool> {
+        let (processor, now) = (processor.clone(), self.clock.now());
+        self.write_and_announce(move |sql| {
+            let query =
+                "DELETE FROM spool_oauth WHERE processor = ?1 AND coalesce(refresh_token, access_token) IS NOT NULL";
+            let had_tokens = sql.change(query, params![processor])? > 0;
+            destinations::forgive(sql, &processor, now).map(|()| had_tokens)
+        })
+        .await
     }
 
     /// Saves the tokens of a new login, and has the processor tried again at once.
@@ -85,9 +106,12 @@ fn start_from(sql: &mut dyn Sql, processor: &Name, origin: &str) -> Result<()> {
 }
 
 fn save(sql: &mut dyn Sql, processor: &Name, origin: &str, tokens: &Tokens) -> Result<()> {
+    let refresh = tokens.refresh.as_ref().map(|refresh| refresh.token.reveal());
+    let is_public = tokens.refresh.as_ref().and_then(|refresh| refresh.is_public).map(i64::from);
     sql.run(
-        "UPDATE spool_oauth SET refresh_token = coalesce(?3, refresh_token), access_token = ?4, renew_at = ?5, refreshing_until = 0
+        "UPDATE spool_oauth SET refresh_token = coalesce(?3, refresh_token), is_public = coalesce(?6, is_public),
+             access_token = ?4, renew_at = ?5, refreshing_until = 0
          WHERE processor = ?1 AND origin = ?2",
-        params![processor, origin, tokens.refresh.as_ref().map(Secret::reveal), tokens.access.as_ref().map(Secret::reveal), tokens.renew_at],
+        params![processor, origin, refresh, tokens.access.as_ref().map(Secret::reveal), tokens.renew_at, is_public],
     )
 }

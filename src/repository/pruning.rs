@@ -112,6 +112,7 @@ impl Repository {
         self.write(move |sql| {
             sql.run("DELETE FROM spool_tally INDEXED BY spool_tally_empty WHERE recipients = 0", &[])?;
             sql.run("DELETE FROM spool_count WHERE expires_at < ?1", params![now])?;
+            sql.run("DELETE FROM spool_policy WHERE expires_at < ?1", params![now])?;
             sql.run("DELETE FROM spool_activity WHERE minute_at < ?1", params![now - 7 * DAY])?;
             sql.run(
                 "DELETE FROM spool_destination AS d WHERE changed_at < ?1 AND paused = 0

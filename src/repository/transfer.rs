@@ -21,8 +21,9 @@ const BY_MESSAGE: [&str; 9] = [
     "spool_command",
     "spool_send",
 ];
-const WHOLE: [&str; 7] = [
+const WHOLE: [&str; 8] = [
     "spool_count",
+    "spool_policy",
     "spool_hook",
     "spool_event",
     "spool_destination",

@@ -51,6 +51,8 @@ pub struct Case<'a> {
     pub policy: &'a Policy,
     /// The wait that a deferral gives this mail.
     pub delay: Duration,
+    /// How long the hop has asked to be left alone.
+    pub retry_after: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -244,6 +246,8 @@ impl Blame {
         self.health.fail(symptom, case.error, case.policy.timer(symptom.fault()), cut_to, now);
         if let Some(suspicion) = suspicion {
             self.health.revise_suspicion(suspicion, now);
+        } else if let Some((timer, wait)) = self.health.timer.as_mut().zip(case.retry_after) {
+            timer.next_probe_at = now + wait;
         }
         self.runs.clear();
         self.has_worked = false;

@@ -29,6 +29,11 @@ words! {
         LoginRequired = "login_required",
         LoginRefused = "login_refused",
         TokenRefused = "token_refused",
+        /// The application may not do this with the mailbox, or there is no such mailbox.
+        NoPermission = "no_permission",
+        NoMailbox = "no_mailbox",
+        /// No host meets what the domain asks for by MTA-STS or DANE.
+        PolicyUnmet = "policy",
         QuotaUsed = "quota",
         Throttled = "throttled",
         /// The account is suspended, or may not send.
@@ -48,6 +53,7 @@ impl Symptom {
             Self::NoTls | Self::UntrustedCertificate | Self::Blocked => Fault::Setup,
             Self::LoginRequired | Self::LoginRefused | Self::TokenRefused => Fault::Setup,
             Self::OldTls | Self::HostnameRefused | Self::NoMechanism => Fault::Setup,
+            Self::NoPermission | Self::NoMailbox | Self::PolicyUnmet => Fault::Setup,
             Self::QuotaUsed => Fault::Quota,
         }
     }

@@ -48,6 +48,10 @@ pub struct ProviderReply {
     pub meaning: Meaning,
 }
 
+impl ProviderReply {
+    pub const ANY_CODE: u16 = 0;
+}
+
 /// The words that one processor knows beyond the built-in ones.
 #[derive(Clone, Debug, Default)]
 pub struct Vocabulary {
@@ -58,15 +62,18 @@ pub struct Vocabulary {
 impl Vocabulary {
     /// `stage` is `None` before any mail is offered.
     pub fn read(&self, reply: &Reply, stage: Option<Stage>) -> Meaning {
+        self.look_up(reply).unwrap_or_else(|| general_form(reply, &without_quotes(&without_addresses(reply)), stage))
+    }
+
+    /// By the operator's and the provider's words alone.
+    pub fn look_up(&self, reply: &Reply) -> Option<Meaning> {
         let whole = without_addresses(reply);
         if let Some(rule) = self.rules.iter().find(|rule| rule.pattern.matches(&whole)) {
-            return rule.meaning;
+            return Some(rule.meaning);
         }
         let text = without_quotes(&whole);
-        match self.provider.iter().find(|known| known.code == reply.code && text.contains(known.mentions)) {
-            Some(known) => known.meaning,
-            None => general_form(reply, &text, stage),
-        }
+        let has_code = |known: &&ProviderReply| [reply.code, ProviderReply::ANY_CODE].contains(&known.code);
+        self.provider.iter().filter(has_code).find(|known| text.contains(known.mentions)).map(|known| known.meaning)
     }
 }
 

@@ -163,6 +163,7 @@ impl Scheduler {
                 is_gateway: turn.destination.is_gateway(),
                 policy,
                 delay,
+                retry_after: attempt.verdicts.iter().filter_map(|verdict| verdict.not_before).max(),
             };
             let sequel = dispatcher.judge(turn, &case, now);
             (config, now.wall, sequel)

@@ -57,7 +57,12 @@ async fn every_config_is_valid_and_gets_no_warning() {
     let plan = Relay::through("[]").certificate(&Certificate::new()).user("printer", "s3cret").await;
     let plan = ["password", "client-secret", "token"].iter().fold(plan, |plan, name| plan.file(name, "s3cret\n"));
     let plan = plan.file("slack-url", "https://hooks.example.org/T0/B0/x\n").file("hook-secret", "whsec_c2VjcmV0\n");
+    let application = Certificate::rsa(100);
+    let account = serde_json::json!({ "client_email": "robot@example.org", "private_key": application.key });
     let relay = plan
+        .file("app.pem", &application.chain)
+        .file("app.key", &application.key)
+        .file("key.json", &account.to_string())
         .file("read-token", "s3cond\n")
         .file("postgres-url", "postgres://respool:s3cret@127.0.0.1:1/respool\n")
         .prepare();

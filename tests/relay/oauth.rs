@@ -92,10 +92,14 @@ async fn a_login_by_device_code_sets_waiting_mail_going() {
 
 #[tokio::test]
 async fn a_login_by_redirect_checks_the_state_and_proves_the_code() {
-    let (_hop, tokens, plan) = cast("authorize_url = 'URL/authorize?prompt=consent'").await;
+    let (_hop, tokens, plan) = cast("device_url = 'URL/device'\nauthorize_url = 'URL/authorize?prompt=consent'").await;
     let relay = plan.prepare();
-    let mut login =
-        relay.command(&["oauth", "login", "outbound"]).stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+    let mut login = relay
+        .command(&["oauth", "login", "outbound", "--browser"])
+        .stdout(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap();
     let mut lines = BufReader::new(login.stdout.take().unwrap()).lines();
     lines.next_line().await.unwrap();
     let url = reqwest::Url::parse(&lines.next_line().await.unwrap().unwrap()).unwrap();
@@ -111,4 +115,43 @@ async fn a_login_by_redirect_checks_the_state_and_proves_the_code() {
     let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, sent["code_verifier"].as_bytes());
     assert_eq!((&*sent["code"], &BASE64_URL_SAFE_NO_PAD.encode(digest)), ("granted", &asked["code_challenge"]));
     assert_has(relay.run("probe").await.ok(), "as me@example.test with XOAUTH2");
+}
+
+#[tokio::test]
+async fn a_secret_that_is_added_after_a_login_stops_no_mail() {
+    let (hop, tokens, plan) = cast("device_url = 'URL/device'").await;
+    tokens.state().is_public = true;
+    tokens.state().lifetime = 0;
+    let mut relay = plan.clone().prepare();
+    relay.run("oauth login outbound").await.ok();
+    relay.plan = plan.outbound("client_secret = 'app-secret'");
+    relay.start().await;
+
+    // The second time, the token is as one that an older version saved.
+    for (count, refuses_applications, grant) in [(1, false, "client_credentials"), (2, true, "refresh_token")] {
+        tokens.state().refuses_applications = refuses_applications;
+        relay.submit(&["b@example.test"]).await;
+        hop.mails(count).await;
+        assert_eq!(tokens.state().requests.last().unwrap()["grant_type"], grant);
+        relay.database().execute("update spool_oauth set is_public = null", []).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_logout_reaches_the_running_relay() {
+    let (hop, _tokens, plan) = cast("device_url = 'URL/device'").await;
+    let relay = plan.start().await;
+    relay.run("oauth login outbound").await.ok();
+    relay.submit(&["b@example.test"]).await;
+    hop.mail().await;
+
+    assert_has(relay.run("oauth logout outbound").await.ok(), "forgotten");
+
+    assert_eq!(relay.sql("select count(*) from spool_oauth"), ["0"]);
+    while !relay.log().contains("there is no OAuth2 token yet") {
+        relay.submit(&["b@example.test"]).await;
+        hop.falls_quiet().await;
+        assert!(hop.state().mails.len() < 5);
+    }
+    assert_has(relay.run("oauth logout outbound").await.ok(), "No tokens");
 }

@@ -119,3 +119,56 @@ async fn an_address_in_a_reply_is_not_taken_for_the_providers_words() {
 
     relay.shows("select distinct cause from dead_letters", &["rejected"]).await;
 }
+
+/// The tags `d` and `a` of each signature, and whether it covers the Date.
+fn signatures(mail: &Mail) -> Vec<(String, bool)> {
+    let tag =
+        |field: &str, name: &str| field.split(';').find_map(|tag| tag.trim().strip_prefix(name)).unwrap().to_owned();
+    mail.fields("DKIM-Signature")
+        .iter()
+        .map(|field| {
+            (
+                format!("{} {}", tag(field, "d="), tag(field, "a=")),
+                field.contains("Date") || field.contains("Message-ID"),
+            )
+        })
+        .collect()
+}
+
+async fn with_keys(plan: Plan) -> Relay {
+    let keys = "[[dkim]]\ndomain = 'example.test'\nselector = 'e'\nkey = 'e.pem'\nsubdomains = true\n[[dkim]]\ndomain = 'example.test'\nselector = 'r'\nkey = 'r.pem'";
+    let mut relay = plan.more(keys).file("r.pem", &Certificate::rsa(1).key).prepare();
+    relay.run("dkim keygen --domain example.test --algorithm ed25519 --key e.pem").await.ok();
+    relay.start().await;
+    relay
+}
+
+#[tokio::test]
+async fn only_a_key_that_says_so_signs_for_subdomains() {
+    let hop = Hop::start();
+    let relay = with_keys(Relay::to(&hop)).await;
+
+    relay.send("a@x.y.example.test", &["b@a.test"], "Subject: x\r\n").await;
+    assert_eq!(signatures(&hop.mail().await), [("example.test ed25519-sha256".into(), true)]);
+
+    relay.send("a@badexample.test", &["b@a.test"], "Subject: x\r\n").await;
+    assert_eq!(signatures(&hop.mails(2).await[1]), []);
+}
+
+#[tokio::test]
+async fn ses_gets_one_signature_that_it_does_not_break_and_reports_with_a_sender() {
+    let hop = Hop::start()
+        .on("MAIL FROM:<>", "501 Invalid MAIL FROM address provided")
+        .on("RCPT TO:<gone", "550 5.1.1 no such user");
+    let relay = with_keys(Relay::to(&hop).outbound("provider = 'ses'")).await;
+
+    relay.submit(&["b@a.test"]).await;
+    assert_eq!(signatures(&hop.mail().await), [("example.test rsa-sha256".into(), false)]);
+
+    relay.submit(&["gone@a.test"]).await;
+    assert_eq!(hop.mails(2).await[1].from, "<MAILER-DAEMON@relay.test>");
+
+    relay.send("gone@example.test", &["gone@a.test"], MESSAGE).await;
+    relay.shows("select count(*) from dead_letters", &["3"]).await;
+    relay.drained().await;
+}

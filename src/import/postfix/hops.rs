@@ -61,7 +61,9 @@ impl Hops {
             table.set("username", login.value.split(':').next());
             table.set("password", PASSWORD_PLACEHOLDER);
         }
-        let table = tuned(secured(table, settings, login.is_some(), sheet), settings);
+        let has_dane = gateways.is_empty() && settings.text("smtp_tls_security_level").eq_ignore_ascii_case("dane");
+        let table = if has_dane { table.with("dane", true) } else { secured(table, settings, login.is_some(), sheet) };
+        let table = tuned(table, settings);
         let key = login.map(|login| login.key);
         if let Some((name, ..)) =
             self.processors.iter().find(|(_, known, known_key)| *known == table && *known_key == key)
@@ -143,7 +145,16 @@ fn tuned(table: Table, settings: &Settings<'_>) -> Table {
     let delay = settings
         .seconds("smtp_destination_rate_delay", 1)
         .or_else(|| settings.seconds("default_destination_rate_delay", 1));
+    let source = |(name, is_ipv4): (&str, bool)| {
+        settings.take(name, |text| text.parse::<std::net::IpAddr>().ok().filter(|ip| ip.is_ipv4() == is_ipv4))
+    };
+    let sources: Vec<String> = [("smtp_bind_address", true), ("smtp_bind_address6", false)]
+        .into_iter()
+        .filter_map(source)
+        .map(|ip| ip.to_string())
+        .collect();
     table
+        .with("source_address", Some(sources).filter(|sources| !sources.is_empty()))
         .with("helo", settings.take("smtp_helo_name", dns_name))
         .with("connections", limit("concurrency_limit"))
         .with("recipients_per_message", limit("recipient_limit"))

@@ -9,6 +9,7 @@ use lettre::transport::smtp::response::Response;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
+use super::demand::Demand;
 use super::failure::Step;
 use super::host::Host;
 use super::wire::Wire;
@@ -20,6 +21,8 @@ pub struct Connection {
     pub features: Features,
     /// The name that it was made to.
     pub name: Gateway,
+    /// What it was held to.
+    pub demand: Demand,
     pub host: Arc<Host>,
     /// `None` while it is idle.
     pub turn: Option<OwnedSemaphorePermit>,
@@ -73,6 +76,7 @@ impl Connection {
             wire,
             features,
             name,
+            demand: Demand::Nothing,
             _counted: host.note_connected(),
             host,
             turn: Some(turn),

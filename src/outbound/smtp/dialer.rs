@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 
 use lettre::transport::smtp::commands::{Ehlo, Starttls};
 use lettre::transport::smtp::extension::{ClientId, Extension};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 use super::connection::Features;
+use super::demand::Demand;
 use super::failure::{Failure, Step};
 use super::login;
-use super::wire::{Patience, Wire, accepted};
+use super::wire::{Patience, Protection, Wire, accepted};
 use crate::config::{Credentials, Gateway, Secret, Tls};
 use crate::mail::Reply;
 use crate::outbound::dns::Exchanger;
@@ -91,7 +92,7 @@ impl Dialer<'_> {
         self.lookup(host, async { Ok(self.setup.dns.has_no_address(host).await) }).await.unwrap_or(false)
     }
 
-    async fn lookup<T>(&self, name: &str, lookup: impl Future<Output = Result<T, Setback>>) -> Result<T, Failure> {
+    pub async fn lookup<T>(&self, name: &str, lookup: impl Future<Output = Result<T, Setback>>) -> Result<T, Failure> {
         let patience = self.patience(format!("the lookup of {}", name.trim_end_matches('.')));
         patience
             .wait(Step::Dns, async { Ok(Box::pin(lookup).await) })
@@ -104,11 +105,19 @@ impl Dialer<'_> {
     }
 
     /// Connects again where a second connection can succeed although the first did not.
-    pub async fn open(&self, host: &Gateway, address: SocketAddr) -> Result<(Wire, Features), Failure> {
+    pub async fn open(
+        &self,
+        host: &Gateway,
+        address: SocketAddr,
+        demand: &Demand,
+    ) -> Result<(Wire, Features), Failure> {
         let host = host.host.trim_end_matches('.');
-        let tls = self.processor.smtp.tls_on(address.port());
+        let tls = match self.processor.smtp.tls_on(address.port()) {
+            Tls::Opportunistic if *demand != Demand::Nothing => Tls::Required,
+            usual => usual,
+        };
         let secret = self.secret(None).await?;
-        let failure = match self.greet(host, address, tls, Hello::Extended, secret.as_ref()).await {
+        let failure = match self.greet(host, address, (tls, demand), Hello::Extended, secret.as_ref()).await {
             Err(failure) => failure,
             ready => {
                 self.setup.cleartext.forget(address);
@@ -131,7 +140,7 @@ impl Dialer<'_> {
             _ => return Err(failure),
         };
         (self.note)(failure.step, &failure.text, false);
-        let ready = self.greet(host, address, tls, hello, secret.as_ref()).await?;
+        let ready = self.greet(host, address, (tls, demand), hello, secret.as_ref()).await?;
         if failure.step == Step::Tls {
             self.setup.cleartext.note(&self.processor.smtp, address, &failure.text);
             (self.note)(Step::Tls, "so going on unencrypted", true);
@@ -158,7 +167,7 @@ impl Dialer<'_> {
         &self,
         host: &str,
         address: SocketAddr,
-        tls: Tls,
+        (tls, demand): (Tls, &Demand),
         hello: Hello,
         secret: Option<&Secret>,
     ) -> Result<(Wire, Features), Failure> {
@@ -168,11 +177,11 @@ impl Dialer<'_> {
             format!("{host}[{}]:{}", address.ip(), address.port())
         };
         let patience = self.patience(peer);
-        let stream = patience.wait(Step::Connect, connect(address)).await?;
+        let stream = patience.wait(Step::Connect, connect(address, &self.processor.smtp.source_addresses)).await?;
         (self.note)(Step::Connect, &patience.peer, true);
         let mut wire = Wire::new(stream, patience);
         if tls == Tls::Implicit {
-            wire = self.secure(wire, host, tls).await?;
+            wire = self.secure(wire, host, tls, demand).await?;
         }
         let greeting = accepted(Step::Greeting, wire.reply(Step::Greeting).await?)?;
         (self.note)(Step::Greeting, &greeting.to_string(), true);
@@ -181,7 +190,7 @@ impl Dialer<'_> {
         match (tls, features.has(Extension::StartTls)) {
             (Tls::Opportunistic | Tls::Required, true) => {
                 accepted(Step::Tls, wire.ask(Step::Tls, &Starttls.to_string()).await?)?;
-                wire = self.secure(wire, host, tls).await?;
+                wire = self.secure(wire, host, tls, demand).await?;
                 // Under TLS 1.3, the server's refusal of the handshake shows only at the next read.
                 features = self.hello(&mut wire, hello).await.map_err(|failure| match failure.trouble {
                     Trouble::Broken => Failure { step: Step::Tls, ..failure },
@@ -203,12 +212,25 @@ impl Dialer<'_> {
         Ok((wire, features))
     }
 
-    async fn secure(&self, wire: Wire, host: &str, tls: Tls) -> Result<Wire, Failure> {
-        let (config, note) = match tls {
-            Tls::Opportunistic => (&self.setup.unverified, "encrypted; the certificate is not checked"),
-            _ => (&self.processor.verified, "encrypted; the certificate is verified"),
+    async fn secure(&self, wire: Wire, host: &str, tls: Tls, demand: &Demand) -> Result<Wire, Failure> {
+        let Processor { verified, unverified, smtp, .. } = self.processor;
+        let is_lenient = smtp.tls_on(smtp.mx_port) == Tls::Opportunistic;
+        let protection = match demand.protection() {
+            None if tls == Tls::Opportunistic => Protection::Unverified,
+            // Records of no use do not loosen what the operator requires.
+            Some(Protection::Unverified) if !is_lenient => Protection::Verified,
+            demanded => demanded.unwrap_or(Protection::Verified),
         };
-        let wire = Box::pin(wire.into_tls(config, host)).await?;
+        let (config, host, note) = match (demand, protection) {
+            (Demand::Dane(tlsa), Protection::Dane) => (
+                crate::tls::judged_by(tlsa.clone(), unverified),
+                &*tlsa.base,
+                "encrypted; the certificate is verified by DANE",
+            ),
+            (_, Protection::Unverified) => (unverified.clone(), host, "encrypted; the certificate is not checked"),
+            _ => (verified.clone(), host, "encrypted; the certificate is verified"),
+        };
+        let wire = Box::pin(wire.into_tls(&config, host, protection)).await?;
         (self.note)(Step::Tls, note, true);
         Ok(wire)
     }
@@ -235,8 +257,14 @@ impl Dialer<'_> {
     }
 }
 
-async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect(address).await?;
+async fn connect(address: SocketAddr, sources: &[std::net::IpAddr]) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    if let Some(source) = sources.iter().find(|source| source.is_ipv4() == address.is_ipv4()) {
+        let unusable =
+            |error: io::Error| io::Error::other(format!("the source_address {source} cannot be used: {error}"));
+        socket.bind((*source, 0).into()).map_err(unusable)?;
+    }
+    let stream = socket.connect(address).await?;
     // Otherwise the end of each message waits 40 ms for an acknowledgement.
     stream.set_nodelay(true)?;
     Ok(stream)

@@ -9,12 +9,14 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
 use super::connection::{Connection, quit};
+use super::demand::Demand;
 use super::dialer::Dialer;
 use super::failure::{Failure, Step};
 use super::fault_table::{Circumstances, Ruling, judge};
 use super::host::{Host, HostKey};
 use super::pool::Pool;
 use crate::config::{Gateway, Tls};
+use crate::outbound::mta_sts::Policy;
 use crate::outbound::trouble::Trouble;
 use crate::retry::{Destination, Evidence, Fault, Symptom};
 
@@ -35,6 +37,9 @@ pub struct Failover<'a> {
     destination: &'a Destination,
     /// Those not yet tried. `None` until they have been looked up.
     hosts: Option<VecDeque<Gateway>>,
+    policy: Option<Arc<Policy>>,
+    /// Of the host that is being tried.
+    demand: Demand,
     addresses_left: usize,
     /// The next connection must be a new one.
     distrusts_pool: bool,
@@ -60,6 +65,8 @@ impl<'a> Failover<'a> {
             pool,
             destination,
             hosts: None,
+            policy: None,
+            demand: Demand::Nothing,
             addresses_left,
             distrusts_pool: false,
             has_hope: destination.is_gateway(),
@@ -92,6 +99,8 @@ impl<'a> Failover<'a> {
         if self.hosts.is_none() {
             let hosts = self.dialer.hosts(&self.destination.domain).await;
             self.hosts = Some(hosts.map_err(|failure| (self.dialer.noted(failure), usual))?.into());
+            let policy = self.dialer.enforced_policy(&self.destination.domain).await;
+            self.policy = policy.map_err(|failure| (self.dialer.noted(failure), usual))?;
         }
         while self.addresses_left > 0
             && let Some(name) = self.hosts.as_mut().and_then(VecDeque::pop_front)
@@ -124,6 +133,10 @@ impl<'a> Failover<'a> {
             }
         };
         self.has_hope = true;
+        self.demand = match self.dialer.demand(&self.destination.domain, name, self.policy.as_deref()).await {
+            Ok(demand) => demand,
+            Err(failure) => return self.weigh(failure, Circumstances::default()).map(|()| None),
+        };
         let share = if self.has_more_hosts() { MAX_PER_HOST } else { usize::MAX };
         for address in addresses.into_iter().take(share.min(self.addresses_left)) {
             self.addresses_left -= 1;
@@ -152,7 +165,10 @@ impl<'a> Failover<'a> {
         let is_verified = matches!(smtp.tls_on(name.port), Tls::Required | Tls::Implicit);
         let wants_new = std::mem::take(&mut self.distrusts_pool);
         let is_here = |idle: &Connection| Arc::ptr_eq(&idle.host, &host);
-        let suits = |idle: &Connection| !wants_new && is_here(idle) && (!is_verified || idle.name == *name);
+        let has_demand = self.demand != Demand::Nothing;
+        let is_as_good =
+            |idle: &Connection| idle.demand == self.demand && (!(is_verified || has_demand) || idle.name == *name);
+        let suits = |idle: &Connection| !wants_new && is_here(idle) && is_as_good(idle);
         if let Some(mut connection) = self.pool.take(suits) {
             connection.turn = Some(turn);
             connection.name.clone_from(name);
@@ -201,21 +217,24 @@ impl<'a> Failover<'a> {
             }
         };
         for address in addresses {
-            let opened = self.dialer.open(name, SocketAddr::new(address, name.port)).await;
+            let opened = self.dialer.open(name, SocketAddr::new(address, name.port), &self.demand).await;
             let around = Circumstances { others_open: host.open_connections(), ..Circumstances::default() };
             let failure = match opened {
                 Ok((wire, features)) => {
-                    return Ok(Some((Connection::new(wire, features, name.clone(), host, turn), around)));
+                    let mut connection = Connection::new(wire, features, name.clone(), host, turn);
+                    connection.demand = self.demand.clone();
+                    return Ok(Some((connection, around)));
                 }
-                Err(failure) => failure,
+                Err(failure) => self.demand.explain(&self.destination.domain, failure),
             };
             match self.judge(&failure, around).evidence {
                 Evidence::Crowded(_) => {
                     host.note_crowded(turn);
                     return Err((self.dialer.noted(failure), around));
                 }
-                // A certificate may be good for another of its names.
-                Evidence::Fault(Symptom::UntrustedCertificate) if !self.destination.is_gateway() => {}
+                // A certificate may be good for another of its names, and another domain may ask less.
+                Evidence::Fault(Symptom::UntrustedCertificate | Symptom::PolicyUnmet)
+                    if !self.destination.is_gateway() => {}
                 Evidence::Fault(_) => host.note_down(&failure),
                 _ => {}
             }

@@ -1,15 +1,10 @@
 //! What a failed step means for the mail, and what evidence it is about the destination. Whose
 //! fault it is, `retry::Blame` decides.
 
-use std::time::Duration;
-
 use super::failure::{Failure, Step};
-use crate::outbound::trouble::Trouble;
+use crate::outbound::trouble::{BREATH, Trouble};
 use crate::retry::{Disposition, Evidence, Fault, Meaning, Refusal, RefusalKind, Stage, Symptom};
 use crate::retry::{Verdict, Vocabulary, gist};
-
-/// How long mail waits after our own repository failed it, so that it does not go round in a loop.
-const BREATH: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub struct Ruling {

@@ -2,6 +2,7 @@
 
 mod connection;
 mod courier;
+mod demand;
 mod dialer;
 mod failover;
 pub mod failure;
@@ -16,4 +17,4 @@ mod wire;
 
 pub use courier::Courier;
 pub use pool::Pool;
-pub use probe::{ProbeStep, probe};
+pub use probe::probe;

@@ -10,41 +10,31 @@ use super::failure::{Failure, Step};
 use super::pool::Pool;
 use super::transaction::for_lettre;
 use super::wire::{Wire, accepted};
-use crate::mail::{Address, Envelope};
-use crate::outbound::setup::Setup;
+use crate::mail::Address;
+use crate::outbound::ProbeStep;
+use crate::outbound::setup::{Processor, Setup};
 use crate::repository::Repository;
-use crate::retry::{Destination, Name};
-
-/// One step that a probe took.
-pub struct ProbeStep<'a> {
-    pub name: &'static str,
-    pub text: &'a str,
-    pub is_ok: bool,
-}
+use crate::retry::Destination;
 
 /// If mail would not get through, gives the name of the step that a delivery would blame, which
 /// among several hosts need not be the last.
 pub async fn probe(
     setup: &Setup,
-    processor: &Name,
+    processor: &Processor,
     repository: Option<&Repository>,
     (from, to): (Option<&Address>, Option<&Address>),
     tell: &(dyn Fn(ProbeStep<'_>) + Sync),
 ) -> Result<(), &'static str> {
     let note = &|step: Step, text: &str, is_ok: bool| tell(ProbeStep { name: name_of(step), text, is_ok });
     let domain = to.map(Address::dns_domain).unwrap_or_default().into();
-    let (destination, pool) = (Destination { processor: processor.clone(), domain }, Pool::new(0));
-    let processor = setup.processors.get(processor).ok_or(name_of(Step::Dns))?;
+    let (destination, pool) = (Destination { processor: processor.smtp.name().clone(), domain }, Pool::new(0));
     let dialer = Dialer { setup, processor, repository, stopping: &CancellationToken::new(), note };
     let connected = Failover::new(dialer, &pool, &destination).try_connect().await;
     let (mut connection, _) = connected.map_err(|(failure, _)| name_of(failure.step))?;
 
     let mut result = Ok(());
     if from.or(to).is_some() {
-        let envelope = Envelope { sender: from.cloned(), ..Envelope::default() };
-        let rewritten = processor.smtp.rewrite_sender.as_ref().and_then(|sender| sender.fill(&envelope));
-        let sender = from.map(|from| rewritten.as_ref().unwrap_or(from));
-        result = try_envelope(&mut connection.wire, sender, to, note).await;
+        result = try_envelope(&mut connection.wire, from, to, note).await;
     }
     if let Err(failure) = &result {
         note(failure.step, &failure.text, false);

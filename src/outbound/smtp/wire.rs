@@ -74,10 +74,20 @@ impl Patience {
     }
 }
 
+/// What vouches for the certificate of a next hop.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Protection {
+    Unverified,
+    Verified,
+    MtaSts,
+    Dane,
+}
+
 pub struct Wire {
     stream: Box<dyn Stream>,
     unread: Vec<u8>,
     pub patience: Patience,
+    /// As history shows it.
     pub tls: Option<&'static str>,
 }
 
@@ -120,13 +130,24 @@ impl Wire {
     }
 
     /// What came before the handshake is dropped: anyone on the path could have written it.
-    pub async fn into_tls(self, config: &Arc<ClientConfig>, host: &str) -> Result<Self, Failure> {
+    pub async fn into_tls(
+        self,
+        config: &Arc<ClientConfig>,
+        host: &str,
+        protection: Protection,
+    ) -> Result<Self, Failure> {
         let name = ServerName::try_from(host.to_owned())
             .map_err(|error| Failure::new(Step::Tls, Trouble::Broken, format!("{host}: {error}")))?;
         let stream =
             self.patience.wait(Step::Tls, TlsConnector::from(config.clone()).connect(name, self.stream)).await?;
         let is_newest = stream.get_ref().1.protocol_version() == Some(rustls::ProtocolVersion::TLSv1_3);
-        Ok(Self { tls: Some(if is_newest { "TLSv1.3" } else { "TLSv1.2" }), ..Self::new(stream, self.patience) })
+        let [older, newest] = match protection {
+            Protection::Unverified => ["TLSv1.2", "TLSv1.3"],
+            Protection::Verified => ["TLSv1.2 (verified)", "TLSv1.3 (verified)"],
+            Protection::MtaSts => ["TLSv1.2 (MTA-STS)", "TLSv1.3 (MTA-STS)"],
+            Protection::Dane => ["TLSv1.2 (DANE)", "TLSv1.3 (DANE)"],
+        };
+        Ok(Self { tls: Some(if is_newest { newest } else { older }), ..Self::new(stream, self.patience) })
     }
 }
 

@@ -47,6 +47,7 @@ fn run(dispatcher: &mut Dispatcher, now: Moment) -> Vec<Turn> {
 
 pub fn case<'a>(turn: &'a Turn, evidence: &'a Evidence, policy: &'a Policy) -> Case<'a> {
     Case {
+        retry_after: None,
         evidence,
         error: "said",
         errand: turn.errand,

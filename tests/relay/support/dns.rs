@@ -1,14 +1,14 @@
 use std::sync::Arc;
 
 use hickory_resolver::proto::op::{Message, ResponseCode};
-use hickory_resolver::proto::rr::rdata::{CNAME, MX, NS};
+use hickory_resolver::proto::rr::rdata::{CNAME, MX, NS, TLSA, TXT};
 use hickory_resolver::proto::rr::{Name, RData, Record, RecordType};
 use parking_lot::Mutex;
 use tokio::net::UdpSocket;
 
 /// Serves a zone of lines such as `a.test MX 10 mx.test`, `mx.test A 127.0.0.1` or
 /// `b.test CNAME a.test`. A type of `SERVFAIL` or `SILENT` makes that name fail, and `NS` gives a referral.
-/// The name `*` is any.
+/// The name `*` is any. `TXT` and `TLSA` are known too, and `SIGNED` has the server vouch for a name.
 pub struct Nameserver {
     pub port: u16,
     zone: Arc<Mutex<String>>,
@@ -52,6 +52,18 @@ fn respond(zone: &str, request: &Message) -> Option<Message> {
         for words in records {
             let data = match words[1..] {
                 ["SILENT"] => return None,
+                ["SIGNED"] => {
+                    response.metadata.authentic_data = true;
+                    continue;
+                }
+                ["TXT", ..] => RData::TXT(TXT::try_new([words[2..].join(" ").into_bytes()].into_iter()).unwrap()),
+                ["TLSA", usage, selector, matching, digits] => {
+                    let bytes =
+                        (0..digits.len()).step_by(2).map(|at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap());
+                    let [usage, selector, matching] =
+                        [usage, selector, matching].map(|field| field.parse::<u8>().unwrap());
+                    RData::TLSA(TLSA::new(usage.into(), selector.into(), matching.into(), bytes.collect()))
+                }
                 ["SERVFAIL"] => {
                     response.metadata.response_code = ResponseCode::ServFail;
                     continue;

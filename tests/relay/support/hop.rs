@@ -37,6 +37,7 @@ pub struct State {
     wake: Arc<Notify>,
     pub mails: Vec<Mail>,
     pub heard: Vec<(Instant, String)>,
+    pub peers: Vec<std::net::IpAddr>,
     pub open: usize,
     pub most_open: usize,
 }
@@ -105,7 +106,8 @@ impl Hop {
     pub fn come_up(&self) {
         let (listener, state) = (self.socket.lock().take().unwrap().listen(1024).unwrap(), self.state.clone());
         tokio::spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
+            while let Ok((stream, peer)) = listener.accept().await {
+                state.lock().peers.push(peer.ip());
                 tokio::spawn(Session::serve(state.clone(), Box::new(stream)));
             }
         });
@@ -118,6 +120,11 @@ impl Hop {
 
     pub fn with_tls(self, certificate: &Certificate, is_implicit: bool) -> Self {
         self.state().tls = Some((certificate.acceptor(), is_implicit));
+        self
+    }
+
+    pub fn for_clients_with(self, client: &Certificate, own: &Certificate) -> Self {
+        self.state().tls = Some((own.acceptor_for(Some(client)), false));
         self
     }
 

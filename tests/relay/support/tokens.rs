@@ -18,6 +18,9 @@ pub struct State {
     pub issued: usize,
     pub refresh_token: String,
     pub lifetime: u64,
+    /// Its refresh tokens are refused beside a secret, as Microsoft's are (AADSTS700025).
+    pub is_public: bool,
+    pub refuses_applications: bool,
 }
 
 impl TokenServer {
@@ -61,13 +64,15 @@ impl State {
                     ),
                 );
             }
+            "refresh_token" if self.is_public && form.contains_key("client_secret") => return refuse("invalid_client"),
+            "client_credentials" if self.refuses_applications => return refuse("unauthorized_client"),
             "refresh_token" if form["refresh_token"] != self.refresh_token => return refuse("invalid_grant"),
             _ if grant.ends_with("device_code") && self.requests.len() < 3 => return refuse("authorization_pending"),
             _ => self.issued += 1,
         }
         // As long as real ones, which do not fit on the AUTH line.
         let mut tokens = json!({ "access_token": format!("access-{}-{}", self.issued, "x".repeat(1500)), "expires_in": self.lifetime });
-        if grant != "client_credentials" {
+        if grant != "client_credentials" && !grant.ends_with("jwt-bearer") {
             self.refresh_token = format!("refresh-{}", self.issued);
             tokens["refresh_token"] = self.refresh_token.clone().into();
         }

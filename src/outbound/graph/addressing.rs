@@ -1,0 +1,43 @@
+//! Graph has no envelope: whoever the header names gets the mail. So the header is made to name the envelope.
+
+use std::collections::BTreeMap;
+
+use mail_builder::headers::Header as _;
+use mail_builder::headers::address::Address as Written;
+
+use crate::mail::{Address, header};
+use crate::text::printable;
+
+const RECIPIENT_FIELDS: [&str; 7] = ["To", "Cc", "Bcc", "Resent-To", "Resent-Cc", "Resent-Bcc", "Apparently-To"];
+
+/// Each recipient stays in To or Cc if the author put it there, and is otherwise blind. The fields
+/// are always written anew, since Exchange might read an odd one otherwise than we do.
+pub fn addressed_to(message: &[u8], recipients: &[&Address]) -> Vec<u8> {
+    let mut unnamed: BTreeMap<String, &Address> =
+        recipients.iter().map(|address| (identity(address), *address)).collect();
+    let mut added = Vec::new();
+    for name in ["To", "Cc"] {
+        let named = header::fields(message).filter(|field| field.is(name)).flat_map(|field| field.mailboxes());
+        let kept: Vec<_> =
+            named.filter_map(|(name, address)| Some((name, unnamed.remove(&identity(&address))?))).collect();
+        write_field(name, kept, &mut added);
+    }
+    write_field("Bcc", unnamed.into_values().map(|address| (None, address)).collect(), &mut added);
+    header::edit(message, &RECIPIENT_FIELDS, &added)
+}
+
+/// Exchange ignores case.
+fn identity(address: &Address) -> String {
+    format!("{}@{}", address.local_part().trim_matches('"').to_lowercase(), address.dns_domain())
+}
+
+fn write_field(name: &str, mailboxes: Vec<(Option<String>, &Address)>, output: &mut Vec<u8>) {
+    let written = |(name, address): (Option<String>, &Address)| {
+        let address = address.to_ascii().map_or_else(|| address.to_string(), |ascii| ascii.to_string());
+        Written::new_address(name.map(|name| printable(&name, 200)), address)
+    };
+    if !mailboxes.is_empty() {
+        output.extend(format!("{name}: ").bytes());
+        Written::new_list(mailboxes.into_iter().map(written).collect()).write_header(output, name.len() + 2);
+    }
+}

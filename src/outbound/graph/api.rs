@@ -1,0 +1,275 @@
+//! One request to Graph: its token, its waits, and what it answers.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use reqwest::{Client, Method, Response, Url};
+use serde_json::Value;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::Secret;
+use crate::mail::Reply;
+use crate::outbound::setup::Processor;
+use crate::outbound::trouble::{Setback, Trouble};
+use crate::repository::Repository;
+use crate::retry::Symptom;
+use crate::text::{exact, printable};
+use crate::{tls, web};
+
+const TIMEOUT: Duration = Duration::from_mins(5);
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(15);
+/// A new draft comes back whole, with its text.
+const MAX_ANSWER: usize = 8 << 20;
+const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(24);
+const MAX_TRIES: usize = 4;
+const MAX_THROTTLED: usize = 10_000;
+const MAX_LEFT_DRAFTS: usize = 100;
+
+pub struct Api {
+    base: Url,
+    client: Client,
+    /// The mailboxes that Graph has told to wait, with its words.
+    throttled: Mutex<HashMap<String, (Instant, Reply)>>,
+    /// Drafts that could not be deleted yet, each with its mailbox.
+    left_drafts: Mutex<VecDeque<(String, String)>>,
+}
+
+/// What a request is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    SendMail,
+    MakeDraft,
+    Attach,
+    /// Its URL is its own authority, and must get no token.
+    Upload,
+    SendDraft,
+    CleanUp,
+}
+
+impl Purpose {
+    pub fn sends(self) -> bool {
+        matches!(self, Self::SendMail | Self::SendDraft)
+    }
+
+    /// A short wait costs less than going round the queue, and a longer one less than uploading again.
+    fn patience(self) -> Duration {
+        Duration::from_secs(if matches!(self, Self::SendMail | Self::MakeDraft) { 3 } else { 30 })
+    }
+}
+
+pub struct Request<'a> {
+    pub purpose: Purpose,
+    pub mailbox: &'a str,
+    pub url: Url,
+    pub headers: Vec<(&'static str, String)>,
+    pub body: Bytes,
+}
+
+pub enum Failure {
+    /// The reply has the HTTP status as its code, and then Graph's own code and words.
+    Refused {
+        purpose: Purpose,
+        reply: Reply,
+        retry_after: Option<Duration>,
+    },
+    /// Nothing was asked.
+    Unasked(Setback),
+    Unanswered(Setback),
+}
+
+pub struct Caller<'a> {
+    pub api: &'a Api,
+    pub processor: &'a Processor,
+    pub repository: &'a Repository,
+    pub stopping: &'a CancellationToken,
+}
+
+impl Api {
+    pub fn new(base: &Url, client: Client) -> Self {
+        Self { base: base.clone(), client, throttled: Mutex::default(), left_drafts: Mutex::default() }
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.base.scheme() == "https"
+    }
+
+    /// `path` is below the mailbox, and each of its parts is escaped.
+    pub fn request<'a>(&self, purpose: Purpose, mailbox: &'a str, path: &[&str]) -> Request<'a> {
+        let mut url = self.base.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(["users", mailbox]).extend(path);
+        }
+        Request { purpose, mailbox, url, headers: Vec::new(), body: Bytes::new() }
+    }
+
+    fn throttle(&self, mailbox: &str, wait: Duration, reply: &Reply) {
+        let (mut throttled, now) = (self.throttled.lock(), Instant::now());
+        throttled.retain(|_, (until, _)| *until > now);
+        if throttled.len() < MAX_THROTTLED {
+            let (until, _) = throttled.entry(mailbox.to_lowercase()).or_insert_with(|| (now, reply.clone()));
+            *until = (now + wait).max(*until);
+        }
+    }
+
+    fn throttling_of(&self, mailbox: &str) -> Option<(Duration, Reply)> {
+        let (until, reply) = self.throttled.lock().get(&mailbox.to_lowercase())?.clone();
+        Some((until.checked_duration_since(Instant::now())?, reply))
+    }
+}
+
+impl Request<'_> {
+    pub fn with_body(mut self, content_type: &str, body: impl Into<Bytes>) -> Self {
+        self.headers.push(("Content-Type", content_type.into()));
+        Self { body: body.into(), ..self }
+    }
+}
+
+impl Caller<'_> {
+    pub fn remote(&self) -> String {
+        self.processor.smtp.gateway_list().unwrap_or_default()
+    }
+
+    pub async fn token(&self, refused: Option<Secret>) -> Result<Option<Secret>, Failure> {
+        let Some(tokens) = &self.processor.tokens else { return Ok(None) };
+        tokens.access_token(self.repository, refused).await.map(Some).map_err(Failure::Unasked)
+    }
+
+    /// Gives the JSON of a successful answer, if it has any.
+    pub async fn call(&self, request: &Request<'_>) -> Result<Value, Failure> {
+        let (purpose, mut refused_token, mut tries) = (request.purpose, None, 0);
+        loop {
+            self.wait_for_mailbox(request).await?;
+            let has_renewed = refused_token.is_some();
+            let token = if purpose == Purpose::Upload { None } else { self.token(refused_token.clone()).await? };
+            let response = self.exchange(request, token.as_ref()).await?;
+            let (status, retry_after) = (response.status(), retry_after(&response));
+            let body = web::read_body(response, MAX_ANSWER).await.unwrap_or_default();
+            let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+            // A web server that is not Graph may well say 200 to anything.
+            if status == 202 || (status.is_success() && !purpose.sends()) {
+                return Ok(answer);
+            }
+            let reply = reply_of(status, &answer, token.as_ref());
+            tries += 1;
+            match retry_after {
+                Some(wait) => self.api.throttle(request.mailbox, wait, &reply),
+                None if status == 401 && !has_renewed => refused_token.clone_from(&token),
+                None => return Err(Failure::Refused { purpose, reply, retry_after }),
+            }
+            if tries == MAX_TRIES {
+                return Err(Failure::Refused { purpose, reply, retry_after });
+            }
+        }
+    }
+
+    async fn wait_for_mailbox(&self, request: &Request<'_>) -> Result<(), Failure> {
+        let given_up_at = Instant::now() + request.purpose.patience();
+        while let Some((wait, reply)) = self.api.throttling_of(request.mailbox) {
+            if Instant::now() + wait > given_up_at {
+                return Err(Failure::Refused { purpose: request.purpose, reply, retry_after: Some(wait) });
+            }
+            self.stopping.run_until_cancelled(tokio::time::sleep(wait)).await.ok_or_else(interrupted)?;
+        }
+        Ok(())
+    }
+
+    async fn exchange(&self, request: &Request<'_>, token: Option<&Secret>) -> Result<Response, Failure> {
+        let limit = self.processor.smtp.timeout.unwrap_or(TIMEOUT);
+        let (method, limit) = match request.purpose {
+            Purpose::Upload => (Method::PUT, limit),
+            Purpose::CleanUp => (Method::DELETE, limit.min(CLEAN_UP_TIMEOUT)),
+            _ => (Method::POST, limit),
+        };
+        let builder = self.api.client.request(method, request.url.clone()).timeout(limit);
+        // Graph wants the length even of an empty body.
+        let builder = builder.header("Content-Length", request.body.len()).body(request.body.clone());
+        let builder = request.headers.iter().fold(builder, |builder, (name, value)| builder.header(*name, value));
+        let sending = token.iter().fold(builder, |builder, token| builder.bearer_auth(token.reveal())).send();
+        // Hanging up on the others would send mail twice, or leave a draft behind.
+        let result = match request.purpose {
+            Purpose::Attach | Purpose::Upload => {
+                self.stopping.run_until_cancelled(sending).await.ok_or_else(interrupted)?
+            }
+            _ => sending.await,
+        };
+        result.map_err(|error| self.failure_of(error.without_url(), request.purpose, limit))
+    }
+
+    fn failure_of(&self, error: reqwest::Error, purpose: Purpose, limit: Duration) -> Failure {
+        let (remote, is_unasked, is_timeout) =
+            (self.remote(), error.is_connect() || error.is_builder(), error.is_timeout());
+        let error = anyhow::Error::from(error);
+        let doubt = if purpose.sends() { " after the message was sent, so it was possibly delivered" } else { "" };
+        match error.chain().find_map(tls_error).filter(|_| is_unasked) {
+            Some(cause) => {
+                let text = format!("TLS with {remote} failed: {}", tls::explain(cause));
+                Failure::Unasked(Setback::new(Trouble::Misconfigured(Symptom::UntrustedCertificate), text))
+            }
+            None if is_unasked => Failure::Unasked(Setback::new(
+                Trouble::Broken,
+                format!("cannot connect to {remote}: {}", error.root_cause()),
+            )),
+            None if is_timeout => Failure::Unanswered(Setback::new(
+                Trouble::TimedOut,
+                format!("{remote} timed out ({}){doubt}", exact(limit)),
+            )),
+            None => Failure::Unanswered(Setback::new(
+                Trouble::Broken,
+                format!("lost the connection to {remote}{doubt}: {}", error.root_cause()),
+            )),
+        }
+    }
+
+    /// One that cannot be deleted now is tried again after the next mail that gets through.
+    pub async fn delete_draft(&self, mailbox: &str, id: &str) {
+        let deleted = self.call(&self.api.request(Purpose::CleanUp, mailbox, &["messages", id])).await;
+        if !matches!(deleted, Ok(_) | Err(Failure::Refused { reply: Reply { code: 404, .. }, .. })) {
+            tracing::warn!(mailbox, "cannot delete a draft just now");
+            let mut left = self.api.left_drafts.lock();
+            left.truncate(MAX_LEFT_DRAFTS - 1);
+            left.push_front((mailbox.into(), id.into()));
+        }
+    }
+
+    pub async fn delete_a_left_draft(&self) {
+        let oldest = self.api.left_drafts.lock().pop_back();
+        if let Some((mailbox, id)) = oldest {
+            self.delete_draft(&mailbox, &id).await;
+        }
+    }
+}
+
+fn interrupted() -> Failure {
+    Failure::Unasked(Setback::new(Trouble::Interrupted, "the relay is stopping"))
+}
+
+/// It may be wrapped in several errors of the socket.
+fn tls_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a tokio_rustls::rustls::Error> {
+    error.downcast_ref().or_else(|| tls_error(error.downcast_ref::<std::io::Error>()?.get_ref()?))
+}
+
+/// In seconds, which may have a fraction, or as a date.
+fn retry_after(response: &Response) -> Option<Duration> {
+    let text = response.headers().get("Retry-After")?.to_str().ok()?.trim();
+    let until_date = || {
+        Some(
+            mail_parser::DateTime::parse_rfc822(text)?.to_timestamp()
+                - crate::clock::Clock::default().now().millis() / 1000,
+        )
+    };
+    let seconds = text.parse::<f64>().ok().or_else(|| until_date().map(|seconds| seconds as f64))?;
+    let is_passing = response.status() == 429 || response.status() == 503;
+    Duration::try_from_secs_f64(seconds.clamp(0.1, LONGEST_RETRY_AFTER.as_secs_f64())).ok().filter(|_| is_passing)
+}
+
+fn reply_of(status: reqwest::StatusCode, answer: &Value, token: Option<&Secret>) -> Reply {
+    let words = match ["code", "message"].map(|key| answer["error"][key].as_str()) {
+        [Some(code), message] => format!("{code}: {}", message.unwrap_or_default()),
+        _ => status.canonical_reason().unwrap_or_default().into(),
+    };
+    let words = token.map_or(words.clone(), |token| words.replace(token.reveal(), "(secret)"));
+    Reply { code: status.as_u16(), lines: vec![printable(&words, 500)] }
+}

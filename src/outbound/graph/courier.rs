@@ -1,0 +1,152 @@
+//! One attempt at a delivery through Graph, and a probe of it.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::addressing::addressed_to;
+use super::api::{Caller, Failure, Purpose};
+use super::draft;
+use super::fault_table::judge;
+use super::reader::Reader;
+use crate::mail::{Address, Reply, header};
+use crate::outbound::content::Outgoing;
+use crate::outbound::setup::Setup;
+use crate::outbound::transport::{Attempt, ProbeStep, Receipts};
+use crate::outbound::trouble::{Setback, Trouble};
+use crate::repository::{Delivery, RateUse};
+use crate::retry::{Disposition, Evidence, Verdict};
+
+/// In base64 this stays under the 4 MB of a request.
+pub const MAX_IN_ONE_REQUEST: u64 = 2_990_000;
+
+pub async fn send(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery, receipts: &dyn Receipts) -> Attempt {
+    let count = delivery.recipients.len();
+    let (mailbox, outgoing) = match prepare(caller, setup, delivery).await {
+        Ok(prepared) => prepared,
+        Err(setback) => {
+            let (verdict, evidence) = ruling(caller, &Failure::Unasked(setback));
+            return Attempt::uniform(count, verdict, evidence);
+        }
+    };
+    let mut attempt = Attempt::uniform(count, Verdict::new(Disposition::Untried, None), Evidence::Nothing);
+    let everyone = 0..count;
+    let mut groups = vec![everyone];
+    while let Some(group) = groups.pop() {
+        let recipients: Vec<&Address> =
+            delivery.recipients[group.clone()].iter().map(|row| &row.recipient.address).collect();
+        let sent = send_to(caller, &mailbox, &outgoing, &recipients).await;
+        // One bad address has the whole message refused, and Graph does not say plainly which.
+        if group.len() > 1
+            && matches!(&sent, Err(Failure::Refused { reply, .. }) if reply.to_string().contains("ErrorInvalidRecipients"))
+        {
+            let middle = group.start + group.len() / 2;
+            groups.extend([middle..group.end, group.start..middle]);
+            continue;
+        }
+        let (verdict, evidence) = sent.as_ref().map_or_else(|failure| ruling(caller, failure), |()| accepted(caller));
+        attempt.verdicts[group.clone()].fill(verdict.clone());
+        let is_answered = matches!(verdict.disposition, Disposition::Delivered | Disposition::Rejected);
+        if is_answered || matches!(sent, Err(Failure::Unanswered(_))) {
+            attempt.rate_use = RateUse::Message { recipients: group.end as u32 };
+        }
+        if attempt.evidence != Evidence::Works || !is_answered {
+            (attempt.evidence, attempt.error) = (evidence, verdict.reply.clone().unwrap_or_default());
+        }
+        if !is_answered {
+            attempt.verdicts[group.start..].fill(verdict);
+            break;
+        }
+        if sent.is_ok() && !groups.is_empty() {
+            receipts.delivered(group.map(|index| (index, verdict.clone())).collect()).await;
+        }
+    }
+    if attempt.evidence == Evidence::Works {
+        caller.delete_a_left_draft().await;
+    }
+    attempt
+}
+
+fn own_mailbox<'a>(caller: &Caller<'a>) -> Option<&'a str> {
+    caller.processor.smtp.login.as_ref().map(|login| login.username.as_str()).filter(|name| !name.is_empty())
+}
+
+fn ruling(caller: &Caller<'_>, failure: &Failure) -> (Verdict, Evidence) {
+    let (verdict, evidence) = judge(failure, &caller.processor.smtp.vocabulary, own_mailbox(caller).is_some());
+    (if matches!(failure, Failure::Unasked(_)) { verdict } else { from_remote(caller, verdict) }, evidence)
+}
+
+fn accepted(caller: &Caller<'_>) -> (Verdict, Evidence) {
+    (from_remote(caller, Verdict::new(Disposition::Delivered, Some("HTTP 202 Accepted".into()))), Evidence::Works)
+}
+
+fn from_remote(caller: &Caller<'_>, verdict: Verdict) -> Verdict {
+    Verdict { remote: Some(caller.remote()), tls: caller.api.is_encrypted().then_some("HTTPS (verified)"), ..verdict }
+}
+
+/// Gives the mailbox too. Exchange builds the message anew, which would break a signature of ours.
+async fn prepare(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery) -> Result<(String, Outgoing), Setback> {
+    let smtp = &caller.processor.smtp;
+    let mut outgoing = Outgoing::unsigned(setup, smtp, delivery, caller.repository).await?;
+    let is_report = delivery.message.envelope.is_report();
+    // A report goes back to a sender, and so to one of the mailboxes that mail goes from.
+    let of_null_sender = || match is_report {
+        true => delivery.recipients.first().map(|row| row.recipient.address.clone()),
+        false => header::author(&outgoing.header)?.0,
+    };
+    let sender = outgoing.sender.clone().or_else(|| smtp.sender_for(&delivery.message)).or_else(of_null_sender);
+    let mailbox = own_mailbox(caller).map(str::to_owned).or(sender.map(|sender| sender.to_string()));
+    let mailbox = mailbox
+        .ok_or_else(|| Setback::new(Trouble::Impossible, "5.1.7 it has no sender, and Graph needs a mailbox"))?;
+    if let Some(address) =
+        Address::parse(&mailbox, "").filter(|_| is_report && smtp.sender_for(&delivery.message).is_none())
+    {
+        outgoing.replace_header(header::rewrite_from(&outgoing.header, &address));
+    }
+    Ok((mailbox, outgoing))
+}
+
+async fn send_to(
+    caller: &Caller<'_>,
+    mailbox: &str,
+    outgoing: &Outgoing,
+    recipients: &[&Address],
+) -> Result<(), Failure> {
+    let mut message = addressed_to(&outgoing.header, recipients);
+    let content_size = outgoing.size.saturating_sub(outgoing.header.len() as u64);
+    if message.len() as u64 + content_size > MAX_IN_ONE_REQUEST {
+        return draft::send(caller, mailbox, &message, &outgoing.content).await;
+    }
+    Reader::new(&outgoing.content).copy(0..u64::MAX, &mut message).await.map_err(Failure::Unasked)?;
+    let request = caller
+        .api
+        .request(Purpose::SendMail, mailbox, &["sendMail"])
+        .with_body("text/plain", BASE64_STANDARD.encode(message));
+    caller.call(&request).await.map(drop)
+}
+
+/// Graph checks the token, the mailbox and the permission before it finds that there is no message.
+pub async fn probe(
+    caller: &Caller<'_>,
+    sender: Option<&Address>,
+    tell: &(dyn Fn(ProbeStep<'_>) + Sync),
+) -> Result<(), &'static str> {
+    let fail = |name: &'static str, failure: &Failure| {
+        tell(ProbeStep { name, text: &ruling(caller, failure).0.reply.unwrap_or_default(), is_ok: false });
+        name
+    };
+    caller.token(None).await.map_err(|failure| fail("login", &failure))?;
+    tell(ProbeStep { name: "login", text: "a token was issued", is_ok: true });
+    let Some(mailbox) = own_mailbox(caller).or(sender.map(Address::as_str)) else {
+        tell(ProbeStep { name: "mailbox", text: "not tried; name one with --from", is_ok: true });
+        return Ok(());
+    };
+    let request = caller.api.request(Purpose::SendMail, mailbox, &["sendMail"]).with_body("text/plain", "!");
+    match caller.call(&request).await {
+        Ok(_) | Err(Failure::Refused { reply: Reply { code: 400, .. }, .. }) => {
+            let text = format!("{mailbox} may send: a request with no message got past the permissions");
+            tell(ProbeStep { name: "mailbox", text: &text, is_ok: true });
+            Ok(())
+        }
+        Err(failure @ Failure::Refused { .. }) => Err(fail("mailbox", &failure)),
+        Err(failure) => Err(fail("connection", &failure)),
+    }
+}

@@ -1,0 +1,102 @@
+//! What a domain asks of the TLS with one of its hosts.
+
+use std::sync::Arc;
+
+use super::dialer::Dialer;
+use super::failure::{Failure, Step};
+use super::wire::Protection;
+use crate::config::Gateway;
+use crate::outbound::dane::{self, Tlsa};
+use crate::outbound::mta_sts::{Finder, Policy};
+use crate::outbound::trouble::Trouble;
+use crate::retry::{Name, Symptom};
+
+#[derive(Clone, Default, PartialEq)]
+pub enum Demand {
+    /// The processor's own `tls` decides.
+    #[default]
+    Nothing,
+    MtaSts,
+    Dane(Arc<Tlsa>),
+}
+
+impl Demand {
+    pub fn protection(&self) -> Option<Protection> {
+        match self {
+            Self::Nothing => None,
+            Self::MtaSts => Some(Protection::MtaSts),
+            Self::Dane(tlsa) if tlsa.can_verify() => Some(Protection::Dane),
+            Self::Dane(_) => Some(Protection::Unverified),
+        }
+    }
+
+    /// Names the policy in a failure that mail without one would not have met.
+    pub fn explain(&self, domain: &str, failure: Failure) -> Failure {
+        let is_about_tls =
+            failure.step == Step::Tls && !matches!(failure.trouble, Trouble::Interrupted | Trouble::TimedOut);
+        match self {
+            Self::MtaSts if is_about_tls => unmet("MTA-STS", domain, &failure.text),
+            Self::Dane(_) if is_about_tls => unmet("DANE", domain, &failure.text),
+            _ => failure,
+        }
+    }
+}
+
+fn unmet(policy: &str, domain: &str, problem: &str) -> Failure {
+    let text = format!("the {policy} policy of {domain} is not met: {problem}");
+    Failure::new(Step::Tls, Trouble::Misconfigured(Symptom::PolicyUnmet), text)
+}
+
+impl Dialer<'_> {
+    /// The domain's MTA-STS policy, if it has one that is enforced.
+    pub async fn enforced_policy(&self, domain: &Name) -> Result<Option<Arc<Policy>>, Failure> {
+        let Some(client) = self.processor.policy_client.as_ref().filter(|_| !domain.starts_with('[')) else {
+            return Ok(None);
+        };
+        let note = |text: &str| (self.note)(Step::Tls, text, true);
+        let finder = Finder { dns: &self.setup.dns, client, repository: self.repository, note: &note };
+        let found = self.stopping.run_until_cancelled(Box::pin(self.setup.policies.of(domain, &finder))).await;
+        let found = found.ok_or_else(|| Failure::new(Step::Dns, Trouble::Interrupted, "the relay is stopping"))?;
+        let Some(policy) = found.map_err(|setback| Failure::at(Step::Dns, setback))? else { return Ok(None) };
+        let mode = if policy.is_enforced { "is enforced" } else { "is not enforced" };
+        note(&format!("the MTA-STS policy of {domain} {mode}, and names {}", policy.hosts.join(", ")));
+        Ok(Some(policy).filter(|policy| policy.is_enforced))
+    }
+
+    /// Where both are published, DANE's check of the certificate counts (RFC 8461 §2).
+    pub async fn demand(&self, domain: &str, host: &Gateway, policy: Option<&Policy>) -> Result<Demand, Failure> {
+        let name = host.host.trim_end_matches('.');
+        let tlsa = self.tlsa(domain, host).await?.filter(|tlsa| tlsa.can_verify() || policy.is_none());
+        match (tlsa, policy) {
+            (Some(tlsa), _) => Ok(Demand::Dane(Arc::new(tlsa))),
+            (None, Some(policy)) if policy.names(name) => Ok(Demand::MtaSts),
+            (None, Some(policy)) => Err(unmet(
+                "MTA-STS",
+                domain,
+                &format!("it names {}, and not the MX host {name}", policy.hosts.join(", ")),
+            )),
+            (None, None) => Ok(Demand::Nothing),
+        }
+    }
+
+    async fn tlsa(&self, domain: &str, host: &Gateway) -> Result<Option<Tlsa>, Failure> {
+        let name = host.host.trim_end_matches('.');
+        if !self.processor.smtp.domain_policies.dane || name.parse::<std::net::IpAddr>().is_ok() {
+            return Ok(None);
+        }
+        let tlsa = match self.lookup(name, dane::look_up(&self.setup.dns, domain, &host.host, host.port)).await {
+            Err(failure) if failure.trouble != Trouble::Interrupted => {
+                let text = format!("the DANE policy of {domain} for {name} cannot be learnt: {}", failure.text);
+                return Err(Failure { text, ..failure });
+            }
+            found => found?,
+        };
+        let has = if tlsa.is_some() {
+            "has signed TLSA records"
+        } else {
+            "has no TLSA record that the nameserver vouches for"
+        };
+        (self.note)(Step::Tls, &format!("DANE: {name} {has}"), true);
+        Ok(tlsa)
+    }
+}
