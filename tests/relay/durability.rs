@@ -148,7 +148,11 @@ async fn a_sync_comes_between_the_final_dot_and_the_250() {
     let trace = fs::read_to_string(relay.path("trace")).unwrap();
     let between = trace.split_once("A body.\\r\\n.\\r\\n").unwrap().1.split_once("queued as").unwrap().0;
     let after_the_body = between.split_once("A body.").expect("the body was not written before the 250").1;
-    assert!(after_the_body.lines().any(|line| line.contains("sync(") && line.contains("respool.db-wal")), "{between}");
+    // Only the copy of SQLite that build.rs makes uses this call.
+    assert!(
+        after_the_body.lines().any(|line| line.contains("fdatasync(") && line.contains("respool.db-wal")),
+        "{between}"
+    );
 }
 
 /// Makes these system calls fail on the write-ahead log, for as long as the result lives.
