@@ -31,6 +31,8 @@ pub struct Attempt {
     /// The words behind `evidence`.
     pub error: String,
     pub rate_use: RateUse,
+    /// Each connection can have a second delivery under way.
+    pub overlaps: bool,
     /// Keeps the connection from other mail. Drop it once the result is recorded, so that a
     /// crash repeats at most one message per connection.
     pub lease: Option<Box<dyn Send + Sync>>,
@@ -41,6 +43,13 @@ impl Attempt {
     pub fn uniform(recipients: usize, verdict: Verdict, evidence: Evidence) -> Self {
         let error = verdict.reply.clone().unwrap_or_default();
         let verdict = Verdict { is_evidence: verdict.disposition != Disposition::Delivered, ..verdict };
-        Self { verdicts: vec![verdict; recipients], evidence, error, rate_use: RateUse::Nothing, lease: None }
+        Self {
+            verdicts: vec![verdict; recipients],
+            evidence,
+            error,
+            rate_use: RateUse::Nothing,
+            overlaps: false,
+            lease: None,
+        }
     }
 }

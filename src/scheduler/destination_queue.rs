@@ -196,7 +196,7 @@ impl DestinationQueue {
         if self.is_failing() {
             usize::from(!self.is_probing && self.sending < self.settings.connections)
         } else {
-            self.window.size(self.settings.connections).saturating_sub(self.sending)
+            self.window.deliveries(self.settings.connections).saturating_sub(self.sending)
         }
     }
 
@@ -356,6 +356,10 @@ impl DestinationQueue {
 
     pub fn finish_sweep(&mut self) {
         self.is_sweeping = false;
+    }
+
+    pub fn set_overlapping(&mut self, overlaps: bool) {
+        self.window.overlaps = overlaps;
     }
 
     /// `took` is how long the attempt took.

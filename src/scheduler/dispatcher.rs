@@ -244,6 +244,13 @@ impl Dispatcher {
         }
     }
 
+    /// `judge` must follow, and puts the destination in line.
+    pub fn set_overlapping(&mut self, destination: &Destination, overlaps: bool) {
+        if let Some(Entry { queue, .. }) = self.destinations.get_mut(destination) {
+            queue.set_overlapping(overlaps);
+        }
+    }
+
     pub fn judge(&mut self, turn: &Turn, case: &Case<'_>, now: Moment) -> Sequel {
         let took = now.steady - turn.started.steady;
         let sequel = self.change(&turn.destination, now, |queue| queue.judge(case, took, now));

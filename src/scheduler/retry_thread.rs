@@ -165,6 +165,7 @@ impl Scheduler {
                 delay,
                 retry_after: attempt.verdicts.iter().filter_map(|verdict| verdict.not_before).max(),
             };
+            dispatcher.set_overlapping(&turn.destination, attempt.overlaps);
             let sequel = dispatcher.judge(turn, &case, now);
             (config, now.wall, sequel)
         })

@@ -14,6 +14,8 @@ const CROWDED: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Window {
+    /// Each connection can have a second delivery under way.
+    pub overlaps: bool,
     beyond_first: usize,
     crowded_until: Option<Timestamp>,
     /// How long the last success took.
@@ -24,6 +26,11 @@ pub struct Window {
 impl Window {
     pub fn size(&self, most: usize) -> usize {
         (1 + self.beyond_first).min(most)
+    }
+
+    /// How many deliveries may be under way.
+    pub fn deliveries(&self, most: usize) -> usize {
+        self.size(most) * if self.overlaps { 2 } else { 1 }
     }
 
     pub fn is_quick(&self) -> bool {
@@ -48,7 +55,8 @@ impl Window {
         self.pace = Some(took);
         self.succeeded_at = Some(now);
         if self.crowded_until.is_none_or(|until| until <= now) {
-            self.beyond_first = self.size(most);
+            // Each round takes long with a far hop, so there are fewer of them.
+            self.beyond_first = self.size(most) + if self.overlaps { 2 } else { 0 };
         }
     }
 
@@ -61,5 +69,6 @@ impl Window {
     pub fn reset(&mut self) {
         self.beyond_first = 0;
         self.pace = None;
+        self.overlaps = false;
     }
 }

@@ -14,6 +14,7 @@ mod durability;
 mod endings;
 mod environment;
 mod extensions;
+mod far_hops;
 mod faults;
 mod graph;
 mod health;

@@ -18,7 +18,7 @@ use crate::mail::Reply;
 
 pub struct Connection {
     pub wire: Wire,
-    pub features: Features,
+    pub features: Arc<Features>,
     /// The name that it was made to.
     pub name: Gateway,
     /// What it was held to.
@@ -26,7 +26,7 @@ pub struct Connection {
     pub host: Arc<Host>,
     /// `None` while it is idle.
     pub turn: Option<OwnedSemaphorePermit>,
-    _counted: Arc<()>,
+    counted: Option<Arc<()>>,
     pub opened_at: Instant,
     pub messages: usize,
     pub has_carried_mail: bool,
@@ -74,10 +74,10 @@ impl Connection {
     pub fn new(wire: Wire, features: Features, name: Gateway, host: Arc<Host>, turn: OwnedSemaphorePermit) -> Self {
         Self {
             wire,
-            features,
+            features: Arc::new(features),
             name,
             demand: Demand::Nothing,
-            _counted: host.note_connected(),
+            counted: Some(host.note_connected()),
             host,
             turn: Some(turn),
             opened_at: Instant::now(),
@@ -88,12 +88,35 @@ impl Connection {
         }
     }
 
+    /// What it will be once the message that has just been sent is taken. See `overlap`.
+    pub fn successor(&mut self) -> Self {
+        Self {
+            wire: self.wire.split_off(),
+            features: self.features.clone(),
+            name: self.name.clone(),
+            demand: self.demand.clone(),
+            host: self.host.clone(),
+            turn: self.turn.take(),
+            counted: self.counted.take(),
+            opened_at: self.opened_at,
+            messages: self.messages + 1,
+            has_carried_mail: true,
+            is_usable: true,
+            needs_reset: false,
+        }
+    }
+
     /// Says goodbye in the background, if the server is in a state to hear it.
     pub fn close(self) {
-        if let (true, Ok(runtime)) = (self.is_usable, tokio::runtime::Handle::try_current()) {
-            let (mut wire, turn) = (self.wire, self.turn);
+        let Self { mut wire, turn, is_usable, .. } = self;
+        let says_goodbye = is_usable && !wire.has_successor();
+        if let (true, Ok(runtime)) = (says_goodbye || wire.is_behind(), tokio::runtime::Handle::try_current()) {
             runtime.spawn(async move {
-                quit(&mut wire).await;
+                // The socket is open until then, and so keeps its turn.
+                wire.catch_up().await;
+                if says_goodbye {
+                    quit(&mut wire).await;
+                }
                 drop((wire, turn));
             });
         }

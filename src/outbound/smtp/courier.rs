@@ -86,7 +86,8 @@ impl Courier<'_> {
                 }
             };
             let envelope = &delivery.message.envelope;
-            let mut session = transaction::run(&mut connection, smtp, envelope, &recipients, prepared, around).await;
+            let mut session =
+                transaction::run(&mut connection, self.pool, smtp, envelope, &recipients, prepared, around).await;
             if session.sequel == Sequel::FewerRecipients {
                 recipients.truncate(recipients.len().div_ceil(2));
             }

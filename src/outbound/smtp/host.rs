@@ -9,6 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::failure::Failure;
+use super::overlap::Overlap;
 use crate::config::Gateway;
 use crate::retry::Name;
 
@@ -31,6 +32,7 @@ pub struct Host {
     /// Each connection that works has a reference to it.
     working: Arc<()>,
     trouble: Mutex<Trouble>,
+    pub overlap: Mutex<Overlap>,
 }
 
 #[derive(Default)]
@@ -47,6 +49,7 @@ impl Host {
             connections,
             working: Arc::new(()),
             trouble: Mutex::default(),
+            overlap: Mutex::default(),
         }
     }
 

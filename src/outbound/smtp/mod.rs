@@ -9,6 +9,7 @@ pub mod failure;
 pub mod fault_table;
 mod host;
 mod login;
+mod overlap;
 mod pool;
 mod probe;
 pub mod reply;

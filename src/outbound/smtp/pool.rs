@@ -36,10 +36,12 @@ impl Pool {
         self.hosts.lock().entry(key).or_insert_with(|| Arc::new(Host::new(connections))).clone()
     }
 
-    /// The most recently used idle connection that suits.
+    /// The most recently used idle connection that suits, or else the one that has been behind a message longest.
     pub fn take(&self, suits: impl Fn(&Connection) -> bool) -> Option<Connection> {
         let mut idle = self.idle.lock();
-        let index = idle.iter().rposition(|(_, connection)| suits(connection))?;
+        idle.retain_mut(|(_, connection)| !connection.wire.is_orphaned());
+        let free = idle.iter_mut().rposition(|(_, connection)| suits(connection) && !connection.wire.is_behind());
+        let index = free.or_else(|| idle.iter().position(|(_, connection)| suits(connection)))?;
         Some(idle.remove(index).1)
     }
 
@@ -47,17 +49,27 @@ impl Pool {
         self.idle.lock().iter().any(|(_, connection)| suits(connection))
     }
 
+    /// Lets the next message begin on a connection whose final dot is not answered yet.
+    pub fn offer_successor(self: &Arc<Self>, connection: &mut Connection) {
+        if connection.opened_at.elapsed() < MAX_AGE {
+            drop(self.lease(connection.successor()));
+        }
+    }
+
     pub fn lease(self: &Arc<Self>, connection: Connection) -> Lease {
         Lease { pool: self.clone(), connection: Mutex::new(Some(connection)) }
     }
 
     pub fn close_idle(&self, all: bool) {
-        for (_, connection) in self.idle.lock().extract_if(.., |(since, _)| all || since.elapsed() > MAX_IDLE) {
+        let is_stale = |(since, connection): &mut (Instant, Connection)| {
+            since.elapsed() > MAX_IDLE && !connection.wire.is_behind()
+        };
+        for (_, connection) in self.idle.lock().extract_if(.., |idle| all || is_stale(idle)) {
             connection.close();
         }
         self.hosts.lock().retain(|_, host| {
             host.release_withheld();
-            Arc::strong_count(host) > 1 || host.is_down()
+            Arc::strong_count(host) > 1 || host.is_down() || host.overlap.lock().is_distrusted()
         });
     }
 }
@@ -65,6 +77,9 @@ impl Pool {
 impl Drop for Lease {
     fn drop(&mut self) {
         let Some(mut connection) = self.connection.get_mut().take() else { return };
+        if connection.wire.has_successor() {
+            return connection.wire.pass_on();
+        }
         if connection.opened_at.elapsed() >= MAX_AGE {
             return connection.close();
         }

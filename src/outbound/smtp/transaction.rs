@@ -1,15 +1,18 @@
 //! One mail transaction, with a verdict for each recipient.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use lettre::transport::smtp::commands::{Data, Mail, Rcpt, Rset};
 use lettre::transport::smtp::extension::{Extension, MailBodyParameter, MailParameter, RcptParameter};
 use memchr::memmem::Finder;
+use tokio::time::{Instant, timeout};
 
 use super::connection::{Connection, Features};
 use super::failure::{Failure, Step};
 use super::fault_table::{Circumstances, Ruling, judge};
+use super::overlap;
+use super::pool::Pool;
 use super::wire::accepted;
 use crate::config::Smtp;
 use crate::mail::{Address, Envelope, Recipient, Reply};
@@ -17,7 +20,7 @@ use crate::outbound::content::Outgoing;
 use crate::outbound::transport::Attempt;
 use crate::outbound::trouble::{Setback, Trouble};
 use crate::repository::RateUse;
-use crate::retry::{Disposition, Evidence, RefusalKind, Stage, Symptom, Verdict, Vocabulary};
+use crate::retry::{Disposition, Evidence, RefusalKind, Stage, Symptom, Verdict};
 
 /// Commands sent before any reply is read. With many more, both sides could block on writing
 /// (RFC 2920 §3.1).
@@ -60,7 +63,10 @@ struct Command {
 
 struct Transaction<'a> {
     connection: &'a mut Connection,
-    vocabulary: &'a Vocabulary,
+    pool: &'a Arc<Pool>,
+    smtp: &'a Smtp,
+    /// Its envelope goes behind another message's dot.
+    follows: bool,
     around: Circumstances,
     /// `None` for a recipient that shares the end of the whole transaction.
     verdicts: Vec<Option<Verdict>>,
@@ -73,6 +79,7 @@ struct Transaction<'a> {
 
 pub async fn run(
     connection: &mut Connection,
+    pool: &Arc<Pool>,
     smtp: &Smtp,
     envelope: &Envelope,
     recipients: &[&Recipient],
@@ -82,7 +89,9 @@ pub async fn run(
     let verdicts = vec![None; recipients.len()];
     let mut transaction = Transaction {
         connection,
-        vocabulary: &smtp.vocabulary,
+        pool,
+        smtp,
+        follows: false,
         around,
         verdicts,
         unanswered: 0,
@@ -101,6 +110,48 @@ impl Transaction<'_> {
         if self.verdicts.iter().all(Option::is_some) {
             return Ok(End::NoRecipientLeft);
         }
+        match self.send_envelope(commands).await {
+            Ok(true) => {}
+            Ok(false) => return Ok(End::NoRecipientLeft),
+            Err(failure) if self.follows && failure.trouble != Trouble::Interrupted => {
+                return Err(self.blame_overlap(failure));
+            }
+            Err(failure) => return Err(failure),
+        }
+        match self.send_body(outgoing).await {
+            Err(failure) if self.connection.wire.is_followed() && matches!(failure.trouble, Trouble::Refused(_)) => {
+                Err(self.blame_overlap(failure))
+            }
+            Err(failure) if self.connection.wire.is_followed() => {
+                self.connection.host.overlap.lock().note_failure();
+                Err(failure)
+            }
+            sent => sent.map(End::Taken),
+        }
+    }
+
+    /// The hop may have been upset by it, so this counts as a stale connection, and the mail goes again at once without.
+    fn blame_overlap(&mut self, failure: Failure) -> Failure {
+        self.connection.host.overlap.lock().note_failure();
+        self.around.is_reused = true;
+        Failure { step: Step::Mail, trouble: Trouble::Broken, ..failure }
+    }
+
+    /// Under a rate, mail should leave when it is counted.
+    fn may_be_followed(&self) -> bool {
+        let Connection { features, host, .. } = &*self.connection;
+        features.pipelining && self.smtp.rates.is_empty() && host.overlap.lock().is_worthwhile()
+    }
+
+    /// Whether the hop now waits for the message.
+    async fn send_envelope(&mut self, commands: &[Command]) -> Result<bool, Failure> {
+        let too_slow = |_| Failure::new(Step::Mail, Trouble::Broken, "the message before it took too long");
+        if self.connection.wire.is_behind() {
+            self.follows = self.connection.host.overlap.lock().may_begin();
+            if !self.follows {
+                timeout(overlap::PATIENCE, self.connection.wire.catch_up()).await.map_err(too_slow)?;
+            }
+        }
         if self.connection.needs_reset {
             let reply = self.connection.wire.ask(Step::Mail, &Rset.to_string()).await?;
             accepted(Step::Mail, reply).map_err(|failure| Failure { trouble: Trouble::Broken, ..failure })?;
@@ -108,21 +159,33 @@ impl Transaction<'_> {
         self.connection.needs_reset = true;
         for group in commands.chunks(if self.connection.features.pipelining { PIPELINE } else { 1 }) {
             if group[0].step == Step::Data && self.around.accepted == 0 {
-                return Ok(End::NoRecipientLeft);
+                return Ok(false);
             }
             let text: String = group.iter().map(|command| command.line.as_str()).collect();
             self.connection.wire.write(group[0].step, text.as_bytes()).await?;
             self.unanswered = group.len();
+            let asked_at = Instant::now();
             for command in group {
                 if command.step == Step::Data && self.around.accepted == 0 {
-                    return Ok(End::NoRecipientLeft);
+                    return Ok(false);
                 }
-                let reply = self.connection.wire.reply(command.step).await?;
+                let Connection { wire, host, .. } = &mut *self.connection;
+                let reply = match (command.step, self.follows) {
+                    (Step::Mail, true) => {
+                        timeout(overlap::PATIENCE, wire.reply(Step::Mail)).await.map_err(too_slow)??
+                    }
+                    (step, _) => wire.reply(step).await?,
+                };
+                match (command.step, self.follows) {
+                    (Step::Mail, false) => host.overlap.lock().note_round_trip(asked_at.elapsed()),
+                    (Step::Data, true) if reply.code == 354 => host.overlap.lock().note_success(),
+                    _ => {}
+                }
                 self.unanswered -= 1;
                 self.read_answer(command, reply)?;
             }
         }
-        self.send_body(outgoing).await.map(End::Taken)
+        Ok(true)
     }
 
     fn read_answer(&mut self, command: &Command, reply: Reply) -> Result<(), Failure> {
@@ -137,10 +200,10 @@ impl Transaction<'_> {
             Step::Rcpt => {}
             step => return Err(Failure::refused(step, reply)),
         }
-        let will_hang_up = reply.code == 421;
+        let ends_all = reply.code == 421 || (self.follows && (500..=504).contains(&reply.code));
         let failure = Failure::refused(Step::Rcpt, reply);
-        let ruling = judge(&failure, self.vocabulary, self.around);
-        if will_hang_up || ruling.evidence == Evidence::Nothing {
+        let ruling = judge(&failure, &self.smtp.vocabulary, self.around);
+        if ends_all || ruling.evidence == Evidence::Nothing {
             return Err(failure);
         }
         let is_considered =
@@ -177,8 +240,11 @@ impl Transaction<'_> {
             stuffed.clear();
         }
         drop(stuffed);
-        let reply = wire.reply(Step::Dot).await?;
-        self.connection.is_usable = true;
+        if self.may_be_followed() && self.connection.messages + 1 < self.smtp.messages_per_connection {
+            self.pool.offer_successor(self.connection);
+        }
+        let reply = self.connection.wire.reply(Step::Dot).await?;
+        self.connection.is_usable = reply.is_success() || !self.connection.wire.has_successor();
         self.connection.needs_reset = !reply.is_success();
         self.connection.has_carried_mail |= reply.is_success();
         accepted(Step::Dot, reply)
@@ -196,7 +262,7 @@ impl Transaction<'_> {
                 evidence: Evidence::Answers(Stage::Sender),
             }),
             Err(failure) => {
-                let ruling = judge(&failure, self.vocabulary, self.around);
+                let ruling = judge(&failure, &self.smtp.vocabulary, self.around);
                 let is_answered = matches!(&failure.trouble, Trouble::Refused(Reply { code: 400..=420 | 422.., .. }));
                 self.connection.is_usable &= is_answered || failure.trouble == Trouble::Impossible;
                 sequel = sequel_of(&failure, &ruling);
@@ -208,6 +274,7 @@ impl Transaction<'_> {
         self.tidy().await;
         self.connection.messages += 1;
 
+        let overlaps = self.may_be_followed();
         let Connection { wire, features, .. } = &*self.connection;
         let verdict = |own: Option<Verdict>| Verdict {
             remote: Some(wire.patience.peer.clone()),
@@ -217,7 +284,7 @@ impl Transaction<'_> {
         };
         let verdicts = self.verdicts.into_iter().map(verdict).collect();
         let (error, rate_use) = (shared.reply.unwrap_or_default(), RateUse::Message { recipients: self.counted });
-        Session { attempt: Attempt { verdicts, evidence, error, rate_use, lease: None }, sequel }
+        Session { attempt: Attempt { verdicts, evidence, error, rate_use, overlaps, lease: None }, sequel }
     }
 
     /// Reads what pipelining left unread, so that the connection can be used again.

@@ -5,9 +5,11 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::sync::oneshot;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{self, ClientConfig};
@@ -83,9 +85,21 @@ pub enum Protection {
     Dane,
 }
 
-pub struct Wire {
-    stream: Box<dyn Stream>,
+struct Replies {
+    stream: ReadHalf<Box<dyn Stream>>,
     unread: Vec<u8>,
+}
+
+pub struct Wire {
+    /// `None` once a successor has it.
+    writer: Option<WriteHalf<Box<dyn Stream>>>,
+    /// `None` while the predecessor has it.
+    replies: Option<Replies>,
+    predecessor: Option<oneshot::Receiver<Replies>>,
+    successor: Option<oneshot::Sender<Replies>>,
+    /// Whether the successor has written, and where this wire says that it has.
+    is_followed: Arc<AtomicBool>,
+    follows: Arc<AtomicBool>,
     pub patience: Patience,
     /// As history shows it.
     pub tls: Option<&'static str>,
@@ -93,17 +107,81 @@ pub struct Wire {
 
 impl Wire {
     pub fn new(stream: impl Stream + 'static, patience: Patience) -> Self {
-        Self { stream: Box::new(stream), unread: Vec::with_capacity(1024), patience, tls: None }
+        let (stream, writer) = tokio::io::split(Box::new(stream) as Box<dyn Stream>);
+        let replies = Replies { stream, unread: Vec::with_capacity(1024) };
+        Self { writer: Some(writer), replies: Some(replies), ..Self::unconnected(patience) }
+    }
+
+    fn unconnected(patience: Patience) -> Self {
+        let (writer, replies, predecessor, successor, is_followed, follows) = Default::default();
+        Self { writer, replies, predecessor, successor, is_followed, follows, patience, tls: None }
+    }
+
+    /// A wire that can write at once, and read after `pass_on`. This one can then only read.
+    pub fn split_off(&mut self) -> Self {
+        let (successor, predecessor) = oneshot::channel();
+        self.successor = Some(successor);
+        let (writer, follows) = (self.writer.take(), self.is_followed.clone());
+        Self {
+            writer,
+            predecessor: Some(predecessor),
+            follows,
+            tls: self.tls,
+            ..Self::unconnected(self.patience.clone())
+        }
+    }
+
+    pub fn pass_on(&mut self) {
+        if let Some((successor, replies)) = self.successor.take().zip(self.replies.take()) {
+            let _ = successor.send(replies);
+        }
+    }
+
+    pub fn has_successor(&self) -> bool {
+        self.successor.is_some()
+    }
+
+    pub fn is_followed(&self) -> bool {
+        self.is_followed.load(Ordering::Acquire)
+    }
+
+    /// Whether its predecessor is still at work.
+    pub fn is_behind(&mut self) -> bool {
+        match self.predecessor.as_mut().map(oneshot::Receiver::try_recv) {
+            Some(Err(oneshot::error::TryRecvError::Empty)) => return true,
+            Some(received) => (self.predecessor, self.replies) = (None, received.ok()),
+            None => {}
+        }
+        false
+    }
+
+    /// Its predecessor has failed.
+    pub fn is_orphaned(&mut self) -> bool {
+        !self.is_behind() && self.replies.is_none()
+    }
+
+    /// Waits until its predecessor is done, which that one's own time-outs bound.
+    pub async fn catch_up(&mut self) {
+        if let Some(predecessor) = &mut self.predecessor {
+            self.replies = predecessor.await.ok();
+            self.predecessor = None;
+        }
     }
 
     pub async fn write(&mut self, step: Step, bytes: &[u8]) -> Result<(), Failure> {
-        let stream = &mut self.stream;
-        self.patience.wait(step, async { stream.write_all(bytes).await.and(stream.flush().await) }).await
+        self.follows.store(true, Ordering::Release);
+        let write = async {
+            let stream = self.writer.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+            stream.write_all(bytes).await.and(stream.flush().await)
+        };
+        self.patience.wait(step, write).await
     }
 
     pub async fn reply(&mut self, step: Step) -> Result<Reply, Failure> {
-        let Self { stream, unread, patience, .. } = self;
+        self.catch_up().await;
+        let Self { replies, patience, .. } = self;
         let read = async {
+            let Replies { stream, unread } = replies.as_mut().ok_or(io::ErrorKind::NotConnected)?;
             loop {
                 if let Some((reply, length)) =
                     reply::parse(unread).map_err(|problem| io::Error::other(format!("it {problem}")))?
@@ -126,7 +204,7 @@ impl Wire {
 
     /// Whether the server has said something that nothing asked for.
     pub fn is_out_of_step(&self) -> bool {
-        !self.unread.is_empty()
+        !self.is_followed() && self.replies.as_ref().is_none_or(|replies| !replies.unread.is_empty())
     }
 
     /// What came before the handshake is dropped: anyone on the path could have written it.
@@ -138,8 +216,11 @@ impl Wire {
     ) -> Result<Self, Failure> {
         let name = ServerName::try_from(host.to_owned())
             .map_err(|error| Failure::new(Step::Tls, Trouble::Broken, format!("{host}: {error}")))?;
-        let stream =
-            self.patience.wait(Step::Tls, TlsConnector::from(config.clone()).connect(name, self.stream)).await?;
+        let handshake = async {
+            let (replies, writer) = self.replies.zip(self.writer).ok_or(io::ErrorKind::NotConnected)?;
+            TlsConnector::from(config.clone()).connect(name, replies.stream.unsplit(writer)).await
+        };
+        let stream = self.patience.wait(Step::Tls, handshake).await?;
         let is_newest = stream.get_ref().1.protocol_version() == Some(rustls::ProtocolVersion::TLSv1_3);
         let [older, newest] = match protection {
             Protection::Unverified => ["TLSv1.2", "TLSv1.3"],

@@ -129,6 +129,7 @@ impl State {
                 error: String::new(),
                 rate_use: RateUse::Message { recipients: addresses.len() as u32 },
                 lease: None,
+                overlaps: false,
             }
         };
         self.failures_in_flight += usize::from(has_deferral(&attempt));

@@ -38,8 +38,20 @@ pub struct State {
     pub mails: Vec<Mail>,
     pub heard: Vec<(Instant, String)>,
     pub peers: Vec<std::net::IpAddr>,
+    /// How it treats commands that come before it has answered a final dot, and how often they have.
+    pub overlap: Option<Overlap>,
+    pub overlaps: usize,
     pub open: usize,
     pub most_open: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Overlap {
+    Takes,
+    Drops,
+    RefusesTheMessage,
+    RefusesTheCommands,
+    HangsUp,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -296,6 +308,14 @@ impl Session {
             is_clean &= line.len() <= 1001 && line.strip_suffix("\r\n").is_some_and(|text| !text.contains('\r'));
             self.mail.data += line.strip_prefix('.').unwrap_or(&line);
         }
+        let overlap = self.overlap().await;
+        is_clean &= overlap != Some(Overlap::RefusesTheMessage);
+        if overlap == Some(Overlap::HangsUp) {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        if matches!(overlap, Some(Overlap::Drops | Overlap::RefusesTheCommands)) {
+            self.stream.consume(self.stream.buffer().len());
+        }
         let refusal = if is_clean {
             self.decide("DOT").await?
         } else {
@@ -312,7 +332,19 @@ impl Session {
         if refusal.as_ref().is_none_or(|reply| reply.starts_with('2')) {
             self.state.lock().mails.push(mail);
         }
-        self.say(refusal.as_deref().unwrap_or("250 2.0.0 taken by the hop")).await
+        self.say(refusal.as_deref().unwrap_or("250 2.0.0 taken by the hop")).await?;
+        if overlap == Some(Overlap::RefusesTheCommands) {
+            self.say(&["554 5.5.0 synchronization error"; 3].join("\r\n")).await?;
+        }
+        Ok(())
+    }
+
+    /// Takes a moment over the message, as a filter would, and sees whether more has come.
+    async fn overlap(&mut self) -> Option<Overlap> {
+        let overlap = self.state.lock().overlap?;
+        tokio::time::timeout(std::time::Duration::from_millis(20), self.stream.fill_buf()).await.ok()?.ok()?;
+        self.state.lock().overlaps += 1;
+        Some(overlap)
     }
 
     /// What is not UTF-8 is read as Latin-1.

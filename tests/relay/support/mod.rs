@@ -2,6 +2,7 @@
 
 mod browser;
 mod client;
+mod distance;
 mod dns;
 mod endpoint;
 mod graph;
@@ -17,10 +18,11 @@ use std::time::{Duration, Instant};
 
 pub use browser::Browser;
 pub use client::{Client, MESSAGE};
+pub use distance::far_from;
 pub use dns::Nameserver;
 pub use endpoint::Endpoint;
 pub use graph::Graph;
-pub use hop::{CLOSE, FLOOD, HANG, Hop, Mail};
+pub use hop::{CLOSE, FLOOD, HANG, Hop, Mail, Overlap};
 pub use ledger::Ledger;
 pub use postgres::Postgres;
 pub use relay::{Plan, Ran, Relay, respool};
