@@ -3,6 +3,7 @@
 //! The writer has a thread of its own, so nothing that fills tokio's pools can starve it. A job
 //! that has been handed over runs whether or not its caller still waits.
 
+mod pace;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +18,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use super::error::{Error, Result};
 use super::sql::{Backend, Connection, Purpose, Sql};
 use crate::clock::Clock;
+use pace::Pace;
 
 const MAX_WAITING: usize = 4096;
 const MAX_WAIT: Duration = Duration::from_secs(30);
@@ -55,6 +57,8 @@ struct InboxState {
     is_urgent: bool,
     /// The thread will look at the jobs within `LINGER` even if it is not woken.
     is_lingering: bool,
+    /// The thread is not to be woken until there are this many jobs.
+    expected: usize,
     is_closed: bool,
 }
 
@@ -64,6 +68,12 @@ struct Waiting {
     urgency: Option<Urgency>,
     _place: OwnedSemaphorePermit,
     _holds_simulated_time: Option<std::sync::mpsc::Sender<()>>,
+}
+
+impl Waiting {
+    fn size(&self) -> usize {
+        if let Some(Urgency::Client(size)) = self.urgency { size } else { 0 }
+    }
 }
 
 trait Job: Send {
@@ -98,7 +108,7 @@ fn lost() -> Error {
 impl Writer {
     pub fn start(backend: Arc<dyn Backend>, connection: Box<dyn Connection>, clock: Clock) -> Result<Self> {
         let inbox = Arc::new(Inbox::default());
-        let thread = WriterThread { inbox: inbox.clone(), backend, connection };
+        let thread = WriterThread { inbox: inbox.clone(), backend, connection, pace: Pace::default() };
         // PostgreSQL's connections are driven by the runtime.
         let runtime = tokio::runtime::Handle::current();
         let started = std::thread::Builder::new().name("writer".into()).spawn(move || {
@@ -152,13 +162,21 @@ impl Inbox {
     fn push(&self, waiting: Waiting) {
         let mut state = self.state.lock();
         let is_urgent = waiting.urgency != Some(Urgency::Riding);
-        let must_wake = is_urgent || !state.is_lingering;
         state.is_urgent |= is_urgent;
         state.jobs.push_back(waiting);
+        let must_wake = (is_urgent || !state.is_lingering) && state.jobs.len() >= state.expected;
         drop(state);
         if must_wake {
             self.has_work.notify_one();
         }
+    }
+
+    /// Waits a while until there are `count` jobs.
+    fn gather(&self, count: usize, patience: Duration) {
+        let mut state = self.state.lock();
+        state.expected = count.min(BATCH_JOBS);
+        self.has_work.wait_while_for(&mut state, |state| state.jobs.len() < state.expected, patience);
+        state.expected = 0;
     }
 
     /// Waits for work. `None` once the writer is closed and there is none.
@@ -180,9 +198,7 @@ impl Inbox {
 fn batch_size(jobs: &VecDeque<Waiting>) -> usize {
     let mut bytes = 0;
     for (count, waiting) in jobs.iter().enumerate() {
-        if let Some(Urgency::Client(size)) = waiting.urgency {
-            bytes += size;
-        }
+        bytes += waiting.size();
         if waiting.urgency.is_none() || bytes > BATCH_BYTES || count == BATCH_JOBS {
             return count.max(1);
         }
@@ -194,6 +210,7 @@ struct WriterThread {
     inbox: Arc<Inbox>,
     backend: Arc<dyn Backend>,
     connection: Box<dyn Connection>,
+    pace: Pace,
 }
 
 impl WriterThread {
@@ -203,6 +220,9 @@ impl WriterThread {
             let has_client = batch.iter().any(|waiting| matches!(waiting.urgency, Some(Urgency::Client(_))));
             self.settle(batch);
             linger_until = has_client.then(|| Instant::now() + LINGER);
+            if let Some((callers, patience)) = self.pace.take_gathering() {
+                self.inbox.gather(callers, patience);
+            }
         }
     }
 
@@ -234,6 +254,13 @@ impl WriterThread {
         }
         connection.begin()?;
         let done = batch.iter_mut().try_for_each(|waiting| waiting.job.run(connection));
-        done.and_then(|()| connection.commit()).inspect_err(|_| connection.roll_back())
+        let started = Instant::now();
+        done.and_then(|()| connection.commit()).inspect_err(|_| connection.roll_back())?;
+        // A server runs the statements at the commit too, so there its time says little of the disk.
+        if !self.backend.is_shared() {
+            let callers = batch.len() + self.inbox.state.lock().jobs.len();
+            self.pace.note_commit(started.elapsed(), batch.iter().map(Waiting::size).sum(), callers);
+        }
+        Ok(())
     }
 }
