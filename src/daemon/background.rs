@@ -124,7 +124,8 @@ impl Daemon {
     }
 
     async fn tidy(self: Arc<Self>) {
-        let (mut pruned, mut cursor) = (None::<Instant>, HistoryCursor::default());
+        const SHRINK_WHILE_BUSY: Duration = Duration::from_secs(10);
+        let (mut pruned, mut shrunk, mut cursor) = (None::<Instant>, Instant::now(), HistoryCursor::default());
         loop {
             sleep(Duration::from_secs(1)).await;
             let is_busy = self.journal.save_activity(&self.repository).await;
@@ -138,7 +139,11 @@ impl Daemon {
                     tracing::warn!(%error, "cannot prune the repository just now");
                 }
             }
-            // A bounded amount each time, and little while mail flows: it is about to use the space again.
+            // Seldom while mail flows: it is about to use the space again, and moving pages slows a drain.
+            if is_busy && shrunk.elapsed() < SHRINK_WHILE_BUSY {
+                continue;
+            }
+            shrunk = Instant::now();
             for _ in 0..if is_busy { 1 } else { 32 } {
                 if !self.repository.shrink().await.unwrap_or(false) {
                     break;

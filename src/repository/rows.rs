@@ -181,6 +181,16 @@ pub fn update_queued(sql: &mut dyn Sql, id: &QueueId, old: &QueuedRecipient, new
     with_state(new, params![id, old.ordinal, old.version, claim], |values| sql.run_on_one(UPDATE, values))
 }
 
+/// As `update_queued`, where the rows differ only by `new`'s claim. It leaves more indexes alone.
+pub fn update_claimed(sql: &mut dyn Sql, id: &QueueId, old: &QueuedRecipient, new: &QueuedRecipient) -> Result<()> {
+    let (node, claim) = new.claim.map(|claim| (claim.node, claim.token)).unzip();
+    sql.run_on_one(
+        "UPDATE spool_recipient SET token = ?1, state = 'sending', node = ?2, claim = ?3
+         WHERE id = ?4 AND ordinal = ?5 AND token = ?6 AND claim IS NULL",
+        params![new.version, node, claim, id, old.ordinal, old.version],
+    )
+}
+
 /// Fails as `Overtaken` unless the stored row is still `old`.
 pub fn delete_queued(sql: &mut dyn Sql, id: &QueueId, old: &QueuedRecipient) -> Result<()> {
     sql.run_on_one(

@@ -211,10 +211,12 @@ impl Backend for Sqlite {
         connection.execute_batch(match purpose {
             Purpose::Writing => {
                 "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF; PRAGMA cache_size = -4096;
-                 PRAGMA wal_autocheckpoint = 1024; PRAGMA journal_size_limit = 16777216;"
+                 PRAGMA wal_autocheckpoint = 3584; PRAGMA journal_size_limit = 33554432;"
             }
             Purpose::Reading | Purpose::Searching => "PRAGMA query_only = ON; PRAGMA cache_size = -1024;",
         })?;
+        // Otherwise a statement is planned again whenever its LIMIT is given another value.
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, purpose == Purpose::Writing)?;
         let mut handle = Handle { connection, data_version: 0, is_shrinking: false };
         handle.has_changed()?;
         Ok(Box::new(handle))

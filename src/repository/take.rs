@@ -298,7 +298,7 @@ fn claim(sql: &mut dyn Sql, delivery: &mut Delivery, wanted: &Wanted) -> Result<
     let id = &delivery.message.id;
     for row in std::mem::take(&mut delivery.recipients) {
         if let Some(claimed) = row.claimed(wanted.claim) {
-            rows::update_queued(sql, id, &row, &claimed)?;
+            rows::update_claimed(sql, id, &row, &claimed)?;
             delivery.recipients.push(claimed);
         }
     }
