@@ -22,6 +22,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use crate::admin;
+use tokio::runtime::{Builder, Runtime};
+
 use crate::config::{ConfigError, Loader, Overrides};
 use crate::repository::UPGRADE_LOG_TARGET;
 use crate::text::printable;
@@ -34,7 +36,8 @@ pub fn run() -> ExitCode {
         return code;
     }
     let cli = Cli::parse();
-    let result = runtime(workers(&cli.command)).map_err(anyhow::Error::from).and_then(|runtime| {
+    let runtime = if matches!(cli.command, Command::Serve(_)) { relay_runtime() } else { runtime() };
+    let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let result = runtime.block_on(dispatch(cli));
         // A thread may be waiting for a database that is not answering.
         runtime.shutdown_background();
@@ -58,15 +61,18 @@ fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-fn workers(command: &Command) -> usize {
+/// For a command, which may block its own thread while it prints or asks.
+fn runtime() -> io::Result<Runtime> {
+    Builder::new_multi_thread().worker_threads(1).enable_all().build()
+}
+
+fn relay_runtime() -> io::Result<Runtime> {
     // The other half is left to the repository's writer, signing and hashing. More workers than
     // that only spend their time waking each other.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    if matches!(command, Command::Serve(_)) { (cores / 2).clamp(1, 8) } else { 1 }
-}
-
-fn runtime(workers: usize) -> io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_multi_thread().worker_threads(workers).max_blocking_threads(128).enable_all().build()
+    let workers = (cores / 2).clamp(1, 8);
+    let mut builder = if workers == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    builder.worker_threads(workers).max_blocking_threads(128).enable_all().build()
 }
 
 async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {

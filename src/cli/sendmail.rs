@@ -65,7 +65,7 @@ fn run(flags: &Flags) -> Result<(), Failure> {
         Mode::Smtp => sendmail::converse(&dropbox(&loader), io::stdin().lock(), io::stdout()).map_err(Failure::Input),
         Mode::ListQueue => {
             let listed =
-                runtime(1).map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(mailq::list(&loader)));
+                runtime().map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(mailq::list(&loader)));
             let advice = "cannot list the queue, which is for root and the relay's user";
             listed.or_else(|error| {
                 if super::is_broken_pipe(&error) {
