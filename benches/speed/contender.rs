@@ -1,17 +1,24 @@
-//! The two relays behind one interface, and what the kernel knows of their processes.
+//! The relays behind one interface.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use crate::slow_disk::SlowDisk;
 
 use crate::support::postfix::Postfix;
 use crate::support::{Plan, Postgres, Relay};
 
+/// What Postfix's processes need of their environment.
+const POSTFIX_VARIABLES: &str = "MAIL_CONFIG MAIL_LOGTAG TZ LANG=C POSTLOG_SERVICE POSTLOG_HOSTNAME";
+
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum Kind<'a> {
     Postfix,
     Respool,
     RespoolOnPostgres,
+    /// Another build of respool.
+    Other(&'a Path),
 }
 
 pub enum Contender {
@@ -29,14 +36,25 @@ pub fn relaying_to(port: u16) -> Plan {
 
 impl Contender {
     /// With an empty queue, relaying to `hop`.
-    pub async fn start(kind: Kind, hop: u16) -> Self {
-        let server = match kind {
-            Kind::Postfix => return Self::Postfix(Postfix::start(hop, "")),
-            Kind::Respool => None,
-            Kind::RespoolOnPostgres => Some(Postgres::start("", &[])),
+    pub async fn start(kind: Kind<'_>, hop: u16, slow_disk: Option<&SlowDisk>) -> Self {
+        let variable = slow_disk.map(SlowDisk::variable);
+        let plan = match &variable {
+            Some(variable) => relaying_to(hop).under(&["env", variable]),
+            None => relaying_to(hop),
         };
-        let repository = server.as_ref().map(|server| format!("repository = '{}'", server.url)).unwrap_or_default();
-        Self::Respool { relay: Box::new(relaying_to(hop).retry(&repository).start().await), _server: server }
+        let (plan, server) = match kind {
+            Kind::Postfix => {
+                let import = variable.map(|variable| format!("import_environment = {POSTFIX_VARIABLES} {variable}"));
+                return Self::Postfix(Postfix::start(hop, &import.unwrap_or_default()));
+            }
+            Kind::Respool => (plan, None),
+            Kind::Other(binary) => (plan.binary(binary), None),
+            Kind::RespoolOnPostgres => {
+                let server = Postgres::start("", &[]);
+                (plan.retry(&format!("repository = '{}'", server.url)), Some(server))
+            }
+        };
+        Self::Respool { relay: Box::new(plan.start().await), _server: server }
     }
 
     pub fn port(&self) -> u16 {
@@ -82,34 +100,4 @@ impl Contender {
             Self::Respool { relay, .. } => relay.pid(),
         }
     }
-}
-
-/// Seconds of CPU that a process and its children, living or not, have used.
-pub fn cpu_seconds(pid: u32) -> f64 {
-    const TICKS_PER_SECOND: f64 = 100.0;
-    family(pid).iter().flat_map(|(_, stat)| &stat[11..15]).sum::<f64>() / TICKS_PER_SECOND
-}
-
-/// Megabytes of a process and its children, with shared pages counted once (PSS).
-pub fn megabytes(pid: u32) -> f64 {
-    let pss = |(pid, _): &(u32, Vec<f64>)| -> Option<f64> {
-        let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
-        rollup.split_once("Pss:")?.1.split_whitespace().next()?.parse().ok()
-    };
-    family(pid).iter().filter_map(pss).sum::<f64>() * 1024.0 / 1e6
-}
-
-/// Each with the fields of its `stat` that follow its name.
-fn family(head: u32) -> Vec<(u32, Vec<f64>)> {
-    let member = |entry: fs::DirEntry| {
-        let pid: u32 = entry.file_name().to_str()?.parse().ok()?;
-        let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
-        let fields: Vec<f64> = stat.rsplit_once(") ")?.1.split(' ').map(|field| field.parse().unwrap_or(0.0)).collect();
-        (pid == head || fields[1] == f64::from(head)).then_some((pid, fields))
-    };
-    fs::read_dir("/proc").unwrap().flatten().filter_map(member).collect()
-}
-
-pub fn peak_megabytes(relay: &Relay) -> f64 {
-    relay.memory("VmHWM") as f64 * 1024.0 / 1e6
 }

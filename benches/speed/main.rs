@@ -10,16 +10,18 @@ mod lookups;
 mod report;
 mod scale;
 mod situations;
+mod slow_disk;
 mod stress;
+mod usage;
 mod versus;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// Needs root, and Debian's packages postfix and postgresql. It installs nothing, keeps all
+/// Needs root, and Debian's packages postfix, postgresql and linux-perf. It installs nothing, keeps all
 /// traffic on loopback, and uses up to 8 GB in TMPDIR, which must be on a real disk.
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --")]
@@ -29,6 +31,9 @@ struct Options {
     /// Runs of each load; figures are medians
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
+    /// Another build of respool, to be measured beside Postfix and this one
+    #[arg(long, value_name = "BINARY")]
+    against: Option<PathBuf>,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -36,7 +41,7 @@ struct Options {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
-    /// Small and large mail, end to end, against Postfix
+    /// Small and large mail, a far hop and a slow disk, against Postfix
     Rates,
     /// Listing and draining 50,000 deferred messages, against Postfix
     Backlog,
@@ -48,12 +53,13 @@ enum Part {
     Situations,
     /// Silent hosts, floods, long rate windows and PostgreSQL backlogs, at two sizes
     Stress,
+    /// `status` and `history` with a very large repository
     Lookups,
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let Options { parts, runs, bench } = Options::parse();
+    let Options { parts, runs, against, bench } = Options::parse();
     // `cargo test --all-targets` runs this too, unoptimised.
     if !bench {
         return ExitCode::SUCCESS;
@@ -65,12 +71,14 @@ async fn main() -> ExitCode {
     }
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    let other = against.map(|binary| binary.canonicalize().expect("--against names no file"));
+    let versus = versus::Match { runs, other: other.as_deref() };
     report::machine();
     for part in parts {
         match part {
-            Part::Rates => versus::rates(runs).await,
-            Part::Backlog => versus::backlog(runs).await,
-            Part::Postgres => versus::postgres(runs).await,
+            Part::Rates => versus.rates().await,
+            Part::Backlog => versus.backlog().await,
+            Part::Postgres => versus.postgres().await,
             Part::Scale => scale::run(runs).await,
             Part::Situations => situations::run().await,
             Part::Stress => stress::run().await,
@@ -88,6 +96,7 @@ fn unmet_need(parts: &[Part]) -> Option<&'static str> {
     let needs = [
         (!Path::new("/usr/sbin/smtp-source").exists(), "Postfix: apt-get install postfix, with \"No configuration\""),
         (lacks_postgres, "PostgreSQL: apt-get install postgresql"),
+        (parts.contains(&Part::Rates) && !Path::new("/usr/bin/perf").exists(), "perf: apt-get install linux-perf"),
         (!rustix::process::geteuid().is_root(), "root, to start a private Postfix"),
         (is_in_memory, "TMPDIR on a real disk, since a sync in memory costs nothing; try TMPDIR=/var/tmp"),
     ];

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use crate::contender::{cpu_seconds, peak_megabytes, relaying_to};
+use crate::contender::relaying_to;
 use crate::load::Load;
 use crate::report::{figure, heading, median, millis, row};
 use crate::support::{Relay, free_port, web};
+use crate::usage::{cpu_seconds, peak_megabytes};
 
 const SAMPLE: usize = 20_000;
 const NAMES: [&str; 7] = [

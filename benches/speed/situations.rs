@@ -4,10 +4,11 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 
-use crate::contender::{peak_megabytes, relaying_to};
+use crate::contender::relaying_to;
 use crate::load::{Load, Sink};
 use crate::report::{figure, heading, millis, percentile, row};
 use crate::support::{Certificate, Client, Hop, MESSAGE, Nameserver, Relay, free_port};
+use crate::usage::peak_megabytes;
 
 const CLIENTS: usize = 20;
 

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 
-use crate::contender::{cpu_seconds, peak_megabytes, relaying_to};
+use crate::contender::relaying_to;
 use crate::load::{Load, Sink};
 use crate::report::{figure, heading, millis, row};
 use crate::support::{Hop, MESSAGE, Nameserver, Postgres, Relay, free_port, until};
+use crate::usage::{cpu_seconds, peak_megabytes};
 
 const SAMPLE: usize = 10_000;
 const ENDLESS: usize = 100_000_000;

@@ -1,5 +1,5 @@
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use rusqlite::types::ValueRef;
@@ -26,6 +26,7 @@ pub struct Plan {
     nameserver: Option<u16>,
     files: Vec<(String, String)>,
     wrapper: Vec<String>,
+    binary: Option<PathBuf>,
 }
 
 impl Plan {
@@ -109,6 +110,16 @@ impl Plan {
     /// Runs the relay as the last arguments of this command.
     pub fn under(self, wrapper: &[&str]) -> Self {
         Self { wrapper: wrapper.iter().map(|word| word.to_string()).collect(), ..self }
+    }
+
+    /// Runs another build, which may be too old to know `[sendmail]`.
+    #[allow(dead_code, reason = "only the benchmark does")]
+    pub fn binary(self, path: &Path) -> Self {
+        Self { binary: Some(path.into()), ..self }
+    }
+
+    fn program(&self) -> &str {
+        self.binary.as_ref().map_or(BINARY, |path| path.to_str().unwrap())
     }
 
     pub fn prepare(self) -> Relay {
@@ -200,7 +211,8 @@ impl Relay {
         let replaced = |tables: &String| format!("{}{tables}", config.split_once("[[listener]]").unwrap().0);
         let config = self.plan.whole.as_ref().map_or(config.clone(), replaced);
         // The usual folder may hold this machine's real mail.
-        fs::write(self.path("respool.toml"), config + "\n[sendmail]\ndirectory = 'drop'\n").unwrap();
+        let drop_folder = if self.plan.binary.is_none() { "\n[sendmail]\ndirectory = 'drop'\n" } else { "" };
+        fs::write(self.path("respool.toml"), config + drop_folder).unwrap();
         files.iter().for_each(|(name, text)| fs::write(self.path(name), text).unwrap());
     }
 
@@ -212,10 +224,18 @@ impl Relay {
         self.write_config();
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
         let starts = self.log().matches("listening").count();
-        let words: Vec<&str> =
-            self.plan.wrapper.iter().map(String::as_str).chain([BINARY, "serve", "-c", "respool.toml"]).collect();
-        let mut child =
-            Command::new(words[0]).args(&words[1..]).current_dir(self.folder.path()).stderr(log).spawn().unwrap();
+        let words: Vec<&str> = self
+            .plan
+            .wrapper
+            .iter()
+            .map(String::as_str)
+            .chain([self.plan.program(), "serve", "-c", "respool.toml"])
+            .collect();
+        let mut command = Command::new(words[0]);
+        if self.plan.binary.is_some() {
+            command.env("RESPOOL__SENDMAIL__DIRECTORY", "drop");
+        }
+        let mut child = command.args(&words[1..]).current_dir(self.folder.path()).stderr(log).spawn().unwrap();
         until("the relay to listen", || {
             self.log().matches("listening").count() > starts || child.try_wait().unwrap().is_some()
         })
@@ -300,7 +320,7 @@ impl Relay {
     }
 
     pub fn command(&self, args: &[&str]) -> tokio::process::Command {
-        let mut command = tokio::process::Command::new(BINARY);
+        let mut command = tokio::process::Command::new(self.plan.program());
         command.args(args).arg("--config").arg(self.path("respool.toml")).current_dir(self.folder.path());
         command
     }
