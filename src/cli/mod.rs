@@ -20,10 +20,9 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-
-use crate::admin;
 use tokio::runtime::{Builder, Runtime};
 
+use crate::admin;
 use crate::config::{ConfigError, Loader, Overrides};
 use crate::repository::UPGRADE_LOG_TARGET;
 use crate::text::printable;
