@@ -50,7 +50,7 @@ async fn a_hop_that_mishandles_it_costs_no_mail_and_is_not_tried_so_again() {
             "{overlap:?}"
         );
         let charged = relay.sql("select count(*) from attempts where outcome <> 'delivered'");
-        assert_eq!(charged, [if overlap == Overlap::HangsUp { "1" } else { "0" }], "{overlap:?}");
+        assert_eq!(charged, ["0"], "{overlap:?}");
     };
     futures_util::future::join_all(
         [Overlap::Drops, Overlap::RefusesTheMessage, Overlap::RefusesTheCommands, Overlap::HangsUp].map(trial),

@@ -119,19 +119,24 @@ impl Transaction<'_> {
             Err(failure) => return Err(failure),
         }
         match self.send_body(outgoing).await {
-            Err(failure) if self.connection.wire.is_followed() && matches!(failure.trouble, Trouble::Refused(_)) => {
-                Err(self.blame_overlap(failure))
-            }
-            Err(failure) if self.connection.wire.is_followed() => {
-                self.connection.host.overlap.lock().note_failure();
-                Err(failure)
-            }
+            Err(failure) if self.connection.wire.is_followed() => Err(self.fail_followed(failure)),
             sent => sent.map(End::Taken),
         }
     }
 
+    /// A hop that has kept us waiting for the whole time-out is not asked again at once.
+    fn fail_followed(&mut self, failure: Failure) -> Failure {
+        if failure.trouble != Trouble::TimedOut {
+            return self.blame_overlap(failure);
+        }
+        self.connection.host.overlap.lock().note_failure();
+        failure
+    }
+
     /// The hop may have been upset by it, so this counts as a stale connection, and the mail goes again at once without.
     fn blame_overlap(&mut self, failure: Failure) -> Failure {
+        let (remote, error) = (&self.connection.wire.patience.peer, &failure.text);
+        tracing::info!(remote, error, "sending again, and for a while with no envelope behind a final dot");
         self.connection.host.overlap.lock().note_failure();
         self.around.is_reused = true;
         Failure { step: Step::Mail, trouble: Trouble::Broken, ..failure }
