@@ -13,7 +13,8 @@ const OPTIONS: [&str; 10] = [
     // Memory statistics would take a lock for each allocation.
     "SQLITE_DEFAULT_MEMSTATUS=0",
     // A statement with a trigger keeps the pages that it changes. Past the usual 64 KiB they would go to a temporary file.
-    "SQLITE_STMTJRNL_SPILL=262144",
+    // Keep this under 128 KiB: SQLite spills that much in one write, and takes a longer write for a full disk.
+    "SQLITE_STMTJRNL_SPILL=126976",
     "SQLITE_OMIT_SHARED_CACHE",
     "SQLITE_THREADSAFE=1",
     "SQLITE_USE_URI",
