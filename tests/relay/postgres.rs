@@ -158,7 +158,10 @@ async fn an_idle_relay_reads_its_destinations_once() {
     let recipients: Vec<String> = (0..1000).map(|number| format!("r@d{number}.test")).collect();
     relay.submit(&recipients.iter().map(String::as_str).collect::<Vec<_>>()).await;
     until("the deferrals", || server.psql("select sum(attempts) from queue") == ["1000"]).await;
+    until("the counters to settle", || server.psql("select count(*) from spool_tally_change") == ["0"]).await;
     relay.stop().await;
+    // The next start would prune these, which is not a reading of destinations.
+    server.psql("delete from spool_tally where recipients = 0");
     server.psql("vacuum");
     let before = rows_read(&server).await;
 
