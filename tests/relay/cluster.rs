@@ -193,9 +193,12 @@ async fn migrate_moves_everything_once_and_the_views_and_commands_are_the_same()
     {
         assert_eq!(web().get(relay.url(path)).send().await.unwrap().status(), 200, "{path}");
     }
-    for command in ["queue hold --all", "queue release --all", "queue retry --all", "dead replay --all"] {
+    for command in ["queue hold --all", "queue release --all", "queue retry --all"] {
         relay.run(command).await.ok();
     }
+    // Replayed any sooner, the dead letter could share a transaction with its message's other recipient.
+    drained(&server).await;
+    relay.run("dead replay --all").await.ok();
     drained(&server).await;
     assert_eq!(hop.mails(5002).await.iter().map(|mail| mail.to.len()).sum::<usize>(), 5002);
     assert_lacks(relay.log(), "ERROR");
