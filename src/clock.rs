@@ -145,10 +145,15 @@ pub struct Clock {
 
 impl Clock {
     #[cfg(test)]
-    pub fn simulated() -> Self {
+    pub fn simulated(now: Timestamp) -> Self {
         let clock = Self { offset: Arc::default(), simulated_from: Some(Instant::now()) };
-        clock.set(Timestamp(1_800_000_000_000));
+        clock.set(now);
         clock
+    }
+
+    /// A simulated clock is never corrected to a database's.
+    pub fn is_simulated(&self) -> bool {
+        self.simulated_from.is_some()
     }
 
     /// Keeps simulated time from moving while another thread works, until the result is dropped.

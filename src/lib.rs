@@ -57,6 +57,11 @@ pub use cli::run;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 
+#[cfg(test)]
+#[path = "../tests/relay/support/postgres.rs"]
+#[expect(dead_code, reason = "the scenario tests use the rest")]
+mod postgres_server;
+
 /// Property tests try the same cases on every run.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -1,25 +1,27 @@
-//! Wiring, signals and reload.
+//! The running relay: its parts wired together, started and stopped.
 
 mod background;
 mod logging;
 mod reload;
+mod signals;
 mod vitals;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sd_notify::NotifyState;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+#[cfg(test)]
+pub use reload::Cause;
 pub use reload::Prepared;
+pub use signals::serve;
 
 use crate::clock::Clock;
 use crate::config::{Config, Loader};
@@ -31,8 +33,6 @@ use crate::repository::{Repository, Role};
 use crate::scheduler::Scheduler;
 use crate::sendmail::Pickup;
 use crate::spool::Spool;
-use logging::Logging;
-use reload::{Cause, FileWatch};
 
 /// The setting that has the running relay's config file and flags.
 pub const SERVED: &str = "served";
@@ -42,13 +42,15 @@ pub const SERVED: &str = "served";
 const CLIENT_GRACE: Duration = Duration::from_secs(10);
 const HOP_GRACE: Duration = Duration::from_secs(30);
 
-struct Daemon {
+pub struct Daemon {
     loader: Loader,
     config: watch::Sender<Arc<Config>>,
-    logging: Logging,
-    repository: Arc<Repository>,
-    journal: Arc<Journal>,
+    pub repository: Arc<Repository>,
+    pub journal: Arc<Journal>,
+    /// Of the listeners, as they were bound.
+    pub addresses: Vec<SocketAddr>,
     outbound: Arc<Outbound>,
+    stop_sending: CancellationToken,
     scheduler: Arc<Scheduler>,
     spool: Arc<Spool>,
     inbound: Inbound,
@@ -56,86 +58,60 @@ struct Daemon {
     stop_pickup: CancellationToken,
 }
 
-/// `drain` is how long due mail may go on being delivered after a signal to stop.
-pub async fn serve(loader: Loader, drain: Option<Duration>) -> anyhow::Result<()> {
-    // First, so that a signal during start-up is not fatal.
-    let (mut hang_up, mut terminate, mut interrupt) =
-        (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut stop_signal = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
-    // The usual soft limit, 1024, is below our own limit on connections.
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+impl Daemon {
+    /// Also gives the background tasks, which must be shut down between `stop` and `close`.
+    pub async fn start(loader: Loader, prepared: Prepared, clock: Clock) -> anyhow::Result<(Arc<Self>, JoinSet<()>)> {
+        let Prepared { config, listeners, setup } = prepared;
+        let repository = Arc::new(Repository::open(&config.repository, Role::Relay, clock).await?);
+        let sockets = Sockets::bind(&config)?;
+        let web = match &config.http {
+            Some(http) => Some(
+                TcpListener::bind(http.address)
+                    .await
+                    .with_context(|| format!("cannot listen for HTTP on {}", http.address))?,
+            ),
+            None => None,
+        };
 
-    let Prepared { config, listeners, setup } = Prepared::load(&loader)?;
-    let mut files = FileWatch::of(&config).await;
-    let logging = Logging::start(config.log)?;
-    let repository = Arc::new(Repository::open(&config.repository, Role::Relay, Clock::default()).await?);
-    let sockets = Sockets::bind(&config)?;
-    let web = match &config.http {
-        Some(http) => Some(
-            TcpListener::bind(http.address)
-                .await
-                .with_context(|| format!("cannot listen for HTTP on {}", http.address))?,
-        ),
-        None => None,
-    };
-
-    let (journal, stop_sending) = (Arc::new(Journal::default()), CancellationToken::new());
-    let outbound = Arc::new(Outbound::new(setup, repository.clone(), stop_sending.clone()));
-    let scheduler = Scheduler::start(config.clone(), repository.clone(), outbound.clone(), journal.clone()).await?;
-    let config = watch::Sender::new(config);
-    let spool = Arc::new(Spool::new(config.subscribe(), repository.clone(), scheduler.clone(), journal.clone()));
-    if let Err(error) = spool.load_counts().await {
-        tracing::warn!(%error, "cannot read the counts of rules with `over`, so they start from zero");
-    }
-    let inbound = Inbound::new(listeners, spool.clone());
-    let (pickup, stop_pickup) = Default::default();
-    let daemon = Arc::new(Daemon {
-        loader,
-        config,
-        logging,
-        repository,
-        journal,
-        outbound,
-        scheduler,
-        spool,
-        inbound,
-        pickup,
-        stop_pickup,
-    });
-    let mut background = daemon.open(sockets, web).await?;
-    notify(&[NotifyState::Ready]);
-
-    loop {
-        tokio::select! {
-            _ = hang_up.recv() => daemon.reload(Cause::Signal, &mut files).await,
-            () = files.changed() => daemon.reload(Cause::ChangedFile, &mut files).await,
-            () = stop_signal() => break,
+        let journal = Arc::new(Journal::default());
+        let stop_sending = CancellationToken::new();
+        let outbound = Arc::new(Outbound::new(setup, repository.clone(), stop_sending.clone()));
+        let scheduler = Scheduler::start(config.clone(), repository.clone(), outbound.clone(), journal.clone()).await?;
+        let config = watch::Sender::new(config);
+        let spool = Arc::new(Spool::new(config.subscribe(), repository.clone(), scheduler.clone(), journal.clone()));
+        if let Err(error) = spool.load_counts().await {
+            tracing::warn!(%error, "cannot read the counts of rules with `over`, so they start from zero");
         }
+        let daemon = Arc::new(Self {
+            loader,
+            config,
+            repository,
+            journal,
+            addresses: sockets.addresses(),
+            outbound,
+            stop_sending,
+            scheduler,
+            inbound: Inbound::new(listeners, spool.clone()),
+            spool,
+            pickup: TaskTracker::new(),
+            stop_pickup: CancellationToken::new(),
+        });
+        let background = daemon.open(sockets, web).await?;
+        Ok((daemon, background))
     }
-    tracing::info!("stopping; mail in flight may finish");
-    notify(&[NotifyState::Stopping]);
-    let finish = async {
+
+    pub fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+
+    /// Takes no more mail, and lets the mail in flight finish. Due mail is still delivered for up to `drain`.
+    pub async fn stop(&self, drain: Option<Duration>) {
         if let Some(limit) = drain {
-            daemon.drain(limit).await;
+            self.drain(limit).await;
         }
         // The scheduler stops first, or it would start again what the cancellation ends.
-        tokio::join!(timeout(HOP_GRACE, daemon.scheduler.stop()), daemon.stop_accepting(), async {
-            stop_sending.cancel()
-        })
-    };
-    tokio::select! {
-        _ = finish => {}
-        () = stop_signal() => tracing::warn!("signalled again, so not waiting"),
-    }
-    background.shutdown().await;
-    daemon.close().await;
-    Ok(())
-}
-
-impl Daemon {
-    fn config(&self) -> Arc<Config> {
-        self.config.borrow().clone()
+        let stop_scheduler = timeout(HOP_GRACE, self.scheduler.stop());
+        let _ = tokio::join!(stop_scheduler, self.stop_accepting(), async { self.stop_sending.cancel() });
     }
 
     async fn open(self: &Arc<Self>, sockets: Sockets, web: Option<TcpListener>) -> anyhow::Result<JoinSet<()>> {
@@ -166,11 +142,11 @@ impl Daemon {
                 journal: self.journal.clone(),
                 scheduler: self.scheduler.clone(),
                 spool: self.spool.clone(),
-                addresses: sockets.addresses(),
+                addresses: self.addresses.clone(),
             };
             background.spawn(http::serve(listener, relay));
         }
-        for (address, listener) in sockets.addresses().into_iter().zip(&config.listeners) {
+        for (address, listener) in self.addresses.iter().zip(&config.listeners) {
             tracing::info!(%address, tls = listener.tls.as_str(), "listening");
         }
         self.inbound.listen(sockets);
@@ -194,7 +170,7 @@ impl Daemon {
         }
     }
 
-    async fn close(&self) {
+    pub async fn close(&self) {
         self.outbound.close_idle(true);
         let leave = async {
             self.journal.save_activity(&self.repository).await;
@@ -208,11 +184,5 @@ impl Daemon {
             tracing::warn!("could not tidy the repository; no mail is lost");
         }
         tracing::info!("stopped");
-        self.logging.flush();
     }
-}
-
-/// Does nothing unless systemd started us.
-fn notify(states: &[NotifyState<'_>]) {
-    let _ = sd_notify::notify(states);
 }

@@ -4,9 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sd_notify::NotifyState;
-
-use super::{Daemon, notify};
+use super::Daemon;
 use crate::config::{Config, ConfigError, Loader, Secrets};
 use crate::inbound::LoadedListener;
 use crate::outbound::Setup;
@@ -32,7 +30,7 @@ impl Prepared {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Cause {
+pub enum Cause {
     Signal,
     ChangedFile,
 }
@@ -71,26 +69,8 @@ impl FileWatch {
 }
 
 impl Daemon {
-    pub(super) async fn reload(&self, cause: Cause, files: &mut FileWatch) {
-        notify(&[NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect::<Vec<_>>());
-        match self.try_reload(cause).await {
-            Ok(()) if cause == Cause::ChangedFile => tracing::info!("loaded a changed secret or key"),
-            Ok(()) => {
-                *files = FileWatch::of(&self.config()).await;
-                tracing::info!("reloaded the config");
-            }
-            Err(error) if cause == Cause::ChangedFile => {
-                tracing::error!(
-                    error = error.to_string(),
-                    "a changed secret or key is bad, so the old one stays in use"
-                )
-            }
-            Err(error) => tracing::error!(error = error.to_string(), "reload failed; the old config stays in force"),
-        }
-        notify(&[NotifyState::Ready]);
-    }
-
-    async fn try_reload(&self, cause: Cause) -> anyhow::Result<()> {
+    /// After an error, the old config stays in force.
+    pub async fn reload(&self, cause: Cause) -> anyhow::Result<()> {
         let (loader, old) = (self.loader.clone(), self.config());
         let load = move || {
             let new = if cause == Cause::Signal { loader.load(Secrets::Read)? } else { loader.load_again(&old)? };
@@ -104,8 +84,6 @@ impl Daemon {
             return Err(error.into());
         }
         self.inbound.reconfigure(listeners);
-        self.logging.set_level(config.log.level);
-        config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.config.send_replace(config);
         Ok(())
     }

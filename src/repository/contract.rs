@@ -1,9 +1,5 @@
 //! What the rest of the relay relies on, tried on each backend alike.
 
-#[path = "../../tests/relay/support/postgres.rs"]
-#[expect(dead_code, reason = "the scenario tests use the rest")]
-mod server;
-
 use std::time::Duration;
 
 use super::*;
@@ -28,7 +24,7 @@ macro_rules! on_both {
             #[tokio::test(flavor = "multi_thread")]
             #[ignore = "needs PostgreSQL"]
             async fn $case() {
-                let server = super::server::Postgres::start("", &[]);
+                let server = crate::postgres_server::Postgres::start("", &[]);
                 super::$case(&super::Location::Postgres(super::Secret::new(&server.url))).await;
                 assert_eq!(server.psql("select count(*) from spool_upload"), ["0"]);
             }

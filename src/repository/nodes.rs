@@ -63,6 +63,9 @@ impl Repository {
 
     /// Relays on several machines all go by the database's clock.
     pub async fn set_clock(&self) -> Result<()> {
+        if self.clock.is_simulated() {
+            return Ok(());
+        }
         let clock = self.clock.clone();
         self.writer
             .alone(move |connection| {

@@ -50,7 +50,7 @@ pub struct Pause {
 
 impl Network {
     pub fn new() -> Self {
-        Self { clock: Clock::simulated(), state: Mutex::default() }
+        Self { clock: Clock::simulated(Timestamp::from_millis(1_800_000_000_000)), state: Mutex::default() }
     }
 
     fn refusal_of(&self, sender: &str, recipient: &str) -> Option<Refusal> {
