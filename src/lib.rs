@@ -62,6 +62,9 @@ pub mod fuzzing;
 #[expect(dead_code, reason = "the scenario tests use the rest")]
 mod postgres_server;
 
+#[cfg(test)]
+mod whole_relay;
+
 /// Property tests try the same cases on every run.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -105,6 +105,11 @@ impl Repository {
         self.read(move |sql| sql.all(query, params![since], read)).await
     }
 
+    #[cfg(test)]
+    pub async fn is_any_event_owed(&self) -> Result<bool> {
+        Ok(self.read(|sql| sql.value::<i64>("SELECT 1 FROM spool_event LIMIT 1", &[])).await?.is_some())
+    }
+
     /// The longest due first.
     pub async fn due_events(&self, hook: &Name, limit: u32) -> Result<Vec<OwedEvent>> {
         let query = "SELECT due_at, seq, id, made_at, failures, body FROM spool_event
