@@ -1,5 +1,6 @@
 //! The SMTP transport: its hosts, its connections and its steps. The only user of lettre.
 
+mod commands;
 mod connection;
 mod courier;
 mod demand;

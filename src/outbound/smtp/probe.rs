@@ -3,12 +3,12 @@
 use lettre::transport::smtp::commands::{Mail, Rcpt, Rset};
 use tokio_util::sync::CancellationToken;
 
+use super::commands::for_lettre;
 use super::connection::quit;
 use super::dialer::Dialer;
 use super::failover::Failover;
 use super::failure::{Failure, Step};
 use super::pool::Pool;
-use super::transaction::for_lettre;
 use super::wire::{Wire, accepted};
 use crate::mail::Address;
 use crate::outbound::ProbeStep;

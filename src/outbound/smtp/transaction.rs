@@ -3,19 +3,19 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use lettre::transport::smtp::commands::{Data, Mail, Rcpt, Rset};
-use lettre::transport::smtp::extension::{Extension, MailBodyParameter, MailParameter, RcptParameter};
+use lettre::transport::smtp::commands::Rset;
 use memchr::memmem::Finder;
 use tokio::time::{Instant, timeout};
 
-use super::connection::{Connection, Features};
+use super::commands::{self, Command};
+use super::connection::Connection;
 use super::failure::{Failure, Step};
 use super::fault_table::{Circumstances, Ruling, judge};
 use super::overlap;
 use super::pool::Pool;
 use super::wire::accepted;
 use crate::config::Smtp;
-use crate::mail::{Address, Envelope, Recipient, Reply};
+use crate::mail::{Envelope, Recipient, Reply};
 use crate::outbound::content::Outgoing;
 use crate::outbound::transport::Attempt;
 use crate::outbound::trouble::{Setback, Trouble};
@@ -52,13 +52,6 @@ enum End {
     Taken(Reply),
     /// Each recipient has a verdict of its own, so no message was sent.
     NoRecipientLeft,
-}
-
-struct Command {
-    step: Step,
-    /// For RCPT, the index of its recipient.
-    recipient: usize,
-    line: String,
 }
 
 struct Transaction<'a> {
@@ -98,7 +91,7 @@ pub async fn run(
         weightiest: None,
         counted: 0,
     };
-    let end = match transaction.commands(envelope, recipients, outgoing) {
+    let end = match commands::build(transaction.connection, envelope, recipients, outgoing, &mut transaction.verdicts) {
         Ok(commands) => transaction.send(&commands, outgoing).await,
         Err(failure) => Err(failure),
     };
@@ -302,48 +295,6 @@ impl Transaction<'_> {
         }
         *is_usable &= !wire.is_out_of_step();
     }
-
-    /// Rejects what this hop cannot be given.
-    fn commands(
-        &mut self,
-        envelope: &Envelope,
-        recipients: &[&Recipient],
-        content: &Outgoing,
-    ) -> Result<Vec<Command>, Failure> {
-        let (features, peer) = (&self.connection.features, &self.connection.wire.patience.peer);
-        let impossible = |text: String| Failure::new(Step::Mail, Trouble::Impossible, text);
-        let needs_utf8 =
-            |address: &Address| format!("5.6.7 {peer} does not offer SMTPUTF8, which the address {address} needs");
-        if let Some(limit) = features.size.filter(|limit| (1..content.size).contains(limit)) {
-            return Err(impossible(format!(
-                "5.3.4 the message has {} bytes, and {peer} takes at most {limit}",
-                content.size
-            )));
-        }
-
-        let sender = content.sender.as_ref();
-        let mut addresses = recipients.iter().map(|recipient| &recipient.address).chain(sender);
-        // Asking for SMTPUTF8 without need would only narrow where the mail can go next.
-        let is_utf8 = features.has(Extension::SmtpUtfEight)
-            && (addresses.any(|address| address.to_ascii().is_none())
-                || (envelope.smtputf8 && !content.header.is_ascii()));
-        let sender = sender
-            .map(|sender| for_lettre(sender, is_utf8).ok_or_else(|| impossible(needs_utf8(sender))))
-            .transpose()?;
-
-        let line = Mail::new(sender, mail_parameters(envelope, features, content.size, is_utf8)).to_string();
-        let mut commands = vec![Command { step: Step::Mail, recipient: 0, line }];
-        for (index, recipient) in recipients.iter().enumerate() {
-            let Some(address) = for_lettre(&recipient.address, is_utf8) else {
-                self.verdicts[index] = Some(Verdict::new(Disposition::Rejected, Some(needs_utf8(&recipient.address))));
-                continue;
-            };
-            let line = Rcpt::new(address, rcpt_parameters(recipient, features)).to_string();
-            commands.push(Command { step: Step::Rcpt, recipient: index, line });
-        }
-        commands.push(Command { step: Step::Data, recipient: 0, line: Data.to_string() });
-        Ok(commands)
-    }
 }
 
 fn account_symptom(evidence: &Evidence) -> Option<Symptom> {
@@ -360,36 +311,6 @@ fn sequel_of(failure: &Failure, ruling: &Ruling) -> Sequel {
         (Trouble::Broken | Trouble::TimedOut, _) if failure.step == Step::Dot => Sequel::Nothing,
         _ => Sequel::NextHost,
     }
-}
-
-/// Our grammar has checked the address, and allows forms that lettre's does not.
-pub fn for_lettre(address: &Address, is_utf8: bool) -> Option<lettre::Address> {
-    let address = if is_utf8 { std::borrow::Cow::Borrowed(address) } else { address.to_ascii()? };
-    Some(lettre::Address::new_dangerous(address.local_part(), address.domain()))
-}
-
-fn mail_parameters(envelope: &Envelope, features: &Features, size: u64, is_utf8: bool) -> Vec<MailParameter> {
-    let dsn = |keyword: &str, value: Option<&str>| {
-        value
-            .filter(|_| features.dsn)
-            .map(|value| MailParameter::Other { keyword: keyword.into(), value: Some(value.into()) })
-    };
-    let parameters = [
-        features.size.and(usize::try_from(size).ok()).map(MailParameter::Size),
-        (envelope.eight_bit && features.has(Extension::EightBitMime))
-            .then_some(MailParameter::Body(MailBodyParameter::EightBitMime)),
-        is_utf8.then_some(MailParameter::SmtpUtfEight),
-        dsn("RET", envelope.ret.map(|ret| ret.as_str())),
-        dsn("ENVID", envelope.envid.as_deref()),
-    ];
-    parameters.into_iter().flatten().collect()
-}
-
-fn rcpt_parameters(recipient: &Recipient, features: &Features) -> Vec<RcptParameter> {
-    let parameters =
-        [("NOTIFY", recipient.notify.map(|notify| notify.to_string())), ("ORCPT", recipient.ascii_orcpt())];
-    let wanted = parameters.into_iter().filter(|(_, value)| features.dsn && value.is_some());
-    wanted.map(|(keyword, value)| RcptParameter::Other { keyword: keyword.into(), value }).collect()
 }
 
 /// Doubles a dot at the start of a line (RFC 5321 §4.5.2).
