@@ -129,9 +129,9 @@ fn first_send_from(sql: &mut dyn Sql, processor: &Name, from: Timestamp) -> Resu
     sql.value(query, params![processor, from])
 }
 
-/// One claim may send a message to several domains, each of which counts.
+/// One claim may send a message to several destinations, each of which counts.
 fn send_key(id: &QueueId, destination: &Destination) -> String {
-    format!("{id}{}", destination.domain)
+    format!("{id}{} {}", destination.processor, destination.domain)
 }
 
 /// The caller has made sure that there is room.

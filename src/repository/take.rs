@@ -207,6 +207,8 @@ fn take(sql: &mut dyn Sql, wanted: &Wanted, source: &Source, exclusion: &str, no
                 break;
             }
             let mut deliveries = due_deliveries(sql, wanted, &choice, room, exclusion, now)?;
+            // One claim sends a message once. Its other recipients wait for the next claim.
+            deliveries.retain(|new| taken.deliveries.iter().all(|claimed| claimed.message.id != new.message.id));
             deliveries.sort_by_key(|delivery| delivery.recipients.first().map(|row| row.progress.due_at));
             for mut delivery in deliveries {
                 delivery.recipients.truncate(wanted.recipients_each);
