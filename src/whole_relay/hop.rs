@@ -259,6 +259,10 @@ impl Session {
             "354 go on"
         };
         if !self.answer(Step::Data, reply).await? {
+            // Refusals of the last RCPT and of DATA look like those of DATA and of a dot that is answered late.
+            if !recipients.is_empty() && self.note(|transaction| transaction.named.last() != recipients.last()) {
+                self.doubt(self.previous);
+            }
             return Ok(());
         }
         let subject = self.read_message().await?;
@@ -312,6 +316,8 @@ impl Session {
         }
         match *random.choice(&self.hop.habits.mischief)? {
             Mischief::DropReply | Mischief::AnswerNextEnvelopeFirst if step != Step::Dot => None,
+            // No client can tell a 421 that is one place early from an honest one.
+            Mischief::ShutDown if self.is_muddled => None,
             mischief => Some(mischief),
         }
     }
@@ -364,7 +370,12 @@ impl Session {
     /// The relay may have been waiting for these replies to confirm the last message too.
     fn muddle(&mut self) {
         self.is_muddled = true;
-        for place in self.previous.into_iter().chain(self.current) {
+        self.doubt(self.previous);
+        self.doubt(self.current);
+    }
+
+    fn doubt(&self, place: Option<usize>) {
+        if let Some(place) = place {
             self.observer.ledger().transactions[place].is_in_doubt = true;
         }
     }

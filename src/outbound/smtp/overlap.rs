@@ -3,15 +3,24 @@
 //!
 //! After the dot, the connection's writing side goes back to the pool as a connection of its own. Its
 //! reading side follows once the result is recorded, so no second body is sent before then.
+//!
+//! A hop that drops the dot's reply, or answers the envelope first, makes MAIL's 250 look like the
+//! dot's. So the reply to a followed dot counts only once the replies behind it line up.
 
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
+
+use super::failure::{Failure, Step};
+use super::wire::Wire;
+use crate::outbound::trouble::Trouble;
 
 /// With a nearer hop there is too little to gain.
 const FAR: Duration = Duration::from_millis(5);
 /// How long a message waits behind another, and then for its first reply, before it takes another connection.
 pub const PATIENCE: Duration = Duration::from_secs(3);
+/// How long each reply behind a dot is waited for.
+const CONFIRMATION: Duration = Duration::from_secs(10);
 const DISTRUST: Duration = Duration::from_mins(10);
 
 /// What is known of one host.
@@ -29,6 +38,8 @@ enum Standing {
     OnTrial(Instant),
     Proven,
     Distrusted(Instant),
+    /// Its replies have failed to line up, so it is not followed again.
+    Unfit,
 }
 
 impl Overlap {
@@ -41,7 +52,11 @@ impl Overlap {
     }
 
     pub fn is_distrusted(&self) -> bool {
-        matches!(self.standing, Standing::Distrusted(since) if since.elapsed() < DISTRUST)
+        match self.standing {
+            Standing::Unfit => true,
+            Standing::Distrusted(since) => since.elapsed() < DISTRUST,
+            Standing::Unknown | Standing::OnTrial(_) | Standing::Proven => false,
+        }
     }
 
     /// Whether an envelope may go behind a dot now.
@@ -62,6 +77,77 @@ impl Overlap {
     }
 
     pub fn note_failure(&mut self) {
-        self.standing = Standing::Distrusted(Instant::now());
+        if !matches!(self.standing, Standing::Unfit) {
+            self.standing = Standing::Distrusted(Instant::now());
+        }
+    }
+
+    pub fn note_unfit(&mut self) {
+        self.standing = Standing::Unfit;
+    }
+}
+
+/// Checks that the reply which `wire` has just read was the one to its final dot. The replies
+/// behind that one stay unread, for the next message.
+pub async fn confirm_dot(wire: &mut Wire) -> Result<(), Failure> {
+    let expected = wire.commands_behind();
+    let mut codes = Vec::new();
+    let mut offset = 0;
+    while codes.len() < expected && !matches!(codes.last(), Some(354 | 421)) {
+        let Ok(peeked) = timeout(CONFIRMATION, wire.peek(Step::Dot, offset)).await else { break };
+        let (reply, length) = peeked.map_err(|failure| Failure { trouble: Trouble::Broken, ..failure })?;
+        codes.push(reply.code);
+        offset += length;
+    }
+    if expected == 0 || lines_up(&codes, expected) {
+        return Ok(());
+    }
+    let text = format!("the replies of {} behind a final dot do not line up: {codes:?}", wire.patience.peer);
+    Err(Failure::new(Step::Dot, Trouble::Broken, text))
+}
+
+/// Whether `codes` can be the replies to an envelope of `commands`: MAIL, each RCPT, and DATA.
+fn lines_up(codes: &[u16], commands: usize) -> bool {
+    // The hop has closed the connection, as some do after a number of messages.
+    if codes.last() == Some(&421) {
+        return true;
+    }
+    let [mail, rcpts @ .., data] = codes else { return false };
+    if codes.len() != commands {
+        return false;
+    }
+    let is_accepted = |code: &u16| *code < 400;
+    if !is_accepted(mail) {
+        // The rest are out of sequence (RFC 5321 §3.3), or get the same refusal.
+        let rcpts_agree = rcpts.iter().all(|code| [503, *mail].contains(code));
+        return rcpts_agree && [503, 554, *mail].contains(data);
+    }
+    if *data == 354 {
+        return true;
+    }
+    if !rcpts.iter().any(is_accepted) {
+        return [503, 554].contains(data) || rcpts.last() == Some(data);
+    }
+    // Two refusals at the end may be those of DATA and of the dot, each one place early.
+    !is_accepted(data) && rcpts.last().is_some_and(is_accepted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::lines_up;
+
+    #[test]
+    fn a_354_in_its_place_or_an_ordinary_refusal_lines_up() {
+        for codes in [[250, 250, 354], [250, 550, 554], [250, 450, 503], [250, 250, 451], [550, 503, 503], [451; 3]] {
+            assert!(lines_up(&codes, 3), "{codes:?}");
+        }
+        assert!(lines_up(&[421], 3));
+    }
+
+    #[test]
+    fn replies_that_are_one_place_early_do_not() {
+        for codes in [&[250, 354][..], &[550, 554], &[550, 554, 550], &[550, 554, 250], &[250, 451, 550], &[250; 3]] {
+            assert!(!lines_up(codes, 3), "{codes:?}");
+        }
     }
 }

@@ -13,6 +13,8 @@ use super::host::{Host, HostKey};
 const MAX_IDLE: Duration = Duration::from_secs(5);
 /// After this, DNS is asked again and a preferred host that was down gets another chance.
 const MAX_AGE: Duration = Duration::from_mins(2);
+/// Among more hosts than this, it is forgotten which of the idle ones mishandle an envelope behind a dot.
+const MAX_REMEMBERED_HOSTS: usize = 20_000;
 
 pub struct Pool {
     hosts: Mutex<HashMap<HostKey, Arc<Host>>>,
@@ -67,9 +69,11 @@ impl Pool {
         for (_, connection) in self.idle.lock().extract_if(.., |idle| all || is_stale(idle)) {
             connection.close();
         }
-        self.hosts.lock().retain(|_, host| {
+        let mut hosts = self.hosts.lock();
+        let has_room = hosts.len() < MAX_REMEMBERED_HOSTS;
+        hosts.retain(|_, host| {
             host.release_withheld();
-            Arc::strong_count(host) > 1 || host.is_down() || host.overlap.lock().is_distrusted()
+            Arc::strong_count(host) > 1 || host.is_down() || (has_room && host.overlap.lock().is_distrusted())
         });
     }
 }

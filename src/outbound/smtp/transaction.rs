@@ -95,7 +95,7 @@ pub async fn run(
         Ok(commands) => transaction.send(&commands, outgoing).await,
         Err(failure) => Err(failure),
     };
-    transaction.conclude(end).await
+    transaction.conclude(end)
 }
 
 impl Transaction<'_> {
@@ -103,7 +103,8 @@ impl Transaction<'_> {
         if self.verdicts.iter().all(Option::is_some) {
             return Ok(End::NoRecipientLeft);
         }
-        match self.send_envelope(commands).await {
+        let answered = self.send_envelope(commands).await;
+        match self.check_turn(answered).await {
             Ok(true) => {}
             Ok(false) => return Ok(End::NoRecipientLeft),
             Err(failure) if self.follows && failure.trouble != Trouble::Interrupted => {
@@ -115,6 +116,33 @@ impl Transaction<'_> {
             Err(failure) if self.connection.wire.is_followed() => Err(self.fail_followed(failure)),
             sent => sent.map(End::Taken),
         }
+    }
+
+    /// Reads the replies that pipelining left unread, and fails if they show the hop to be out of turn.
+    async fn check_turn(&mut self, answered: Result<bool, Failure>) -> Result<bool, Failure> {
+        if answered.as_ref().is_err_and(|failure| !is_answer(failure)) {
+            return answered;
+        }
+        let Connection { wire, is_usable, .. } = &mut *self.connection;
+        while *is_usable && self.unanswered > 0 {
+            let reply = timeout(BRIEF, wire.reply(Step::Data)).await;
+            *is_usable = matches!(reply, Ok(Ok(Reply { code, .. })) if code != 354 && code != 421);
+            self.unanswered -= 1;
+        }
+        if self.unanswered == 0 {
+            self.require_turn(Step::Rcpt)?;
+        }
+        answered
+    }
+
+    fn require_turn(&mut self, step: Step) -> Result<(), Failure> {
+        self.connection.wire.require_turn(step).inspect_err(|_| self.forget_verdicts())
+    }
+
+    /// For a hop that is out of turn, whose refusals may have been meant for other commands.
+    fn forget_verdicts(&mut self) {
+        self.verdicts.fill(None);
+        self.weightiest = None;
     }
 
     /// A hop that has kept us waiting for the whole time-out is not asked again at once.
@@ -129,9 +157,10 @@ impl Transaction<'_> {
     /// The hop may have been upset by it, so this counts as a stale connection, and the mail goes again at once without.
     fn blame_overlap(&mut self, failure: Failure) -> Failure {
         let (remote, error) = (&self.connection.wire.patience.peer, &failure.text);
-        tracing::info!(remote, error, "sending again, and for a while with no envelope behind a final dot");
+        tracing::info!(remote, error, "sending again, with no envelope behind a final dot");
         self.connection.host.overlap.lock().note_failure();
         self.around.is_reused = true;
+        self.forget_verdicts();
         Failure { step: Step::Mail, trouble: Trouble::Broken, ..failure }
     }
 
@@ -145,7 +174,7 @@ impl Transaction<'_> {
     async fn send_envelope(&mut self, commands: &[Command]) -> Result<bool, Failure> {
         let too_slow = |_| Failure::new(Step::Mail, Trouble::Broken, "the message before it took too long");
         if self.connection.wire.is_behind() {
-            self.follows = self.connection.host.overlap.lock().may_begin();
+            self.follows = commands.len() <= PIPELINE && self.connection.host.overlap.lock().may_begin();
             if !self.follows {
                 timeout(overlap::PATIENCE, self.connection.wire.catch_up()).await.map_err(too_slow)?;
             }
@@ -158,6 +187,11 @@ impl Transaction<'_> {
         for group in commands.chunks(if self.connection.features.pipelining { PIPELINE } else { 1 }) {
             if group[0].step == Step::Data && self.around.accepted == 0 {
                 return Ok(false);
+            }
+            if self.follows {
+                self.connection.wire.follow_with(group.len());
+            } else {
+                self.require_turn(group[0].step)?;
             }
             let text: String = group.iter().map(|command| command.line.as_str()).collect();
             self.connection.wire.write(group[0].step, text.as_bytes()).await?;
@@ -195,6 +229,10 @@ impl Transaction<'_> {
                 self.counted += 1;
                 return Ok(());
             }
+            step if reply.code < 400 => {
+                self.forget_verdicts();
+                return Err(self.connection.wire.out_of_turn(step, &reply));
+            }
             Step::Rcpt => {}
             step => return Err(Failure::refused(step, reply)),
         }
@@ -226,6 +264,12 @@ impl Transaction<'_> {
         {
             stuff_dots(&lines, &mut stuffed);
             if content.is_finished() {
+                // A refusal may come early, but an acceptance would be taken for that of the message.
+                if let Some(early) = wire.waiting_reply()
+                    && early.code < 400
+                {
+                    return Err(wire.out_of_turn(Step::Data, &early));
+                }
                 stuffed.extend_from_slice(b".\r\n");
             }
             if let Err(failure) = wire.write(Step::Data, &stuffed).await {
@@ -241,14 +285,23 @@ impl Transaction<'_> {
         if self.may_be_followed() && self.connection.messages + 1 < self.smtp.messages_per_connection {
             self.pool.offer_successor(self.connection);
         }
-        let reply = self.connection.wire.reply(Step::Dot).await?;
+        let reply = self.read_dots_reply().await?;
         self.connection.is_usable = reply.is_success() || !self.connection.wire.has_successor();
         self.connection.needs_reset = !reply.is_success();
         self.connection.has_carried_mail |= reply.is_success();
         accepted(Step::Dot, reply)
     }
 
-    async fn conclude(mut self, end: Result<End, Failure>) -> Session {
+    async fn read_dots_reply(&mut self) -> Result<Reply, Failure> {
+        let Connection { wire, host, .. } = &mut *self.connection;
+        let reply = wire.reply(Step::Dot).await?;
+        if reply.is_success() {
+            overlap::confirm_dot(wire).await.inspect_err(|_| host.overlap.lock().note_unfit())?;
+        }
+        Ok(reply)
+    }
+
+    fn conclude(mut self, end: Result<End, Failure>) -> Session {
         let mut sequel = Sequel::NextHost;
         let Ruling { verdict: shared, evidence } = match end {
             Ok(End::Taken(reply)) => {
@@ -261,15 +314,14 @@ impl Transaction<'_> {
             }),
             Err(failure) => {
                 let ruling = judge(&failure, &self.smtp.vocabulary, self.around);
-                let is_answered = matches!(&failure.trouble, Trouble::Refused(Reply { code: 400..=420 | 422.., .. }));
-                self.connection.is_usable &= is_answered || failure.trouble == Trouble::Impossible;
+                self.connection.is_usable &= is_answer(&failure) || failure.trouble == Trouble::Impossible;
                 sequel = sequel_of(&failure, &ruling);
                 ruling
             }
         };
         // The login may have lapsed, and a new connection makes it anew.
         self.connection.is_usable &= account_symptom(&evidence) != Some(Symptom::LoginRequired);
-        self.tidy().await;
+        self.connection.is_usable &= !self.connection.wire.is_out_of_step();
         self.connection.messages += 1;
 
         let overlaps = self.may_be_followed();
@@ -284,17 +336,11 @@ impl Transaction<'_> {
         let (error, rate_use) = (shared.reply.unwrap_or_default(), RateUse::Message { recipients: self.counted });
         Session { attempt: Attempt { verdicts, evidence, error, rate_use, overlaps, lease: None }, sequel }
     }
+}
 
-    /// Reads what pipelining left unread, so that the connection can be used again.
-    async fn tidy(&mut self) {
-        let Connection { wire, is_usable, .. } = &mut *self.connection;
-        while *is_usable && self.unanswered > 0 {
-            let reply = tokio::time::timeout(BRIEF, wire.reply(Step::Data)).await;
-            *is_usable = matches!(reply, Ok(Ok(Reply { code, .. })) if code != 354 && code != 421);
-            self.unanswered -= 1;
-        }
-        *is_usable &= !wire.is_out_of_step();
-    }
+/// Whether the hop has refused, and is still there.
+fn is_answer(failure: &Failure) -> bool {
+    matches!(&failure.trouble, Trouble::Refused(Reply { code: 400..=420 | 422.., .. }))
 }
 
 fn account_symptom(evidence: &Evidence) -> Option<Symptom> {

@@ -5,9 +5,10 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::sync::oneshot;
 use tokio_rustls::TlsConnector;
@@ -97,9 +98,10 @@ pub struct Wire {
     replies: Option<Replies>,
     predecessor: Option<oneshot::Receiver<Replies>>,
     successor: Option<oneshot::Sender<Replies>>,
-    /// Whether the successor has written, and where this wire says that it has.
-    is_followed: Arc<AtomicBool>,
-    follows: Arc<AtomicBool>,
+    /// How many commands the successor has sent behind this wire's final dot.
+    commands_behind: Arc<AtomicUsize>,
+    /// The predecessor's `commands_behind`.
+    predecessors_count: Arc<AtomicUsize>,
     pub patience: Patience,
     /// As history shows it.
     pub tls: Option<&'static str>,
@@ -113,19 +115,26 @@ impl Wire {
     }
 
     fn unconnected(patience: Patience) -> Self {
-        let (writer, replies, predecessor, successor, is_followed, follows) = Default::default();
-        Self { writer, replies, predecessor, successor, is_followed, follows, patience, tls: None }
+        Self {
+            writer: None,
+            replies: None,
+            predecessor: None,
+            successor: None,
+            commands_behind: Arc::default(),
+            predecessors_count: Arc::default(),
+            patience,
+            tls: None,
+        }
     }
 
     /// A wire that can write at once, and read after `pass_on`. This one can then only read.
     pub fn split_off(&mut self) -> Self {
         let (successor, predecessor) = oneshot::channel();
         self.successor = Some(successor);
-        let (writer, follows) = (self.writer.take(), self.is_followed.clone());
         Self {
-            writer,
+            writer: self.writer.take(),
             predecessor: Some(predecessor),
-            follows,
+            predecessors_count: self.commands_behind.clone(),
             tls: self.tls,
             ..Self::unconnected(self.patience.clone())
         }
@@ -141,8 +150,17 @@ impl Wire {
         self.successor.is_some()
     }
 
+    pub fn commands_behind(&self) -> usize {
+        self.commands_behind.load(Ordering::SeqCst)
+    }
+
     pub fn is_followed(&self) -> bool {
-        self.is_followed.load(Ordering::Acquire)
+        self.commands_behind() > 0
+    }
+
+    /// Tells the predecessor how many commands are about to go behind its final dot.
+    pub fn follow_with(&self, commands: usize) {
+        self.predecessors_count.store(commands, Ordering::SeqCst);
     }
 
     /// Whether its predecessor is still at work.
@@ -169,7 +187,6 @@ impl Wire {
     }
 
     pub async fn write(&mut self, step: Step, bytes: &[u8]) -> Result<(), Failure> {
-        self.follows.store(true, Ordering::Release);
         let write = async {
             let stream = self.writer.as_mut().ok_or(io::ErrorKind::NotConnected)?;
             stream.write_all(bytes).await.and(stream.flush().await)
@@ -178,16 +195,23 @@ impl Wire {
     }
 
     pub async fn reply(&mut self, step: Step) -> Result<Reply, Failure> {
+        let (reply, length) = self.peek(step, 0).await?;
+        if let Some(replies) = &mut self.replies {
+            replies.unread.drain(..length);
+        }
+        Ok(reply)
+    }
+
+    /// The reply that begins `offset` bytes into what is unread, and its length. It stays unread.
+    pub async fn peek(&mut self, step: Step, offset: usize) -> Result<(Reply, usize), Failure> {
         self.catch_up().await;
         let Self { replies, patience, .. } = self;
         let read = async {
             let Replies { stream, unread } = replies.as_mut().ok_or(io::ErrorKind::NotConnected)?;
             loop {
-                if let Some((reply, length)) =
-                    reply::parse(unread).map_err(|problem| io::Error::other(format!("it {problem}")))?
-                {
-                    unread.drain(..length);
-                    return Ok(reply);
+                let parsed = reply::parse(unread.get(offset..).unwrap_or_default());
+                if let Some(found) = parsed.map_err(|problem| io::Error::other(format!("it {problem}")))? {
+                    return Ok(found);
                 }
                 if stream.read_buf(unread).await? == 0 {
                     return Err(io::Error::other("it hung up"));
@@ -198,8 +222,36 @@ impl Wire {
     }
 
     pub async fn ask(&mut self, step: Step, command: &str) -> Result<Reply, Failure> {
+        self.require_turn(step)?;
         self.write(step, command.as_bytes()).await?;
         self.reply(step).await
+    }
+
+    /// The next reply, if it has already come.
+    pub fn waiting_reply(&mut self) -> Option<Reply> {
+        if self.is_behind() {
+            return None;
+        }
+        let (reply, _) = self.peek(Step::Dot, 0).now_or_never()?.ok()?;
+        Some(reply)
+    }
+
+    /// For when every command has been answered. A further reply means that replies and commands
+    /// may have been paired wrongly. Only a 421 may come unasked (RFC 5321 §3.8).
+    pub fn require_turn(&mut self, step: Step) -> Result<(), Failure> {
+        let has_unread = self.replies.as_ref().is_some_and(|replies| !replies.unread.is_empty());
+        if has_unread
+            && let Some(reply) = self.waiting_reply()
+            && reply.code != 421
+        {
+            return Err(self.out_of_turn(step, &reply));
+        }
+        Ok(())
+    }
+
+    pub fn out_of_turn(&self, step: Step, reply: &Reply) -> Failure {
+        let text = format!("{} answered out of turn {} ({reply})", self.patience.peer, during(step));
+        Failure::new(step, Trouble::Broken, text)
     }
 
     /// Whether the server has said something that nothing asked for.
