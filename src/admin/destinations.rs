@@ -1,11 +1,11 @@
 //! Pausing, resuming and retrying whole destinations.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Admin, Error, Result};
 use crate::mail::dns_name;
-use crate::repository::{DestinationChange, DestinationPattern, Occupancy, ProcessorFacts, Repository, ViewRow};
+use crate::repository::{DestinationChange, DestinationPattern, Occupancy, ProcessorFacts, ViewRow};
 use crate::retry::{Destination, Name};
 
 /// Which destinations to list, beside those with mail, a fault or a pause.
@@ -68,27 +68,38 @@ impl Admin {
         let mut chosen = BTreeMap::new();
         for name in names {
             let pattern = DestinationPattern::new(name);
-            let is_meant = |(at, _): &(&Destination, &String)| {
-                let its_processor = processors.iter().find(|facts| facts.name == at.processor);
-                its_processor
-                    .is_some_and(|facts| pattern.matches_processor(facts) || pattern.matches_domain(&at.domain))
-            };
-            let mut meant = known.iter().filter(is_meant).peekable();
-            if meant.peek().is_none() && name != "*" {
+            let meant: Vec<_> = processors.iter().flat_map(|facts| meant_by(&pattern, facts, change, &known)).collect();
+            if meant.is_empty() && name != "*" {
                 return Err(Error::NotFound(format!(
                     "no destination or processor is called {name:?}; see `respool destination list`"
                 )));
             }
             chosen.extend(meant);
         }
-        if !is_dry_run {
-            self.repository.change_destinations(change, chosen.keys().copied().cloned().collect()).await?;
+        if change == DestinationChange::Resume {
+            self.refuse_partial_resume(&chosen).await?;
         }
-        // Relays look for changes now and then. Mail sent after this returns must find the pause.
-        if !is_dry_run && change == DestinationChange::Pause && self.repository.relays().await? > 0 {
-            tokio::time::sleep(3 * Repository::WATCH).await;
+        if !is_dry_run {
+            self.repository.change_destinations(change, chosen.keys().cloned().collect()).await?;
+            if change == DestinationChange::Pause {
+                self.wait_for_recall().await?;
+            }
         }
         Ok(chosen.iter().map(|(at, label)| format!("{} ({label})", at.processor)).collect())
+    }
+
+    /// Resuming one domain would do nothing while its whole processor is paused.
+    async fn refuse_partial_resume(&self, chosen: &BTreeMap<Destination, String>) -> Result<()> {
+        let wholes: BTreeSet<Destination> = chosen.keys().map(Destination::whole_processor).collect();
+        for whole in wholes.iter().filter(|whole| !chosen.contains_key(whole)) {
+            if self.repository.state_of(whole).await?.is_paused {
+                let name = &whole.processor;
+                return Err(Error::Usage(format!(
+                    "the processor {name} is paused as a whole; run `respool destination resume {name}`"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Those with mail or a fault, each gateway, and each of `names` that is a domain; all with their labels.
@@ -111,4 +122,31 @@ impl Admin {
         }
         Ok(known)
     }
+}
+
+/// Those of one processor's destinations that `pattern` means, with their labels.
+fn meant_by(
+    pattern: &DestinationPattern,
+    facts: &ProcessorFacts,
+    change: DestinationChange,
+    known: &BTreeMap<Destination, String>,
+) -> BTreeMap<Destination, String> {
+    let mut own = known.clone();
+    own.retain(|at, _| at.processor == facts.name);
+    if !pattern.matches_processor(facts) {
+        own.retain(|at, _| pattern.matches_domain(&at.domain));
+        return own;
+    }
+    if facts.gateway.is_some() {
+        return own;
+    }
+    // Under MX delivery, a pause must also hold for the domains that have no mail yet.
+    if change == DestinationChange::Pause {
+        own.clear();
+    }
+    let whole = Destination { processor: facts.name.clone(), domain: Name::default() };
+    if own.is_empty() || own.contains_key(&whole) {
+        own.insert(whole, "every domain".into());
+    }
+    own
 }

@@ -61,6 +61,11 @@ impl Group<'_> {
         self.members.iter().map(|(_, recipients)| recipients).sum()
     }
 
+    /// Whether it is the mail of all the domains of a processor that is paused as a whole.
+    pub fn is_every_domain(&self) -> bool {
+        self.members.len() > 1 && self.members.iter().any(|(at, _)| at.is_gateway())
+    }
+
     /// The worst comes first.
     fn rank(&self) -> impl Ord + use<> {
         let needs_operator = self.symptom.is_some_and(|symptom| symptom.fault() >= Fault::Setup);
@@ -182,7 +187,7 @@ fn weigh<'a>(mut group: Group<'a>, blockage: Blockage<'a>) -> Group<'a> {
 
 fn split_if_few(group: Group<'_>) -> Vec<Group<'_>> {
     let is_shared_cause = matches!(group.cause, WaitCause::Failing | WaitCause::Rate) || group.streak.is_some();
-    if is_shared_cause || group.members.len() > FEW_DOMAINS {
+    if is_shared_cause || group.is_every_domain() || group.members.len() > FEW_DOMAINS {
         return vec![group];
     }
     group.members.iter().map(|member| Group { members: vec![*member], ..group.clone() }).collect()

@@ -2,6 +2,7 @@
 //! the repository, so they need no running relay.
 
 mod bulk;
+mod counted;
 mod destinations;
 mod diagnosis;
 pub mod filters;
@@ -15,6 +16,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use bulk::{Order, Touched};
+pub use counted::Counted;
 pub use destinations::DestinationList;
 pub use health::Severity;
 pub use keygen::{KeyKind, generate_key};

@@ -162,8 +162,8 @@ impl Problem {
             (WaitCause::MessageRefused | WaitCause::SenderRefused | WaitCause::DomainRefused, _) => "deferred",
             (cause, _) => cause.as_str(),
         };
-        let text =
-            format!("{} ({}): {what}; {waiting}{giving_up}.", group.processor, place(&details.labels, destinations));
+        let place = if group.is_every_domain() { "every domain".into() } else { place(&details.labels, destinations) };
+        let text = format!("{} ({place}): {what}; {waiting}{giving_up}.", group.processor);
         Self {
             processor: Some(group.processor.to_string()),
             destination: details.labels.first().filter(|_| destinations == 1).cloned(),

@@ -60,8 +60,7 @@ pub async fn history(admin: &Admin, args: &History) -> anyhow::Result<()> {
 
 pub async fn queue(loader: &Loader, command: Queue) -> anyhow::Result<()> {
     let change = async |command: Command, args: Change, is_confirmed: bool| {
-        let order = Order { store: Store::Queue, command, processor: None, is_dry_run: args.dry_run };
-        change(loader, &order, &args.select, is_confirmed).await
+        change(loader, Order::new(Store::Queue, command), &args, is_confirmed).await
     };
     match command {
         Queue::List(args) => list(&open(loader).await?, View::Queue, &args).await,
@@ -77,8 +76,7 @@ pub async fn queue(loader: &Loader, command: Queue) -> anyhow::Result<()> {
 
 pub async fn dead(loader: &Loader, command: Dead) -> anyhow::Result<()> {
     let change = async |command: Command, processor: Option<String>, args: Change, is_confirmed: bool| {
-        let order = Order { store: Store::DeadLetters, command, processor, is_dry_run: args.dry_run };
-        change(loader, &order, &args.select, is_confirmed).await
+        change(loader, Order { processor, ..Order::new(Store::DeadLetters, command) }, &args, is_confirmed).await
     };
     match command {
         Dead::List(args) => list(&open(loader).await?, View::Dead, &args).await,
@@ -165,14 +163,16 @@ fn print_lines(lines: &[u8]) -> io::Result<()> {
     stdout.write_all(text.replace(|c: char| is_unprintable(c) && c != '\n' && c != '\t', "\u{fffd}").as_bytes())
 }
 
-async fn change(loader: &Loader, order: &Order, select: &Select, is_confirmed: bool) -> anyhow::Result<()> {
-    let selection = selection(select)?;
-    if selection == Selection::default() && !select.all {
+async fn change(loader: &Loader, mut order: Order, args: &Change, is_confirmed: bool) -> anyhow::Result<()> {
+    let selection = selection(&args.select)?;
+    if selection == Selection::default() && !args.select.all {
         return Err(usage("say which mail: give ids, a filter such as --recipient, or --all"));
     }
     let admin = open(loader).await?;
-    if !is_confirmed && !order.is_dry_run && selection.ids.is_empty() {
-        confirm(admin.repository.count(order.view(), &selection).await?)?;
+    if !is_confirmed && !args.dry_run && selection.ids.is_empty() {
+        let (touched, counted) = admin.count(&order, &selection).await?;
+        confirm(touched.changed)?;
+        order.counted = Some(counted.into());
     }
     let done = order.command.as_str();
     let skipped = match order.command {
@@ -184,14 +184,18 @@ async fn change(loader: &Loader, order: &Order, select: &Select, is_confirmed: b
     };
     let mut progress = Progress::new();
     let so_far = |touched: Touched| progress.show(&format!("{} so far...", counted(touched.changed, "recipient")));
-    let touched = admin.change(order, &selection, so_far).await?;
+    let touched = if args.dry_run {
+        admin.count(&order, &selection).await?.0
+    } else {
+        admin.change(&order, &selection, so_far).await?
+    };
     drop(progress);
 
     let mut output = Output::new();
     output.line(&format!(
         "{} {}{done}.",
         counted(touched.changed, "recipient"),
-        if order.is_dry_run { "would be " } else { "" }
+        if args.dry_run { "would be " } else { "" }
     ))?;
     output.flush()?;
     if touched.skipped > 0 {

@@ -49,16 +49,21 @@ impl Daemon {
         let (mut change, mut surveyed, mut surveyed_all) = (Change::None, clock.moment(), Instant::now());
         loop {
             sleep(WATCH).await;
+            let asked_at = Instant::now();
             change = change.max(self.repository.change().await.unwrap_or(Change::Announced));
             let (now, is_shared) = (clock.moment(), self.repository.is_shared());
             let is_in_doubt = now.wall < surveyed.wall || (is_shared && surveyed_all.elapsed() > SURVEY_ALL);
             let scope = match change {
-                Change::None if !is_shared || surveyed.steady.elapsed() < SHARE_WORK => continue,
+                Change::None if !is_shared || surveyed.steady.elapsed() < SHARE_WORK => {
+                    self.scheduler.note_caught_up(asked_at);
+                    continue;
+                }
                 Change::None | Change::Announced if !is_in_doubt => Scope::Since(surveyed.wall),
                 _ => Scope::Everything,
             };
             match self.scheduler.refresh(scope).await {
                 Ok(()) => {
+                    self.scheduler.note_caught_up(asked_at);
                     (change, surveyed) = (Change::None, now);
                     if scope == Scope::Everything {
                         surveyed_all = now.steady;

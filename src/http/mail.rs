@@ -53,6 +53,8 @@ pub struct Request {
 
 impl Request {
     fn selection(&self, now: Timestamp) -> Result<Selection, Refusal> {
+        let as_of = self.as_of.as_deref().map(|text| filters::period("as_of", text, now)).transpose()?;
+        let as_of = as_of.map(|(_, end)| end);
         let filters = Filters {
             sender: self.sender.clone(),
             recipient: self.recipient.clone(),
@@ -75,14 +77,9 @@ impl Request {
             error: self.error.clone().filter(|text| !text.is_empty()),
             outcome: self.outcome.as_deref().map(filters::outcome).transpose()?,
             older_than: self.older_than.as_ref().map(age).transpose()?,
-            as_of: self
-                .as_of
-                .as_deref()
-                .map(|text| filters::period("as_of", text, now))
-                .transpose()?
-                .map(|(_, end)| end),
+            as_of,
             is_stuck: self.stuck,
-            ..filters.selection(now)?
+            ..filters.selection(as_of.unwrap_or(now))?
         })
     }
 
@@ -200,10 +197,17 @@ pub async fn change(
     if (Selection { as_of: None, ..selection.clone() }) == Selection::default() && !request.all {
         return Err(bad("say which mail: give ids, a filter, or \"all\": true"));
     }
-    let order = Order { store, command, processor: request.processor, is_dry_run: request.dry_run };
-    if order.is_dry_run {
+    let mut order = Order { processor: request.processor, ..Order::new(store, command) };
+    if request.dry_run {
         selection.as_of.get_or_insert(now);
         return preview(&site, &order, &selection).await;
+    }
+    if let Some(as_of) = selection.as_of {
+        order.counted = site.previews.counted(&order, as_of);
+        if order.counted.is_none() && selection.goes_by_state() {
+            let problem = "nothing was changed, since this relay has no count with that as_of; count again";
+            return Err(Refusal(StatusCode::CONFLICT, problem.into()));
+        }
     }
     // A client that hangs up must not leave a batch stored but unlogged.
     let admin = site.admin();
@@ -217,7 +221,11 @@ async fn preview(site: &Site, order: &Order, selection: &Selection) -> Answer {
     // Mail is dated a moment before it is stored. What is dated by `as_of` must be there to be counted.
     tokio::time::sleep(Duration::from_millis(50)).await;
     let _ = admin.repository.ping().await;
-    let mut answer = json!(admin.change(order, selection, |_| ()).await?);
+    let (touched, counted) = admin.count(order, selection).await?;
+    if let Some(as_of) = selection.as_of {
+        site.previews.remember(order, as_of, counted);
+    }
+    let mut answer = json!(touched);
     let senders = admin.repository.main_senders(order.view(), selection).await?;
     answer["as_of"] = selection.as_of.map(Timestamp::iso8601).into();
     answer["senders"] =

@@ -6,6 +6,7 @@ mod guard;
 mod mail;
 mod metrics;
 mod page;
+mod previews;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +25,7 @@ use crate::journal::Journal;
 use crate::repository::Repository;
 use crate::scheduler::Scheduler;
 use crate::spool::Spool;
+use previews::Previews;
 
 const MAX_CONNECTIONS: usize = 128;
 /// Also how long an idle connection is kept.
@@ -44,6 +46,7 @@ pub struct Relay {
 
 struct Site {
     relay: Relay,
+    previews: Previews,
 }
 
 impl Site {
@@ -62,7 +65,7 @@ impl Site {
 }
 
 pub async fn serve(listener: TcpListener, relay: Relay) {
-    let site = Arc::new(Site { relay });
+    let site = Arc::new(Site { relay, previews: Previews::default() });
     let router = page::routes()
         .route("/healthz", get(health))
         .route("/metrics", get(metrics::scrape))

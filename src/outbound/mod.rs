@@ -75,7 +75,8 @@ pub async fn probe(
     let rewritten = processor.smtp.rewrite_sender.as_ref().and_then(|sender| sender.fill(&envelope));
     match (&processor.api, repository) {
         (Some(api), Some(repository)) => {
-            let caller = graph::Caller { api, processor, repository, stopping: &CancellationToken::new() };
+            let caller =
+                graph::Caller { api, processor, repository, stopping: &CancellationToken::new(), receipts: None };
             graph::probe(&caller, rewritten.as_ref().or(from), tell).await
         }
         _ => {
@@ -103,9 +104,9 @@ impl Transport for Outbound {
         };
         let (repository, stopping) = (&self.repository, &self.stopping);
         if let Some(api) = &processor.api {
-            let caller = graph::Caller { api, processor, repository, stopping };
+            let caller = graph::Caller { api, processor, repository, stopping, receipts: Some(receipts) };
             return Box::pin(graph::send(&caller, &setup, delivery, receipts)).await;
         }
-        Courier { setup: &setup, processor, pool: &pool, repository, stopping }.send(delivery, receipts).await
+        Courier { setup: &setup, processor, pool: &pool, repository, stopping, receipts }.send(delivery).await
     }
 }

@@ -10,11 +10,18 @@ pub trait Transport: Send + Sync {
     async fn send(&self, delivery: &Delivery, receipts: &dyn Receipts) -> Attempt;
 }
 
-/// For a transport that has delivered to some recipients and is not done with the rest.
+/// How a transport keeps in touch with the scheduler during one attempt.
 #[async_trait::async_trait]
 pub trait Receipts: Send + Sync {
-    /// Returns once these are recorded, so that a crash does not repeat them. Each has the index of its recipient.
+    /// For recipients that are delivered while others are not done with. Returns once they are recorded, so
+    /// that a crash does not repeat them. Each verdict has the index of its recipient.
     async fn delivered(&self, verdicts: Vec<(usize, Verdict)>);
+
+    /// Whether the operator has held, deleted or paused this mail. Ask just before each transaction.
+    async fn is_recalled(&self) -> bool;
+
+    /// Returns once the mail is recalled. It ends a wait that comes before a transaction.
+    async fn recalled(&self);
 }
 
 /// One step that a probe took.

@@ -20,7 +20,7 @@ pub enum Trouble {
     Misconfigured(Symptom),
     /// No retry can help: the domain takes no mail, or the hop cannot take this message.
     Impossible,
-    /// The relay is stopping or reloading.
+    /// The relay is stopping or reloading, or the operator has recalled the mail.
     Interrupted,
     /// Our own repository failed.
     Unreadable,
@@ -38,6 +38,10 @@ pub struct Setback {
 impl Setback {
     pub fn new(trouble: Trouble, text: impl Display) -> Self {
         Self { trouble, text: printable(&text.to_string(), 1000) }
+    }
+
+    pub fn recalled() -> Self {
+        Self::new(Trouble::Interrupted, "the operator has recalled it")
     }
 
     pub fn reading(error: repository::Error) -> Self {

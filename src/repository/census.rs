@@ -139,6 +139,7 @@ impl Repository {
                 occupancy.trouble = Option::zip(row.get()?, row.get()?);
                 Ok(())
             })?;
+            spread_processors_pauses(&mut all);
             let (processors, pulses) = (destinations::processors(sql)?, streaks::pulses(sql)?);
             Ok(Census { destinations: all, dead_letters, processors, pulses })
         })
@@ -211,6 +212,15 @@ impl Repository {
             ON CONFLICT (processor, domain, class)
             DO UPDATE SET recipients = t.recipients + excluded.recipients, further = t.further + excluded.further";
         if self.is_shared() { self.write(|sql| sql.run(FOLD, &[])).await } else { Ok(()) }
+    }
+}
+
+/// A processor that is paused as a whole keeps back the mail of each of its domains.
+fn spread_processors_pauses(all: &mut HashMap<Destination, Occupancy>) {
+    let paused = all.iter().filter(|(at, occupancy)| at.is_gateway() && occupancy.is_paused);
+    let processors: Vec<Name> = paused.map(|(at, _)| at.processor.clone()).collect();
+    for (at, occupancy) in all {
+        occupancy.is_paused |= processors.contains(&at.processor);
     }
 }
 

@@ -95,6 +95,7 @@ async fn take(repository: &Repository, rates: &[&str]) -> Taken {
         rates,
         is_ranked: false,
         claim,
+        asked_at: tokio::time::Instant::now(),
         search_from: None,
     };
     repository.take(wanted).await.unwrap()
@@ -114,9 +115,14 @@ async fn record(repository: &Repository, results: Results) -> Applied {
 }
 
 /// Gives the number of recipients that it applied to.
-async fn order(repository: &Repository, store: Store, command: Command, keys: &[Key]) -> u64 {
+async fn order(repository: &Repository, store: Store, command: Command, keys: &[Key]) -> usize {
     let input = std::sync::Arc::new(move |_: &_| Input::Operator { command, processor: None });
-    repository.revise(Revision { store, keys: keys.into(), input, is_logged: false }, &terms()).await.unwrap().changed
+    repository
+        .revise(Revision { store, keys: keys.into(), input, is_logged: false }, &terms())
+        .await
+        .unwrap()
+        .changed
+        .len()
 }
 
 async fn column(repository: &Repository, view: View, name: &str) -> Vec<String> {
@@ -150,7 +156,10 @@ async fn a_message_stays_until_its_last_recipient_is_done_with(location: &Locati
     let ending = || results(&delivery, &[Disposition::Delivered, Disposition::Rejected]);
 
     // The answer to a commit can be lost, and it is then made again.
-    assert_eq!([record(&repository, ending()).await.changed, record(&repository, ending()).await.changed], [2, 0]);
+    assert_eq!(
+        [record(&repository, ending()).await.changed.len(), record(&repository, ending()).await.changed.len()],
+        [2, 0]
+    );
 
     assert_eq!(column(&repository, View::Queue, "recipient").await, ["Ann@example.test"]);
     assert_eq!(column(&repository, View::Dead, "recipient").await, ["c@example.test"]);

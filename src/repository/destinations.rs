@@ -138,6 +138,12 @@ fn to_json(value: Option<&impl Serialize>) -> Option<String> {
     serde_json::to_string(value?).ok()
 }
 
+/// Whether the operator has paused this destination, or its processor as a whole.
+pub fn is_paused(sql: &mut dyn Sql, at: &Destination) -> Result<bool> {
+    let query = "SELECT 1 FROM spool_destination WHERE processor = ?1 AND domain IN (?2, '') AND paused = 1 LIMIT 1";
+    Ok(sql.value::<i64>(query, params![at.processor, at.domain])?.is_some())
+}
+
 /// Locks the row, if there is one.
 pub fn read_state(sql: &mut dyn Sql, at: &Destination) -> Result<DestinationState> {
     let query =

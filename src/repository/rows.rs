@@ -1,6 +1,9 @@
 //! Messages and recipients, to and from their rows.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::bodies::{self, Body};
 use super::error::Result;
@@ -23,7 +26,7 @@ pub const DEAD: &str = "x.ordinal, x.address, x.notify, x.orcpt, x.original, x.r
 const RULE_MARK: char = '#';
 
 /// Names one recipient of one message.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     pub id: QueueId,
     pub ordinal: u32,
@@ -42,7 +45,14 @@ pub struct Delivery {
     pub body: Body,
     pub destination: Destination,
     pub claim: Claim,
+    /// At this time none of the recipients was held, and the destination was not paused.
+    pub checked_at: Instant,
     pub recipients: Vec<QueuedRecipient>,
+}
+
+impl Delivery {
+    /// A transaction may begin this long after `checked_at`. After that, the repository is asked again.
+    pub const CHECK_LASTS: Duration = Duration::from_millis(500);
 }
 
 pub fn key(row: &mut Fields<'_>) -> Result<Key> {

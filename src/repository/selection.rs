@@ -47,7 +47,7 @@ pub struct Selection {
     /// These two bound the time of receipt, and include their ends.
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
-    /// Only what was queued, or a dead letter, by then.
+    /// Only what was queued, or a dead letter, by then. `older_than` counts back from it.
     pub as_of: Option<Timestamp>,
     /// Only for history.
     pub outcome: Option<Standing>,
@@ -56,6 +56,13 @@ pub struct Selection {
     pub older_than: Option<Duration>,
     /// Only what `stuck_mail` shows. Every dead letter counts as stuck.
     pub is_stuck: bool,
+}
+
+impl Selection {
+    /// Whether mail that is already stored can come to match it later.
+    pub fn goes_by_state(&self) -> bool {
+        self.is_stuck || self.error.is_some() || self.search.is_some() || self.destination.is_some()
+    }
 }
 
 /// A name that the operator gave for destinations. It takes `*`.
@@ -110,7 +117,7 @@ impl Query {
             query.require(&format!("id IN ({}) AND id || '.' || ordinal IN ({})", ids.join(", "), keys.join(", ")));
         }
         let bounds = [
-            ("received_at <=", selection.older_than.map(|age| now - age)),
+            ("received_at <=", selection.older_than.map(|age| selection.as_of.unwrap_or(now).min(now) - age)),
             ("received_at >=", selection.since),
             ("received_at <=", selection.until),
             (if view == View::Dead { "failed_at <=" } else { "received_at <=" }, selection.as_of),

@@ -16,9 +16,10 @@ use super::sql::{Backend, Connection, Disk, Fields, Purpose, Sql, Value};
 use super::{Role, upgrade};
 use crate::clock::Timestamp;
 
-pub(super) const MIGRATIONS: [&str; 2] = [
+pub(super) const MIGRATIONS: [&str; 3] = [
     include_str!("../../migrations/sqlite/0001_spool.sql"),
     include_str!("../../migrations/sqlite/0002_queue_core.sql"),
+    include_str!("../../migrations/sqlite/0003_refusals.sql"),
 ];
 /// "rspl", in the file's header.
 const APPLICATION_ID: i64 = 0x7273_706c;

@@ -30,6 +30,13 @@ pub struct Survey {
     pub next_alarm: Option<Timestamp>,
 }
 
+impl Survey {
+    /// Whether it tells of this destination, or of its processor as a whole.
+    pub fn concerns(&self, at: &Destination) -> bool {
+        self.is_complete || self.destinations.contains_key(at) || self.destinations.contains_key(&at.whole_processor())
+    }
+}
+
 impl Repository {
     pub async fn survey(&self, scope: Scope) -> Result<Survey> {
         let (now, is_shared, exclusion) = (self.clock.now(), self.is_shared(), self.damage.exclusion());

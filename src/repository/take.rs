@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::destinations::read_state;
+use tokio::time::Instant;
+
+use super::destinations::{is_paused, read_state};
 use super::error::{Error, Result};
 use super::rates::{self, Allowance, RateRoom};
 use super::rows::{self, Delivery, Key};
@@ -32,6 +34,7 @@ pub struct Wanted {
     /// Rules set priorities.
     pub is_ranked: bool,
     pub claim: Claim,
+    pub asked_at: Instant,
     /// Where to look for a witness, if the destination is in a suspected pause.
     pub search_from: Option<Position>,
 }
@@ -103,6 +106,22 @@ impl Repository {
             }
             taken => taken,
         }
+    }
+
+    /// How many recipients of a delivery may still be sent: claimed, not held, and not at a paused destination.
+    pub async fn count_sendable(&self, delivery: &Delivery) -> Result<u64> {
+        let id = delivery.message.id.clone();
+        let at = delivery.destination.clone();
+        let token = delivery.claim.token;
+        self.read(move |sql| {
+            if is_paused(sql, &at)? {
+                return Ok(0);
+            }
+            let query = "SELECT count(*) FROM spool_recipient WHERE id = ?1
+                AND CASE WHEN claim = ?2 AND processor = ?3 AND domain = ?4 THEN held_by IS NULL END";
+            Ok(sql.value(query, params![id, token, at.processor, at.domain])?.unwrap_or(0))
+        })
+        .await
     }
 
     /// One batch, in order. It has all the picked recipients of each of its messages, so that they share a report.
@@ -180,7 +199,7 @@ fn take(sql: &mut dyn Sql, wanted: &Wanted, source: &Source, exclusion: &str, no
     let mut taken = Taken { search_from: search_from.clone(), ..Taken::default() };
     let is_in_pause = health.paused_until(now).is_some();
     let search = health.suspicion().zip(search_from.as_ref()).filter(|_| is_in_pause);
-    if stored.is_paused || (is_probe && is_being_probed(sql, &wanted.destination)?) {
+    if is_paused(sql, at)? || (is_probe && is_being_probed(sql, &wanted.destination)?) {
         taken.not_before = Some(now + Duration::from_millis(if search.is_some() { 100 } else { 500 }));
     } else if !is_in_pause || search.is_some() {
         let mut allowance = Allowance::read(sql, &at.processor, &wanted.rates, now)?;
@@ -290,7 +309,14 @@ fn due_deliveries(
         // A damaged body must fail its own delivery, not this whole batch.
         body.first_chunk = fields.get().ok().filter(bodies::is_whole);
         let (message, destination) = (Arc::new(message), destination.clone());
-        deliveries.push(Delivery { message, body, destination, claim: wanted.claim, recipients: vec![row] });
+        deliveries.push(Delivery {
+            message,
+            body,
+            destination,
+            claim: wanted.claim,
+            checked_at: wanted.asked_at,
+            recipients: vec![row],
+        });
         Ok(())
     })?;
     Ok(deliveries)

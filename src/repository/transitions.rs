@@ -80,7 +80,7 @@ pub struct Applied {
     pub reports: Vec<(QueueId, Arc<Message>, Address)>,
     /// When a report that waits for more to tell must be sent.
     pub report_due_at: Option<Timestamp>,
-    pub changed: u64,
+    pub changed: Vec<Key>,
     /// Of those changed, how many were being sent.
     pub in_flight: u64,
 }
@@ -181,7 +181,7 @@ impl Repository {
                 let Some((message, _, rows)) = read_rows(sql, revision.store, keys, "")? else { continue };
                 let context = Context { config: &config, message: &message, now };
                 for row in &rows {
-                    applied.count(row, &transition(row, &(revision.input)(row), context));
+                    applied.count(&message.id, row, &transition(row, &(revision.input)(row), context));
                 }
             }
             Ok(applied)
@@ -196,13 +196,13 @@ impl Applied {
         self.waiting.extend(more.waiting);
         self.reports.extend(more.reports);
         self.report_due_at = earliest(self.report_due_at, more.report_due_at);
-        self.changed += more.changed;
+        self.changed.extend(more.changed);
         self.in_flight += more.in_flight;
     }
 
-    fn count(&mut self, old: &Row, transition: &Transition) {
+    fn count(&mut self, id: &QueueId, old: &Row, transition: &Transition) {
         if transition.row.is_some() {
-            self.changed += 1;
+            self.changed.extend(old.recipient().map(|(ordinal, _)| Key { id: id.clone(), ordinal }));
             self.in_flight += u64::from(matches!(old, Row::Queued(QueuedRecipient { claim: Some(_), .. })));
         }
     }
@@ -321,7 +321,7 @@ impl<'a> MessageChange<'a> {
     ) -> Result<()> {
         let Context { message, now, .. } = self.context;
         let transition = transition(old, input, self.context);
-        applied.count(old, &transition);
+        applied.count(&message.id, old, &transition);
         self.handled += u32::from(!matches!(input, Input::Operator { .. }));
         if transition.events.contains(&Event::Commanded(Command::Replay)) {
             self.retracted.extend(reports::retract(sql, &message.id, ordinal)?);

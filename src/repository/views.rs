@@ -234,7 +234,7 @@ impl Repository {
         let stored = self.state_of(at).await?;
         let timer = stored.health.timer.as_ref();
         let state = match timer {
-            _ if stored.is_paused => "paused",
+            _ if census.destinations.get(at).is_some_and(|occupancy| occupancy.is_paused) => "paused",
             Some(_) => "failing",
             None => "up",
         };

@@ -13,6 +13,11 @@ pub struct Destination {
 }
 
 impl Destination {
+    /// A gateway itself. Under MX delivery it has no mail, and a pause of it holds for every domain.
+    pub fn whole_processor(&self) -> Self {
+        Self { processor: self.processor.clone(), domain: Name::default() }
+    }
+
     pub fn is_gateway(&self) -> bool {
         self.domain.is_empty()
     }

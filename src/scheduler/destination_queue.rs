@@ -111,7 +111,8 @@ enum Source {
 pub struct DestinationQueue {
     settings: Settings,
     blame: Blame,
-    is_paused: bool,
+    is_paused_itself: bool,
+    pub is_processor_paused: bool,
     window: Window,
     /// No mail in the repository is due before this.
     due: Option<Timestamp>,
@@ -136,8 +137,12 @@ pub struct DestinationQueue {
 }
 
 impl DestinationQueue {
-    pub fn new(settings: Settings) -> Self {
-        Self { settings, ..Self::default() }
+    pub fn new(settings: Settings, is_processor_paused: bool) -> Self {
+        Self { settings, is_processor_paused, ..Self::default() }
+    }
+
+    fn is_paused(&self) -> bool {
+        self.is_paused_itself || self.is_processor_paused
     }
 
     pub fn health(&self) -> &Health {
@@ -168,7 +173,7 @@ impl DestinationQueue {
         self.is_open(now) && self.window.is_moving(now)
     }
     fn is_open(&self, now: Timestamp) -> bool {
-        !self.is_paused && !self.is_failing() && self.is_clear_of_rate(now)
+        !self.is_paused() && !self.is_failing() && self.is_clear_of_rate(now)
     }
 
     fn is_clear_of_rate(&self, now: Timestamp) -> bool {
@@ -189,7 +194,7 @@ impl DestinationQueue {
         let is_at_work = self.claimed_ahead() + self.sending > 0 || self.is_taking || self.is_sweeping;
         let has_failed_lately = self.health().pause().is_some_and(|at| now.since(at) < Duration::from_hours(24));
         let knows_of_refusals = self.blame.knows_of_refusals(now);
-        !is_at_work && !has_failed_lately && !knows_of_refusals && !self.is_paused && self.due.is_none()
+        !is_at_work && !has_failed_lately && !knows_of_refusals && !self.is_paused_itself && self.due.is_none()
     }
 
     fn free_connections(&self) -> usize {
@@ -207,7 +212,7 @@ impl DestinationQueue {
 
     pub fn want(&self, now: Timestamp) -> Want {
         let paused_until = self.health().paused_until(now);
-        if self.is_paused {
+        if self.is_paused() {
             return Want::Nothing;
         }
         let witness_at = self.search_from.as_ref().map(|position| position.due_at);
@@ -242,7 +247,7 @@ impl DestinationQueue {
 
     /// Takes in what the repository says of it.
     pub fn catch_up(&mut self, stored: DestinationState, now: Timestamp) {
-        self.is_paused = stored.is_paused;
+        self.is_paused_itself = stored.is_paused;
         self.adopt(stored.health);
         if let Some(due) = stored.next_due {
             self.due = earliest(self.due, Some(due));
@@ -289,7 +294,7 @@ impl DestinationQueue {
         if delivery.is_none() && self.rate != RateStanding::Waiting {
             self.rate = RateStanding::Unknown;
         }
-        if self.is_failing() || self.is_paused {
+        if self.is_failing() || self.is_paused() {
             return delivery;
         }
         self.fresh.extend(delivery);
@@ -317,7 +322,7 @@ impl DestinationQueue {
         self.search_also_from(taken.search_from);
         self.backlog.extend(taken.deliveries);
         let has_failed_since = self.is_failing() && self.health().pause() != turn.health.pause();
-        if has_failed_since || self.is_paused { self.give_back() } else { Vec::new() }
+        if has_failed_since || self.is_paused() { self.give_back() } else { Vec::new() }
     }
 
     pub fn give_back(&mut self) -> Vec<Delivery> {

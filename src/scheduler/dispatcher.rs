@@ -3,7 +3,7 @@
 #[cfg(test)]
 pub(super) mod tests;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use crate::clock::{Moment, Timestamp, earliest};
 use crate::config::Config;
 use crate::queue::Progress;
 use crate::repository::{Delivery, Position, RateRoom, Survey, Taken};
-use crate::retry::{Case, Destination, HealthChange};
+use crate::retry::{Case, Destination, HealthChange, Name};
 
 /// The most deliveries to hold in memory ahead of their turn, and of those, with large bodies.
 const MAX_AHEAD: usize = 1024;
@@ -48,6 +48,7 @@ struct Entry {
 pub struct Dispatcher {
     config: Arc<Config>,
     destinations: HashMap<Destination, Entry>,
+    paused_processors: HashSet<Name>,
     waiting: WaitingList,
     rate_lines: RateLines,
     threads: Threads,
@@ -71,6 +72,7 @@ impl Dispatcher {
         Self {
             config,
             destinations: HashMap::new(),
+            paused_processors: HashSet::new(),
             waiting: WaitingList::default(),
             rate_lines: RateLines::default(),
             threads: Threads::new(max_overdue),
@@ -105,12 +107,30 @@ impl Dispatcher {
             }
         }
         for (destination, state) in survey.destinations {
+            if destination.is_gateway() {
+                self.set_processor_paused(&destination.processor, state.is_paused, now);
+            }
             self.change(&destination, now, |queue| queue.catch_up(state, now.wall));
             // The change may concern the mail that is claimed ahead.
             self.give_back(&destination, now);
         }
         for (destination, due) in survey.fallen_due {
             self.note_due(&destination, due, now);
+        }
+    }
+
+    fn set_processor_paused(&mut self, processor: &Name, is_paused: bool, now: Moment) {
+        let has_changed = if is_paused {
+            self.paused_processors.insert(processor.clone())
+        } else {
+            self.paused_processors.remove(processor)
+        };
+        if has_changed {
+            self.change_all(now, |queue, destination| {
+                if destination.processor == *processor {
+                    queue.is_processor_paused = is_paused;
+                }
+            });
         }
     }
 
@@ -409,7 +429,10 @@ impl Dispatcher {
         change: impl FnOnce(&mut DestinationQueue) -> T,
     ) -> T {
         let Entry { queue, place } = self.destinations.entry(destination.clone()).or_insert_with(|| Entry {
-            queue: DestinationQueue::new(Settings::of(&self.config, destination)),
+            queue: DestinationQueue::new(
+                Settings::of(&self.config, destination),
+                self.paused_processors.contains(&destination.processor),
+            ),
             place: Place::Nowhere,
         });
         self.claimed_ahead -= queue.claimed_ahead();

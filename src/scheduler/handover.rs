@@ -69,6 +69,8 @@ impl Scheduler {
 struct Admission<'a> {
     scheduler: &'a Arc<Scheduler>,
     claim: Claim,
+    /// How recent the dispatcher's knowledge of pauses was.
+    checked_at: Instant,
     destinations: Vec<Destination>,
     /// The message may be stored although we have not heard so: the commit's answer was lost, or
     /// our caller was cancelled.
@@ -81,6 +83,7 @@ impl<'a> Admission<'a> {
         for row in mail.recipients.iter().filter(|row| row.is_waiting()) {
             *counts.entry(&row.progress.destination).or_default() += 1;
         }
+        let checked_at = *scheduler.caught_up_at.lock();
         let (config, destinations): (_, Vec<Destination>) = scheduler.update(|dispatcher, now| {
             let config = dispatcher.config().clone();
             // Where rules set priorities, only high mail may pass what is queued.
@@ -103,7 +106,7 @@ impl<'a> Admission<'a> {
                 *row = claimed;
             }
         }
-        Self { scheduler, claim, destinations, is_in_doubt: true }
+        Self { scheduler, claim, checked_at, destinations, is_in_doubt: true }
     }
 
     fn withdraw(scheduler: &'a Arc<Scheduler>, mail: &mut NewMail) -> Self {
@@ -111,7 +114,8 @@ impl<'a> Admission<'a> {
         for row in mail.recipients.iter_mut().filter(|row| row.claim.is_some()) {
             *row = row.abandoned();
         }
-        Self { scheduler, claim: scheduler.repository.new_claim(), destinations: Vec::new(), is_in_doubt: true }
+        let claim = scheduler.repository.new_claim();
+        Self { scheduler, claim, checked_at: Instant::now(), destinations: Vec::new(), is_in_doubt: true }
     }
 
     async fn store(mut self, mail: &Arc<NewMail>) -> repository::Result<()> {
@@ -137,6 +141,7 @@ impl<'a> Admission<'a> {
                     body: mail.body(),
                     destination: destination.clone(),
                     claim: self.claim,
+                    checked_at: self.checked_at,
                     recipients: claimed.filter(|row| row.progress.destination == destination).cloned().collect(),
                 };
                 dispatcher.arrived(&destination, Some(delivery), now);

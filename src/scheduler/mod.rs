@@ -7,6 +7,8 @@ mod handover;
 mod heartbeat;
 mod maintenance;
 mod rate_lines;
+mod receipts;
+mod results;
 mod retry_thread;
 #[cfg(test)]
 mod simulation;
@@ -21,6 +23,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::{Notify, Semaphore};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -31,6 +34,7 @@ use crate::outbound::Transport;
 use crate::queue::Claim;
 use crate::repository::{self, Applied, ProcessorFacts, Repository, Scope, Silence};
 use dispatcher::{Dispatcher, Job};
+use receipts::ChangeSignals;
 use watch::Watch;
 
 /// Sleep is on the steady clock, so this bounds how long a jump of the wall clock goes unseen.
@@ -44,6 +48,9 @@ pub struct Scheduler {
     state: Mutex<State>,
     watch: Mutex<Watch>,
     timer: Notify,
+    change_signals: ChangeSignals,
+    /// The dispatcher knows of every change that the operator made before this.
+    caught_up_at: Mutex<Instant>,
     repository: Arc<Repository>,
     clock: Clock,
     transport: Arc<dyn Transport>,
@@ -77,6 +84,8 @@ impl Scheduler {
             gate: Semaphore::new(handover::GATE_WIDTH),
             watch: Mutex::default(),
             timer: Notify::new(),
+            change_signals: ChangeSignals::default(),
+            caught_up_at: Mutex::new(Instant::now()),
             clock: repository.clock().clone(),
             repository,
             transport,
@@ -108,8 +117,14 @@ impl Scheduler {
     /// Catches up with changes that others made to the repository.
     pub async fn refresh(self: &Arc<Self>, scope: Scope) -> repository::Result<()> {
         let survey = self.repository.survey(scope).await?;
+        self.change_signals.signal(|at| survey.concerns(at));
         self.update(|dispatcher, now| dispatcher.surveyed(survey, now));
         Ok(())
+    }
+
+    /// For when a `refresh` has covered all changes that were made before `at`, or there were none.
+    pub fn note_caught_up(&self, at: Instant) {
+        *self.caught_up_at.lock() = at;
     }
 
     /// Whether new mail would not be sent, since the repository is failing us.
@@ -169,12 +184,13 @@ impl Scheduler {
     }
 
     async fn keep_time(self: Arc<Self>) {
-        let mut tidied = tokio::time::Instant::now();
+        let mut tidied = Instant::now();
         while !self.stopping.is_cancelled() {
             self.update(|dispatcher, now| {
                 if now.steady - tidied > LONGEST_SLEEP {
                     tidied = now.steady;
                     dispatcher.forget_idle(now.wall);
+                    self.change_signals.forget_unused();
                 }
             });
             tokio::select! {

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use parking_lot::Mutex;
 
 use super::Scheduler;
 use super::destination_queue::{Sequel, Turn};
+use super::receipts::AttemptReceipts;
+use super::results::results_of;
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::outbound::{Attempt, Receipts};
-use crate::queue::{AttemptResult, Context, Input, QueuedRecipient, may_send};
+use crate::queue::{Context, Input, QueuedRecipient, may_send};
 use crate::repository::{self, Delivery, Position, RateUse, Results, Taken, Wanted};
-use crate::retry::{Case, Deferral, Destination, Disposition, Evidence, Fault, Health, HealthChange};
-use crate::retry::{Judgement, Parties, Record, Verdict};
+use crate::retry::{Case, Destination, Disposition, Evidence, Fault, Health, HealthChange};
+use crate::retry::{Parties, Record, Verdict};
 use crate::spool;
 
 impl Scheduler {
@@ -36,6 +37,7 @@ impl Scheduler {
             rates: smtp.rates.clone(),
             is_ranked: config.rules.has_priorities,
             claim,
+            asked_at: turn.started.steady,
             search_from: search_from.clone(),
         };
         let taken = self.repository.take(wanted).await.unwrap_or_else(|error| {
@@ -80,10 +82,10 @@ impl Scheduler {
         if delivery.recipients.is_empty() {
             return;
         }
-        let receipts = EarlyReceipts { scheduler: self, config, delivery: &delivery, recorded: Mutex::default() };
+        let receipts = AttemptReceipts::new(self, config, &delivery);
         self.watch.lock().begin(&delivery, self.clock.now());
         let mut attempt = self.attempt(&delivery, &receipts).await;
-        let recorded = receipts.recorded.into_inner();
+        let recorded = receipts.into_recorded();
         let rate_use = rate_use(config, &delivery, attempt.rate_use);
 
         let chance = fastrand::f64() * 2.0 - 1.0;
@@ -172,54 +174,11 @@ impl Scheduler {
     }
 
     /// Stores results, however long that takes.
-    async fn record(self: &Arc<Self>, config: &Arc<Config>, results: Vec<Results>) {
+    pub(super) async fn record(self: &Arc<Self>, config: &Arc<Config>, results: Vec<Results>) {
         let (results, terms) = (Arc::<[Results]>::from(results), spool::terms(config.clone()));
         let applied = self.persist(|| self.repository.record(results.clone(), &terms)).await;
         self.note(&applied, config);
     }
-}
-
-struct EarlyReceipts<'a> {
-    scheduler: &'a Arc<Scheduler>,
-    config: &'a Arc<Config>,
-    delivery: &'a Delivery,
-    /// The indexes of the recipients that are done with.
-    recorded: Mutex<Vec<usize>>,
-}
-
-#[async_trait::async_trait]
-impl Receipts for EarlyReceipts<'_> {
-    async fn delivered(&self, verdicts: Vec<(usize, Verdict)>) {
-        self.recorded.lock().extend(verdicts.iter().map(|(index, _)| index));
-        let results = results_of(
-            self.delivery,
-            verdicts.into_iter(),
-            Judgement::blaming(Deferral::Own),
-            0.0,
-            self.scheduler.clock.now(),
-        );
-        self.scheduler.record(self.config, vec![results]).await;
-    }
-}
-
-/// Each verdict comes with the index of its recipient.
-fn results_of(
-    delivery: &Delivery,
-    verdicts: impl Iterator<Item = (usize, Verdict)>,
-    judgement: Judgement,
-    chance: f64,
-    at: Timestamp,
-) -> Results {
-    let Delivery { message, body, destination, claim, .. } = delivery;
-    let result = |(index, verdict): (usize, Verdict)| {
-        let (verdict, deferral) = judgement.weigh(verdict);
-        let result = AttemptResult { token: claim.token, destination: destination.clone(), verdict, deferral, chance };
-        Some((delivery.recipients.get(index)?.clone(), Input::Result(result)))
-    };
-    let (recipients, inputs) = verdicts.filter_map(result).unzip();
-    let (message, body, destination) = (message.clone(), body.clone(), destination.clone());
-    let delivery = Delivery { message, body, destination, claim: *claim, recipients };
-    Results { delivery, inputs, at, health: None, pulse: None, rate_use: None }
 }
 
 /// `None` unless the delivery was counted against a rate.

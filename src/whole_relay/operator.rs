@@ -41,7 +41,7 @@ impl Operator {
             self.observer.ledger().lift_embargoes(began_at, |target| matches!(target, Target::Recipient(_)));
         }
         let store = if command == Command::Replay { Store::DeadLetters } else { Store::Queue };
-        let order = Order { store, command, processor: None, is_dry_run: false };
+        let order = Order::new(store, command);
         self.admin(tool).change(&order, &filter.selection(), |_| ()).await.unwrap();
 
         if matches!(command, Command::Hold | Command::Delete) {

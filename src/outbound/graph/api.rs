@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::Secret;
 use crate::mail::Reply;
 use crate::outbound::setup::Processor;
+use crate::outbound::transport::Receipts;
 use crate::outbound::trouble::{Setback, Trouble};
 use crate::repository::Repository;
 use crate::retry::Symptom;
@@ -54,9 +55,13 @@ impl Purpose {
         matches!(self, Self::SendMail | Self::SendDraft)
     }
 
+    pub fn begins_a_message(self) -> bool {
+        matches!(self, Self::SendMail | Self::MakeDraft)
+    }
+
     /// A short wait costs less than going round the queue, and a longer one less than uploading again.
     fn patience(self) -> Duration {
-        Duration::from_secs(if matches!(self, Self::SendMail | Self::MakeDraft) { 3 } else { 30 })
+        Duration::from_secs(if self.begins_a_message() { 3 } else { 30 })
     }
 }
 
@@ -85,6 +90,8 @@ pub struct Caller<'a> {
     pub processor: &'a Processor,
     pub repository: &'a Repository,
     pub stopping: &'a CancellationToken,
+    /// `None` for a probe.
+    pub receipts: Option<&'a dyn Receipts>,
 }
 
 impl Api {
@@ -144,6 +151,12 @@ impl Caller<'_> {
             self.wait_for_mailbox(request).await?;
             let has_renewed = refused_token.is_some();
             let token = if purpose == Purpose::Upload { None } else { self.token(refused_token.clone()).await? };
+            if let Some(receipts) = self.receipts
+                && purpose.begins_a_message()
+                && receipts.is_recalled().await
+            {
+                return Err(Failure::Unasked(Setback::recalled()));
+            }
             let response = self.exchange(request, token.as_ref()).await?;
             let (status, retry_after) = (response.status(), retry_after(&response));
             let body = web::read_body(response, MAX_ANSWER).await.unwrap_or_default();

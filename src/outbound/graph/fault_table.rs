@@ -18,6 +18,9 @@ pub fn judge(failure: &Failure, vocabulary: &Vocabulary, has_one_mailbox: bool) 
         Failure::Unanswered(setback) => {
             ((Disposition::Deferred, refusal(RefusalKind::HangUp, String::new())), setback.text.clone(), None)
         }
+        Failure::Unasked(Setback { trouble: Trouble::Interrupted, .. }) => {
+            return (Verdict::new(Disposition::Untried, None), Evidence::Nothing);
+        }
         Failure::Unasked(Setback { trouble, text }) => {
             (unasked(trouble), text.clone(), (*trouble == Trouble::Unreadable).then_some(BREATH))
         }
@@ -49,7 +52,7 @@ fn table(purpose: Purpose, reply: &Reply, retry_after: Option<Duration>, words: 
 
     let account = |symptom: Symptom| (Deferred, refusal(RefusalKind::Account(symptom), gist(reply)));
     let answer = Evidence::Answers(Stage::Message);
-    let is_first_step = matches!(purpose, Purpose::SendMail | Purpose::MakeDraft);
+    let is_first_step = purpose.begins_a_message();
     let symptom = if let Some(Meaning::Account(symptom)) = words { symptom } else { Throttled };
     match (reply.code, words) {
         _ if retry_after.is_some() && has_one_mailbox    => (Deferred, Evidence::Fault(symptom)),

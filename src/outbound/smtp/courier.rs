@@ -10,7 +10,7 @@ use super::failover::Failover;
 use super::failure::{Failure, Step};
 use super::fault_table::{Circumstances, Ruling, judge};
 use super::pool::Pool;
-use super::transaction::{self, Sequel, Session};
+use super::transaction::{self, Offer, Sequel, Session};
 use crate::mail::Recipient;
 use crate::outbound::content::Outgoing;
 use crate::outbound::setup::{Processor, Setup};
@@ -24,13 +24,15 @@ pub struct Courier<'a> {
     pub pool: &'a Arc<Pool>,
     pub repository: &'a Repository,
     pub stopping: &'a CancellationToken,
+    pub receipts: &'a dyn Receipts,
 }
 
 impl Courier<'_> {
-    pub async fn send(&self, delivery: &Delivery, receipts: &dyn Receipts) -> Attempt {
+    pub async fn send(&self, delivery: &Delivery) -> Attempt {
         let note = |step: Step, text: &str, _: bool| tracing::debug!(id = %delivery.message.id, ?step, text);
-        let Self { setup, processor, repository, stopping, .. } = *self;
-        let dialer = Dialer { setup, processor, repository: Some(repository), stopping, note: &note };
+        let Self { setup, processor, repository, stopping, receipts, .. } = *self;
+        let dialer =
+            Dialer { setup, processor, repository: Some(repository), stopping, receipts: Some(receipts), note: &note };
         let mut failover = Failover::new(dialer, self.pool, &delivery.destination);
         let mut outgoing = None;
 
@@ -86,8 +88,8 @@ impl Courier<'_> {
                 }
             };
             let envelope = &delivery.message.envelope;
-            let mut session =
-                transaction::run(&mut connection, self.pool, smtp, envelope, &recipients, prepared, around).await;
+            let offer = Offer { envelope, recipients: &recipients, content: prepared, receipts: self.receipts };
+            let mut session = transaction::run(&mut connection, self.pool, smtp, offer, around).await;
             if session.sequel == Sequel::FewerRecipients {
                 recipients.truncate(recipients.len().div_ceil(2));
             }

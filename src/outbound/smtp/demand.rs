@@ -55,7 +55,8 @@ impl Dialer<'_> {
         };
         let note = |text: &str| (self.note)(Step::Tls, text, true);
         let finder = Finder { dns: &self.setup.dns, client, repository: self.repository, note: &note };
-        let found = self.stopping.run_until_cancelled(Box::pin(self.setup.policies.of(domain, &finder))).await;
+        let search = self.stopping.run_until_cancelled(Box::pin(self.setup.policies.of(domain, &finder)));
+        let found = self.unless_recalled(async { Ok(search.await) }).await?;
         let found = found.ok_or_else(|| Failure::new(Step::Dns, Trouble::Interrupted, "the relay is stopping"))?;
         let Some(policy) = found.map_err(|setback| Failure::at(Step::Dns, setback))? else { return Ok(None) };
         let mode = if policy.is_enforced { "is enforced" } else { "is not enforced" };

@@ -17,6 +17,7 @@ use crate::config::{Credentials, Gateway, Secret, Tls};
 use crate::mail::Reply;
 use crate::outbound::dns::Exchanger;
 use crate::outbound::setup::{Processor, Setup};
+use crate::outbound::transport::Receipts;
 use crate::outbound::trouble::{Setback, Trouble};
 use crate::repository::Repository;
 use crate::retry::Symptom;
@@ -34,6 +35,8 @@ pub struct Dialer<'a> {
     /// Where OAuth2 tokens are kept.
     pub repository: Option<&'a Repository>,
     pub stopping: &'a CancellationToken,
+    /// `None` for a probe.
+    pub receipts: Option<&'a dyn Receipts>,
     /// Hears of each step, and whether it went well.
     pub note: &'a (dyn Fn(Step, &str, bool) + Sync),
 }
@@ -42,6 +45,16 @@ impl Dialer<'_> {
     pub fn noted(&self, failure: Failure) -> Failure {
         (self.note)(failure.step, &failure.text, false);
         failure
+    }
+
+    /// For a wait that is safe to abandon.
+    pub async fn unless_recalled<T>(&self, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+        let Some(receipts) = self.receipts else { return work.await };
+        tokio::select! {
+            biased;
+            result = work => result,
+            () = async { receipts.recalled().await } => Err(Failure::at(Step::Connect, Setback::recalled())),
+        }
     }
 
     /// In the order to try them in.
@@ -94,10 +107,8 @@ impl Dialer<'_> {
 
     pub async fn lookup<T>(&self, name: &str, lookup: impl Future<Output = Result<T, Setback>>) -> Result<T, Failure> {
         let patience = self.patience(format!("the lookup of {}", name.trim_end_matches('.')));
-        patience
-            .wait(Step::Dns, async { Ok(Box::pin(lookup).await) })
-            .await?
-            .map_err(|setback| Failure::at(Step::Dns, setback))
+        let answer = patience.wait(Step::Dns, async { Ok(Box::pin(lookup).await) });
+        self.unless_recalled(answer).await?.map_err(|setback| Failure::at(Step::Dns, setback))
     }
 
     fn patience(&self, peer: String) -> Patience {
@@ -117,7 +128,8 @@ impl Dialer<'_> {
             usual => usual,
         };
         let secret = self.secret(None).await?;
-        let failure = match self.greet(host, address, (tls, demand), Hello::Extended, secret.as_ref()).await {
+        let greeting = Box::pin(self.greet(host, address, (tls, demand), Hello::Extended, secret.as_ref()));
+        let failure = match self.unless_recalled(greeting).await {
             Err(failure) => failure,
             ready => {
                 self.setup.cleartext.forget(address);
@@ -140,7 +152,8 @@ impl Dialer<'_> {
             _ => return Err(failure),
         };
         (self.note)(failure.step, &failure.text, false);
-        let ready = self.greet(host, address, (tls, demand), hello, secret.as_ref()).await?;
+        let greeting = Box::pin(self.greet(host, address, (tls, demand), hello, secret.as_ref()));
+        let ready = self.unless_recalled(greeting).await?;
         if failure.step == Step::Tls {
             self.setup.cleartext.note(&self.processor.smtp, address, &failure.text);
             (self.note)(Step::Tls, "so going on unencrypted", true);

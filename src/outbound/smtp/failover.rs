@@ -159,7 +159,7 @@ impl<'a> Failover<'a> {
             return Ok(None);
         }
         let asked_at = Instant::now();
-        let turn = self.wait_for_turn(&host).await.map_err(|failure| (failure, usual))?;
+        let turn = self.dialer.unless_recalled(self.wait_for_turn(&host)).await.map_err(|failure| (failure, usual))?;
 
         // A certificate was verified for one name only.
         let is_verified = matches!(smtp.tls_on(name.port), Tls::Required | Tls::Implicit);

@@ -17,7 +17,7 @@ use super::wire::accepted;
 use crate::config::Smtp;
 use crate::mail::{Envelope, Recipient, Reply};
 use crate::outbound::content::Outgoing;
-use crate::outbound::transport::Attempt;
+use crate::outbound::transport::{Attempt, Receipts};
 use crate::outbound::trouble::{Setback, Trouble};
 use crate::repository::RateUse;
 use crate::retry::{Disposition, Evidence, RefusalKind, Stage, Symptom, Verdict};
@@ -27,6 +27,14 @@ use crate::retry::{Disposition, Evidence, RefusalKind, Stage, Symptom, Verdict};
 const PIPELINE: usize = 100;
 /// For replies that cannot change the result.
 const BRIEF: Duration = Duration::from_secs(1);
+
+/// The mail that one transaction is for.
+pub struct Offer<'a> {
+    pub envelope: &'a Envelope,
+    pub recipients: &'a [&'a Recipient],
+    pub content: &'a Outgoing,
+    pub receipts: &'a dyn Receipts,
+}
 
 /// What one host made of the recipients that it was given.
 pub struct Session {
@@ -58,6 +66,7 @@ struct Transaction<'a> {
     connection: &'a mut Connection,
     pool: &'a Arc<Pool>,
     smtp: &'a Smtp,
+    receipts: &'a dyn Receipts,
     /// Its envelope goes behind another message's dot.
     follows: bool,
     around: Circumstances,
@@ -74,16 +83,16 @@ pub async fn run(
     connection: &mut Connection,
     pool: &Arc<Pool>,
     smtp: &Smtp,
-    envelope: &Envelope,
-    recipients: &[&Recipient],
-    outgoing: &Outgoing,
+    offer: Offer<'_>,
     around: Circumstances,
 ) -> Session {
+    let Offer { envelope, recipients, content: outgoing, receipts } = offer;
     let verdicts = vec![None; recipients.len()];
     let mut transaction = Transaction {
         connection,
         pool,
         smtp,
+        receipts,
         follows: false,
         around,
         verdicts,
@@ -182,6 +191,9 @@ impl Transaction<'_> {
         if self.connection.needs_reset {
             let reply = self.connection.wire.ask(Step::Mail, &Rset.to_string()).await?;
             accepted(Step::Mail, reply).map_err(|failure| Failure { trouble: Trouble::Broken, ..failure })?;
+        }
+        if self.receipts.is_recalled().await {
+            return Err(Failure::at(Step::Mail, Setback::recalled()));
         }
         self.connection.needs_reset = true;
         for group in commands.chunks(if self.connection.features.pipelining { PIPELINE } else { 1 }) {

@@ -8,9 +8,10 @@ use crate::repository::error::{Error, Result};
 use crate::repository::sql::{Connection, Sql, params};
 use crate::repository::{Repository, Role, upgrade};
 
-const MIGRATIONS: [&str; 2] = [
+const MIGRATIONS: [&str; 3] = [
     include_str!("../../../migrations/postgres/0001_spool.sql"),
     include_str!("../../../migrations/postgres/0002_queue_core.sql"),
+    include_str!("../../../migrations/postgres/0003_refusals.sql"),
 ];
 
 /// For an upgrade, and for waiting behind another node's.

@@ -3,7 +3,7 @@ use crate::retry::{Deferral, Symptom};
 use crate::scheduler::dispatcher::tests::{at, case, delivery, domain};
 
 fn queue() -> DestinationQueue {
-    DestinationQueue::new(Settings { connections: 4, ..Settings::default() })
+    DestinationQueue::new(Settings { connections: 4, ..Settings::default() }, false)
 }
 
 fn turn(queue: &DestinationQueue, now: Moment) -> Turn {

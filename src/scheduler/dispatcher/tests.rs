@@ -21,6 +21,7 @@ pub fn delivery(destination: &Destination) -> Delivery {
         message: Arc::new(message),
         destination: destination.clone(),
         claim: Claim { node: NodeId(1), token: Token::fresh() },
+        checked_at: at(0).steady,
         recipients: Vec::new(),
     }
 }

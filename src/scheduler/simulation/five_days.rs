@@ -141,7 +141,7 @@ async fn operate(world: &World, random: &mut fastrand::Rng, ledger: &mut Ledger)
 
 async fn command(world: &World, store: Store, command: Command, recipient: Option<String>) {
     let admin = Admin { repository: world.scheduler.repository.clone(), config: world.config.clone(), journal: None };
-    let order = Order { store, command, processor: None, is_dry_run: false };
+    let order = Order::new(store, command);
     // A change leaves out mail of the very millisecond in which it begins.
     sleep(Duration::from_millis(1)).await;
     admin.change(&order, &Selection { recipient, ..Selection::default() }, |_| ()).await.unwrap();
