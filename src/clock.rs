@@ -135,6 +135,14 @@ pub struct Moment {
     pub steady: Instant,
 }
 
+impl Moment {
+    /// How far the wall clock has gone back since `earlier`.
+    pub fn set_back_since(self, earlier: Self) -> Duration {
+        let expected = earlier.wall + self.steady.saturating_duration_since(earlier.steady);
+        expected.since(self.wall)
+    }
+}
+
 /// The wall clock, which a cluster corrects to its database's.
 #[derive(Clone, Debug, Default)]
 pub struct Clock {

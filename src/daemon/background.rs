@@ -47,8 +47,16 @@ impl Daemon {
     async fn watch_repository(self: Arc<Self>) {
         let clock = self.repository.clock();
         let (mut change, mut surveyed, mut surveyed_all) = (Change::None, clock.moment(), Instant::now());
+        let mut last_look = surveyed;
         loop {
             sleep(WATCH).await;
+            let look = clock.moment();
+            if look.set_back_since(last_look) < Repository::CLOCK_JUMP {
+                last_look = look;
+            } else if self.scheduler.rewind().await.is_ok() {
+                last_look = look;
+                change = Change::Unknown;
+            }
             let asked_at = Instant::now();
             change = change.max(self.repository.change().await.unwrap_or(Change::Announced));
             let (now, is_shared) = (clock.moment(), self.repository.is_shared());

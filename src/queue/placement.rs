@@ -45,14 +45,18 @@ pub(super) fn reroute(row: &QueuedRecipient, Context { config, message, now }: C
     new.destination = config.smtp_or_outbound(sender).destination_of(recipient);
     new.is_at_fault &= new.destination == old.destination;
     new.routed_to = routed.name().clone();
+    // These are in the future only if the clock has gone back.
+    new.started_at = old.started_at.min(now);
+    new.failed_at = old.failed_at.map(|failed_at| failed_at.min(now));
     // Another hop is worth trying at once, and a schedule that became shorter applies.
     let delay = policy.schedule.delay(old.attempts).unwrap_or_default();
-    let latest = match old.failed_at {
+    let latest = match new.failed_at {
         Some(failed_at) if new.destination == old.destination => failed_at + policy.jitter.apply(delay, 1.0),
         _ => now,
     };
-    if latest < old.due_at {
-        new.make_due(latest);
+    if latest < old.scheduled_at {
+        new.scheduled_at = latest;
+        new.due_at = old.due_at.min(latest);
     }
     new.follow(policy);
     new

@@ -67,9 +67,17 @@ impl<'a> Step<'a> {
         self.context.config.policy(&row.progress.policy)
     }
 
+    fn end_claim(&self, row: &mut QueuedRecipient) {
+        row.claim = None;
+        // It was due when it was claimed, so the clock has gone back since.
+        if row.progress.due_at > self.context.now {
+            row.progress = reroute(row, self.context);
+        }
+    }
+
     fn apply_result(&mut self, mut row: QueuedRecipient, result: &AttemptResult) -> Row {
         let verdict = &result.verdict;
-        row.claim = None;
+        self.end_claim(&mut row);
         for (host, earlier) in verdict.earlier.iter().enumerate() {
             let attempt = self.record(result, host, earlier);
             row.progress.note_error(&attempt.reply);
@@ -160,7 +168,7 @@ impl<'a> Step<'a> {
     }
 
     fn give_back(&mut self, mut row: QueuedRecipient, destination_error: Option<&str>) -> Row {
-        row.claim = None;
+        self.end_claim(&mut row);
         // A pass over the queue for a new config leaves out what is claimed.
         if is_misplaced(&row, self.context) {
             row.progress = reroute(&row, self.context);

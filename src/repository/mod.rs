@@ -21,6 +21,7 @@ mod pruning;
 mod rates;
 mod readers;
 mod reports;
+mod rewind;
 mod rows;
 mod salvage;
 mod selection;

@@ -74,6 +74,21 @@ impl Scheduler {
         });
     }
 
+    /// Has everything that is dated in the future count from now, so that mail keeps its schedule.
+    pub async fn rewind(self: &Arc<Self>) -> repository::Result<()> {
+        tracing::warn!("the clock has gone back; the waits of queued mail now count from the present");
+        self.repository.rewind().await?;
+        self.update(|dispatcher, now| dispatcher.reconfigure(dispatcher.config().clone(), now));
+        let scheduler = self.clone();
+        self.tasks.spawn(async move {
+            let pass_under_way = scheduler.rerouting.lock().await;
+            scheduler.persist(|| scheduler.repository.set(PLACED_BY, String::new())).await;
+            drop(pass_under_way);
+            scheduler.reroute().await;
+        });
+        Ok(())
+    }
+
     /// Applies changed routes and schedules to the mail that is already queued.
     pub(super) async fn reroute(self: Arc<Self>) {
         let _one_at_a_time = self.rerouting.lock().await;

@@ -95,6 +95,10 @@ impl Scheduler {
             rerouting: tokio::sync::Mutex::new(()),
         });
         scheduler.reconfigure(config).await?;
+        // Damage must not keep the relay from starting.
+        if scheduler.repository.has_future_dates().await.unwrap_or(false) {
+            scheduler.rewind().await?;
+        }
         scheduler.refresh(Scope::Everything).await?;
         scheduler.tasks.spawn(scheduler.clone().keep_time());
         Ok(scheduler)

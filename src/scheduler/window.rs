@@ -17,7 +17,7 @@ pub struct Window {
     /// Each connection can have a second delivery under way.
     pub overlaps: bool,
     beyond_first: usize,
-    crowded_until: Option<Timestamp>,
+    crowded_at: Option<Timestamp>,
     /// How long the last success took.
     pace: Option<Duration>,
     succeeded_at: Option<Timestamp>,
@@ -54,7 +54,7 @@ impl Window {
     pub fn grow(&mut self, most: usize, took: Duration, now: Timestamp) {
         self.pace = Some(took);
         self.succeeded_at = Some(now);
-        if self.crowded_until.is_none_or(|until| until <= now) {
+        if self.crowded_at.is_none_or(|at| !(at..at + CROWDED).contains(&now)) {
             // Each round takes long with a far hop, so there are fewer of them.
             self.beyond_first = self.size(most) + if self.overlaps { 2 } else { 0 };
         }
@@ -63,7 +63,7 @@ impl Window {
     /// The destination has turned a connection away while `open` others work.
     pub fn shrink_to(&mut self, open: usize, now: Timestamp) {
         self.beyond_first = open.min(self.beyond_first).saturating_sub(1);
-        self.crowded_until = Some(now + CROWDED);
+        self.crowded_at = Some(now);
     }
 
     pub fn reset(&mut self) {

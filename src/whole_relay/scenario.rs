@@ -30,11 +30,20 @@ pub struct Scenario {
 #[derive(Debug)]
 pub enum Step {
     Send(Vec<Letter>),
-    Change { command: Command, mail: Filter, by: Tool },
-    Pause { name: &'static str, by: Tool },
+    Change {
+        command: Command,
+        mail: Filter,
+        by: Tool,
+    },
+    Pause {
+        name: &'static str,
+        by: Tool,
+    },
     ResumeAll(Tool),
     Reload(usize),
     CompareViews,
+    /// The wall clock goes a day ahead, or back if it is ahead.
+    JumpClock,
     Restart,
     Crash,
 }
@@ -92,7 +101,7 @@ fn draw_step(random: &mut Rng, letters: &mut u32) -> Step {
     let by = pick(random, &[Tool::CommandLine, Tool::Api]);
     let filters = [Filter::All, Filter::Sender(pick(random, &SENDERS)), Filter::Domain(pick(random, &DOMAINS))];
     let mail = pick(random, &filters);
-    match random.u8(..40) {
+    match random.u8(..42) {
         0..20 => Step::Send(draw_burst(random, letters)),
         20..22 => Step::Change { command: Command::Hold, mail, by },
         22..25 => Step::Change { command: Command::Release, mail: Filter::All, by },
@@ -101,7 +110,8 @@ fn draw_step(random: &mut Rng, letters: &mut u32) -> Step {
         31..34 => Step::ResumeAll(by),
         34..36 => Step::Reload(random.usize(..2)),
         36..38 => Step::CompareViews,
-        38 => Step::Restart,
+        38..40 => Step::JumpClock,
+        40 => Step::Restart,
         _ => Step::Crash,
     }
 }

@@ -45,6 +45,7 @@ struct Progress {
     config: usize,
     elapsed: Duration,
     wall_time: Timestamp,
+    is_clock_ahead: bool,
 }
 
 /// One run of the relay.
@@ -84,7 +85,8 @@ impl World {
         log::start();
         fastrand::seed(self.seed);
         let wall_time = Timestamp::of(SystemTime::now());
-        let mut progress = Progress { next_step: 0, config: 0, elapsed: Duration::ZERO, wall_time };
+        let mut progress =
+            Progress { next_step: 0, config: 0, elapsed: Duration::ZERO, wall_time, is_clock_ahead: false };
         loop {
             let runtime = Builder::new_current_thread().enable_all().start_paused(true).build().unwrap();
             let breaches = runtime.block_on(self.run_relay(&mut progress));
@@ -162,9 +164,19 @@ impl<'a> Run<'a> {
                     self.daemon.reload(Cause::Signal).await.unwrap();
                 }
                 Step::CompareViews => self.compare_views().await,
+                Step::JumpClock => self.jump_clock(progress),
                 Step::Restart | Step::Crash => return Some(step),
             }
         }
+    }
+
+    fn jump_clock(&self, progress: &mut Progress) {
+        const DAY: Duration = Duration::from_hours(24);
+        let clock = self.daemon.repository.clock();
+        clock.set(if progress.is_clock_ahead { clock.now() - DAY } else { clock.now() + DAY });
+        progress.is_clock_ahead = !progress.is_clock_ahead;
+        let now = self.observer.now();
+        self.observer.ledger().clock_jumps.push(now);
     }
 
     fn send(&self, letter: &Letter) {

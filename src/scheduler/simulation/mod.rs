@@ -105,6 +105,32 @@ async fn a_week_switched_off_does_not_empty_the_queue() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn mail_keeps_its_schedule_when_the_clock_goes_a_day_ahead_and_back() {
+    const DAY: Duration = Duration::from_hours(24);
+    for is_restarted in [false, true] {
+        let mut world = World::start(JAMES).await;
+        let clock = world.network.clock.clone();
+        world.take_down("down.test", Duration::from_mins(5));
+        clock.set(clock.now() + DAY);
+        world.submit(&["full-1@a.test", "b@down.test"]).await;
+        sleep(Duration::from_secs(1)).await;
+
+        clock.set(clock.now() - DAY);
+        if is_restarted {
+            world.switch_off_for(Duration::ZERO).await;
+        } else {
+            world.scheduler.rewind().await.unwrap();
+            world.scheduler.refresh(crate::repository::Scope::Everything).await.unwrap();
+        }
+        sleep(Duration::from_mins(31)).await;
+
+        let state = world.network.state.lock();
+        assert_eq!(state.tries["full-1@a.test"].len(), 3);
+        assert!(state.deliveries.contains_key("b@down.test"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_message_that_panics_its_task_is_given_up_and_stops_nothing_else() {
     let world = World::start("[retry]\ndelay_time = '2*1m'").await;
 
