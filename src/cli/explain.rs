@@ -35,7 +35,8 @@ pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
     }
     let evaluate = |header: Option<&[u8]>| {
         let facts = Facts::new(&envelope, header.map(|header| (header, config.hostname.as_str())));
-        rules::evaluate(&config.rules, &facts, &recipients, &counts, now)
+        let matches = rules::match_all(&config.rules, &facts, &recipients);
+        rules::evaluate(&config.rules, &facts, &recipients, matches, &counts, now)
     };
     let (ruling, mut output) = (evaluate(message.as_deref()), Output::new());
     ruling.matched.iter().try_for_each(|name| output.line(&format!("Rule {name} matches.")))?;

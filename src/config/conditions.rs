@@ -1,6 +1,7 @@
 //! What routes and rules ask of mail.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
 use std::fmt;
 
 use ipnet::IpNet;
@@ -40,6 +41,8 @@ pub struct Facts<'a> {
     /// With the name that completes a bare author. `None` until it has come.
     header: Option<(&'a [u8], &'a str)>,
     authors: OnceCell<Vec<Vec<String>>>,
+    /// By name: the text of each such field, once a condition has asked for it.
+    fields: RefCell<HashMap<String, Vec<String>>>,
 }
 
 /// Which of a message's authors `from` must hold for.
@@ -53,7 +56,20 @@ impl<'a> Facts<'a> {
     pub fn new(envelope: &'a Envelope, header: Option<(&'a [u8], &'a str)>) -> Self {
         let sender = envelope.sender.as_ref().map_or_else(|| vec![String::new()], Address::forms);
         let user = envelope.user.iter().map(|user| user.to_lowercase()).collect();
-        Self { envelope, sender, user, header, authors: OnceCell::new() }
+        Self { envelope, sender, user, header, authors: OnceCell::new(), fields: RefCell::default() }
+    }
+
+    fn has_field(&self, name: &str, patterns: &[Pattern]) -> bool {
+        let (header, _) = self.header.unwrap_or_default();
+        let mut fields = self.fields.borrow_mut();
+        let texts = fields.entry(name.to_ascii_lowercase()).or_insert_with(|| {
+            header::fields(header).filter(|field| field.is(name)).map(|field| field.text().to_lowercase()).collect()
+        });
+        self.any_matches(patterns, texts)
+    }
+
+    fn any_matches(&self, patterns: &[Pattern], texts: &[String]) -> bool {
+        texts.iter().any(|text| patterns.iter().any(|pattern| pattern.matches(text, self.envelope)))
     }
 
     /// The forms of each. One that cannot be read has none, and so matches nothing.
@@ -133,31 +149,29 @@ impl Conditions {
         })
     }
 
-    /// `recipient` is its forms. `None` if only the header can tell, and it has not come.
-    pub fn hold(&self, facts: &Facts<'_>, recipient: &[String], authors: Authors) -> Option<bool> {
-        let any = |patterns: &[Pattern], texts: &[String]| {
-            texts.iter().any(|text| patterns.iter().any(|pattern| pattern.matches(text, facts.envelope)))
-        };
-        let holds = |patterns: &[Pattern], texts: &[String]| patterns.is_empty() || any(patterns, texts);
+    /// `recipient` is its forms.
+    pub fn hold_for_recipient(&self, facts: &Facts<'_>, recipient: &[String]) -> bool {
+        self.recipient.is_empty() || facts.any_matches(&self.recipient, recipient)
+    }
+
+    /// All conditions but `recipient`. `None` if only the header can tell, and it has not come.
+    pub fn hold_for_message(&self, facts: &Facts<'_>, authors: Authors) -> Option<bool> {
+        let holds = |patterns: &[Pattern], texts: &[String]| patterns.is_empty() || facts.any_matches(patterns, texts);
         let is_client = |network: &IpNet| facts.envelope.client.is_some_and(|ip| network.contains(&ip));
         let envelope_holds = holds(&self.sender, &facts.sender)
-            && holds(&self.recipient, recipient)
             && holds(&self.user, &facts.user)
             && (self.client.is_empty() || self.client.iter().any(is_client));
         if !envelope_holds || !self.need_header() {
             return Some(envelope_holds);
         }
-        let (header, _) = facts.header?;
-        let is_author = |forms: &Vec<String>| any(&self.from, forms);
+        facts.header?;
+        let is_author = |forms: &Vec<String>| facts.any_matches(&self.from, forms);
         let from_holds = match authors {
             _ if self.from.is_empty() => true,
             Authors::Any => facts.authors().iter().any(is_author),
             Authors::All => !facts.authors().is_empty() && facts.authors().iter().all(is_author),
         };
-        let field_holds = |(name, patterns): &(String, Vec<Pattern>)| {
-            header::fields(header).any(|field| field.is(name) && any(patterns, &[field.text().to_lowercase()]))
-        };
-        Some(from_holds && self.header.iter().all(field_holds))
+        Some(from_holds && self.header.iter().all(|(name, patterns)| facts.has_field(name, patterns)))
     }
 
     pub fn need_header(&self) -> bool {

@@ -80,8 +80,10 @@ impl Config {
             return &self.outbound;
         }
         let (facts, recipient) = (Facts::new(envelope, None), recipient.forms());
-        let route =
-            self.routes.iter().find(|route| route.conditions.hold(&facts, &recipient, Authors::Any) == Some(true));
+        let route = self.routes.iter().find(|route| {
+            route.conditions.hold_for_recipient(&facts, &recipient)
+                && route.conditions.hold_for_message(&facts, Authors::Any) == Some(true)
+        });
         route.map_or(&self.outbound, |route| self.smtp_or_outbound(&route.processor))
     }
 }

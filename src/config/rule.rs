@@ -1,6 +1,6 @@
 //! `[[rule]]`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use wildmatch::WildMatch;
 
@@ -9,7 +9,7 @@ use super::reader::{Result, Table, Value};
 use super::retry::header_name;
 use super::template::{SenderTemplate, Template};
 use crate::mail::{Address, Priority};
-use crate::retry::{Name, Rate, RateUnit};
+use crate::retry::{Name, Rate};
 use crate::text::{hex, printable, sha256};
 
 const RECIPIENT_ACTIONS: &str = "reject discard hold redirect copy priority";
@@ -57,21 +57,25 @@ pub struct Rules {
     /// Some rule sets a priority.
     pub has_priorities: bool,
     pub has_rejections: bool,
-    /// Some rule rejects what is over a number of recipients.
-    pub counts_recipients: bool,
     has_plain_authors: bool,
 }
 
 impl Rules {
-    /// Those that may match, each with its place. `recipient` is its forms.
-    pub fn candidates(&self, facts: &Facts<'_>, recipient: &[String]) -> Vec<(usize, &Rule)> {
+    /// The places of those that may match a message, whatever its recipient. They are in order.
+    pub fn candidates_for_message(&self, facts: &Facts<'_>) -> Vec<usize> {
         let authors = if self.has_plain_authors { facts.authors() } else { &[] };
-        let texts = facts.sender.iter().chain(&facts.user).chain(recipient).chain(authors.iter().flatten());
-        let mut places: Vec<usize> =
-            texts.filter_map(|text| self.by_plain_text.get(text)).flatten().chain(&self.others).copied().collect();
+        let texts = facts.sender.iter().chain(&facts.user).chain(authors.iter().flatten());
+        let distinct: HashSet<&String> = texts.collect();
+        let mut places: Vec<usize> = distinct.into_iter().flat_map(|text| self.asking_for(text)).collect();
+        places.extend(&self.others);
         places.sort_unstable();
         places.dedup();
-        places.into_iter().map(|place| (place, &self.all[place])).collect()
+        places
+    }
+
+    /// The places of those that are found by this plain text.
+    pub fn asking_for(&self, text: &str) -> impl Iterator<Item = usize> {
+        self.by_plain_text.get(text).into_iter().flatten().copied()
     }
 
     fn add(&mut self, rule: Rule) {
@@ -87,8 +91,6 @@ impl Rules {
         self.has_plain_authors |= !from.is_empty();
         self.has_priorities |= rule.priority.is_some();
         self.has_rejections |= rule.reject.is_some();
-        self.counts_recipients |=
-            rule.reject.is_some() && rule.over.as_ref().is_some_and(|over| over.rate.unit == RateUnit::Recipients);
         self.all.push(rule);
     }
 }

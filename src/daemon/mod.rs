@@ -132,8 +132,7 @@ impl Daemon {
         }
         let mut background = background::start(self).await;
         let (spool, clock) = (self.spool.clone(), self.repository.clock().clone());
-        self.pickup
-            .spawn(Pickup { config: self.config.subscribe(), spool, clock }.start(self.stop_pickup.clone()).await);
+        self.pickup.spawn(Pickup::new(self.config.subscribe(), spool, clock).start(self.stop_pickup.clone()).await);
         if let Some(listener) = web {
             tracing::info!(url = format!("http://{}/", listener.local_addr()?), "serving HTTP");
             let relay = http::Relay {

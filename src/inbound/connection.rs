@@ -193,7 +193,8 @@ impl<'a> Connection<'a> {
     /// Takes it off the envelope if a rule rejects it.
     fn screen_last_recipient(&mut self) -> Option<Rejection> {
         let transaction = self.session.transaction.as_mut()?;
-        let rejection = self.services.spool.rejection_of_last(&transaction.envelope, &transaction.recipients)?;
+        let last = transaction.recipients.last()?;
+        let rejection = self.services.spool.screen(&transaction.envelope, last, &mut transaction.charges)?;
         transaction.recipients.pop();
         Some(rejection)
     }

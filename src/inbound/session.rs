@@ -11,6 +11,7 @@ use super::client::Client;
 use super::command::{self, Command, Path, Unparsed};
 use crate::config::{Limits, Listener, ListenerTls, Secret};
 use crate::mail::{Address, Envelope, Recipient};
+use crate::rules::Charges;
 use crate::spool::{Origin, Refusal, SmtpClient};
 use sasl::Sasl;
 
@@ -51,6 +52,8 @@ pub enum Action {
 pub struct Transaction {
     pub envelope: Envelope,
     pub recipients: Vec<Recipient>,
+    /// What the recipients count for rules with `over`.
+    pub charges: Charges,
     /// About how much memory the recipients take.
     pub size: usize,
     /// A BDAT chunk has come.
@@ -247,7 +250,13 @@ impl Session {
         if !has_space {
             return Err(Refusal::DiskFull.to_string().into());
         }
-        self.transaction = Some(Transaction { envelope, recipients: Vec::new(), size: 0, is_chunked: false });
+        self.transaction = Some(Transaction {
+            envelope,
+            recipients: Vec::new(),
+            charges: Charges::default(),
+            size: 0,
+            is_chunked: false,
+        });
         Ok(reply("250 2.1.0 Ok"))
     }
 

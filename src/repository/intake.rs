@@ -29,6 +29,8 @@ pub struct NewMail {
     pub metered: Vec<Destination>,
     /// Those that want to hear of it.
     pub hooks: Vec<Name>,
+    /// They tell its sender of recipients that were refused, and are stored with it or not at all.
+    pub bounces: Vec<NewMail>,
 }
 
 impl NewMail {
@@ -53,6 +55,9 @@ pub fn insert(sql: &mut dyn Sql, mail: &NewMail) -> Result<()> {
         if let Some(claim) = claims.first() {
             rates::begin_if_allowed(sql, &mail.message.id, claim.token, destination, claims.len())?;
         }
+    }
+    for bounce in &mail.bounces {
+        insert(sql, bounce)?;
     }
     let message = &mail.message;
     for row in mail.recipients.iter().filter(|_| !mail.hooks.is_empty()) {

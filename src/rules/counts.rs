@@ -32,8 +32,9 @@ impl Slot {
 }
 
 impl Counts {
-    pub fn get(&self, counter: &str, now: Timestamp) -> u64 {
-        self.counters.get(counter).map_or(0, |slots| total(slots, now))
+    /// Mail that came now would leave the count at `latest`. A later slot is from a clock that was ahead.
+    pub fn get(&self, counter: &str, now: Timestamp, latest: Timestamp) -> u64 {
+        self.counters.get(counter).map_or(0, |slots| total(slots, now) - total(slots, latest))
     }
 
     pub fn add(&mut self, slot: Slot, now: Timestamp) {
@@ -95,6 +96,6 @@ mod tests {
             counts.add(Slot::new(number.to_string(), 1, day, now), now);
         }
         assert!(counts.counters.len() <= MAX_COUNTERS && counts.unsaved.len() <= MAX_COUNTERS);
-        assert_eq!([counts.get("runaway", now + day), counts.get("runaway", now + day + day / SLOTS)], [300, 0]);
+        assert_eq!([now + day, now + day + day / SLOTS].map(|at| counts.get("runaway", at, Timestamp::MAX)), [300, 0]);
     }
 }

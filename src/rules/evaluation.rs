@@ -1,14 +1,16 @@
-//! The one function that applies rules: at RCPT, when a message is accepted, and for `explain`.
+//! What the rules that match do to a message.
 
 use std::collections::{BTreeMap, HashMap};
 
 use wildmatch::WildMatch;
 
-use super::counts::{Counts, Slot};
+use super::counts::Counts;
+use super::limits::Charges;
+use super::matching::Matched;
 use crate::clock::Timestamp;
-use crate::config::{Authors, Facts, Over, Per, Rule, Rules};
+use crate::config::{Facts, Rule, Rules};
 use crate::mail::{Address, Notify, Priority, Recipient, header};
-use crate::retry::{Name, RateUnit};
+use crate::retry::Name;
 
 /// A message has only one of each, so one that a rule adds takes the place of the client's.
 const SINGLE_FIELDS: [&str; 8] = ["From", "Sender", "Reply-To", "To", "Cc", "Subject", "Date", "Message-ID"];
@@ -30,7 +32,7 @@ pub struct Ruling {
     pub added_fields: Vec<(String, String)>,
     pub removed_fields: Vec<WildMatch>,
     /// What to count if the message is accepted.
-    pub charges: Vec<Slot>,
+    pub charges: Charges,
 }
 
 /// Someone who gets the mail.
@@ -42,12 +44,19 @@ pub struct Addressee {
     pub priority: Option<Priority>,
 }
 
-/// While `facts` lack the header, only the rules that are sure to match do.
-pub fn evaluate(rules: &Rules, facts: &Facts<'_>, recipients: &[Recipient], counts: &Counts, now: Timestamp) -> Ruling {
+/// `matches` is what `match_all` gives for `recipients`.
+pub fn evaluate(
+    rules: &Rules,
+    facts: &Facts<'_>,
+    recipients: &[Recipient],
+    mut matches: Vec<Matched<'_>>,
+    counts: &Counts,
+    now: Timestamp,
+) -> Ruling {
     let mut ruling = Ruling::default();
-    let mut matches: Vec<Vec<(usize, &Rule)>> =
-        recipients.iter().map(|to| meeting(rules, facts, &to.address)).collect();
-    ruling.charges = apply_limits(&mut matches, facts, counts, now);
+    for matched in &mut matches {
+        ruling.charges.add_recipient(matched, facts, counts, now);
+    }
     let in_order: BTreeMap<usize, &Rule> = matches.iter().flatten().copied().collect();
     for rule in in_order.into_values() {
         ruling.act_on_message(rule, facts);
@@ -78,44 +87,26 @@ pub fn evaluate(rules: &Rules, facts: &Facts<'_>, recipients: &[Recipient], coun
     Ruling { addressees: list.addressees, ..ruling }
 }
 
-/// The rules whose conditions hold for one recipient, `over` aside.
-fn meeting<'a>(rules: &'a Rules, facts: &Facts<'_>, recipient: &Address) -> Vec<(usize, &'a Rule)> {
-    let forms = recipient.forms();
-    let mut candidates = rules.candidates(facts, &forms);
-    candidates.retain(|(_, rule)| {
-        rule.conditions.hold(facts, &forms, Authors::Any) == Some(true)
-            && rule.unless.as_ref().is_none_or(|unless| unless.hold(facts, &forms, Authors::All) == Some(false))
-    });
-    candidates
-}
-
-/// Leaves a rule with `over` only where this mail takes its count past the limit, and gives what it adds to the counts.
-fn apply_limits(matches: &mut [Vec<(usize, &Rule)>], facts: &Facts<'_>, counts: &Counts, now: Timestamp) -> Vec<Slot> {
-    let mut charges: BTreeMap<usize, Slot> = BTreeMap::new();
-    for matched in matches {
-        matched.retain(|(place, rule)| {
-            let Some(over) = &rule.over else { return true };
-            let Some(counter) = counter_of(over, facts) else { return false };
-            let charge = charges.entry(*place).or_insert_with(|| Slot::new(counter, 0, over.rate.window, now));
-            charge.amount = if over.rate.unit == RateUnit::Messages { 1 } else { charge.amount + 1 };
-            counts.get(&charge.counter, now) + charge.amount > over.rate.limit.into()
-        });
+/// At RCPT: whether a rule is sure to reject this recipient, whatever the message turns out to say.
+/// `charges` are those of the recipients before it, and get its own if it is accepted.
+pub fn screen(
+    mut matched: Matched<'_>,
+    facts: &Facts<'_>,
+    charges: &mut Charges,
+    counts: &Counts,
+    now: Timestamp,
+) -> Option<Rejection> {
+    let mut with_this_one = charges.clone();
+    with_this_one.add_recipient(&mut matched, facts, counts, now);
+    let rejection = first(&matched, rejection_by);
+    if rejection.is_none() {
+        *charges = with_this_one;
     }
-    // Rules that differ only in what they do share a counter.
-    let by_counter: BTreeMap<String, Slot> = charges.into_values().map(|slot| (slot.counter.clone(), slot)).collect();
-    by_counter.into_values().collect()
+    rejection
 }
 
-/// `None` for mail that has no such user or client, and for our own reports.
-fn counter_of(over: &Over, facts: &Facts<'_>) -> Option<String> {
-    let whose = match over.per {
-        _ if facts.envelope.is_report() => return None,
-        None => String::new(),
-        Some(Per::User) => facts.user.first()?.clone(),
-        Some(Per::Sender) => facts.sender.last()?.clone(),
-        Some(Per::Client) => facts.envelope.client?.to_string(),
-    };
-    Some(format!("{} {whose}", over.key))
+fn rejection_by(rule: &Rule) -> Option<Rejection> {
+    Some(Rejection { reply: rule.reject.clone()?, rule: rule.name.clone() })
 }
 
 /// Where two rules set the same thing, the first wins.
@@ -143,9 +134,9 @@ struct AddresseeList {
 }
 
 impl AddresseeList {
-    /// No address gets two copies.
+    /// No address gets two copies. `Bob` and `bob` may be two mailboxes (RFC 5321 §2.4).
     fn add(&mut self, recipient: Recipient, matched: &[(usize, &Rule)]) {
-        let key = format!("{}@{}", recipient.address.local_part().to_lowercase(), recipient.address.dns_domain());
+        let key = format!("{}@{}", recipient.address.local_part(), recipient.address.dns_domain());
         if *self.places.entry(key).or_insert(self.addressees.len()) < self.addressees.len() {
             return;
         }
@@ -164,8 +155,8 @@ impl Ruling {
 
     fn act_on_message(&mut self, rule: &Rule, facts: &Facts<'_>) {
         self.matched.push(rule.name.clone());
-        if let (None, Some(reply)) = (&self.rejection, &rule.reject) {
-            self.rejection = Some(Rejection { reply: reply.clone(), rule: rule.name.clone() });
+        if self.rejection.is_none() {
+            self.rejection = rejection_by(rule);
         }
         if self.send_as.is_none() {
             self.send_as = rule.rewrite_sender.as_ref().and_then(|sender| sender.fill(facts.envelope));

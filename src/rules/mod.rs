@@ -2,6 +2,10 @@
 
 mod counts;
 mod evaluation;
+mod limits;
+mod matching;
 
 pub use counts::{Counts, Slot};
-pub use evaluation::{Addressee, Rejection, Ruling, evaluate};
+pub use evaluation::{Addressee, Rejection, Ruling, evaluate, screen};
+pub use limits::Charges;
+pub use matching::match_all;

@@ -123,6 +123,7 @@ impl<'a> Admission<'a> {
         match &stored {
             Ok(()) => {
                 self.scheduler.journal.note_accepted(mail);
+                mail.bounces.iter().for_each(|bounce| self.scheduler.journal.note_accepted(bounce));
                 self.complete(mail);
             }
             Err(repository::Error::Unavailable(_)) => {}
@@ -146,7 +147,8 @@ impl<'a> Admission<'a> {
                 };
                 dispatcher.arrived(&destination, Some(delivery), now);
             }
-            for row in mail.recipients.iter().filter(|row| row.is_waiting()) {
+            let bounced = mail.bounces.iter().flat_map(|bounce| &bounce.recipients);
+            for row in mail.recipients.iter().chain(bounced).filter(|row| row.is_waiting()) {
                 dispatcher.note(&row.progress, now);
             }
         });

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirEntry, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use crate::clock::Timestamp;
@@ -17,8 +17,11 @@ pub enum Stage {
     /// Being written, or left by a command that was killed.
     Partial,
     Fresh,
-    /// The relay has begun on it, and tries again at this time if it is still there.
-    Taken(Timestamp),
+    /// The relay has begun on it, and is `done` with that many of its recipients. It tries again if the file stays.
+    Taken {
+        again_at: Timestamp,
+        done: usize,
+    },
     Refused,
 }
 
@@ -30,7 +33,7 @@ impl Stage {
         let prefix = match self {
             Self::Partial => "part".into(),
             Self::Fresh => "mail".into(),
-            Self::Taken(again_at) => format!("taken.{}", again_at.millis()),
+            Self::Taken { again_at, done } => format!("taken.{}.{done}", again_at.millis()),
             Self::Refused => "refused".into(),
         };
         Ok(format!("{prefix}.{}", hex(&random)))
@@ -40,14 +43,22 @@ impl Stage {
         match entry.file_name().to_str()?.split_once('.')? {
             ("part", _) => Some(Self::Partial),
             ("mail", _) => Some(Self::Fresh),
-            ("taken", rest) => Some(Self::Taken(Timestamp::from_millis(rest.split_once('.')?.0.parse().ok()?))),
+            ("taken", rest) => {
+                let (numbers, _random) = rest.rsplit_once('.')?;
+                let (millis, done) = numbers.split_once('.').unwrap_or((numbers, "0"));
+                Some(Self::Taken { again_at: Timestamp::from_millis(millis.parse().ok()?), done: done.parse().ok()? })
+            }
             ("refused", _) => Some(Self::Refused),
             _ => None,
         }
     }
 
     pub fn is_waiting(self) -> bool {
-        matches!(self, Self::Fresh | Self::Taken(_))
+        matches!(self, Self::Fresh | Self::Taken { .. })
+    }
+
+    pub fn recipients_done(self) -> usize {
+        if let Self::Taken { done, .. } = self { done } else { 0 }
     }
 }
 
@@ -58,6 +69,29 @@ pub fn create(folder: &Path) -> io::Result<()> {
         fs::set_permissions(folder, Permissions::from_mode(MODE))?;
     }
     Ok(())
+}
+
+/// Held by the one relay that takes mail from a folder.
+pub struct Lock {
+    folder: fs::File,
+}
+
+impl Lock {
+    /// `None` while another relay has it.
+    pub fn take(folder: &Path) -> io::Result<Option<Self>> {
+        let folder = fs::File::open(folder)?;
+        match folder.try_lock() {
+            Ok(()) => Ok(Some(Self { folder })),
+            Err(fs::TryLockError::WouldBlock) => Ok(None),
+            Err(fs::TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    /// False once a reload has named another folder, or this one has been made anew.
+    pub fn is_for(&self, folder: &Path) -> io::Result<bool> {
+        let identity = |facts: fs::Metadata| (facts.dev(), facts.ino());
+        Ok(identity(self.folder.metadata()?) == identity(folder.metadata()?))
+    }
 }
 
 pub fn entries(folder: &Path) -> io::Result<impl Iterator<Item = (Stage, DirEntry)>> {

@@ -5,8 +5,9 @@ use std::io::{self, SeekFrom};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
 use super::drop_file::Dropped;
-use crate::config::Config;
 use crate::mail::{Envelope, Recipient};
+use crate::repository::NewMail;
+use crate::rules::Charges;
 use crate::spool::{MAX_HEADER, Origin, Refusal, Spool};
 
 pub enum Outcome {
@@ -15,68 +16,81 @@ pub enum Outcome {
     Deferred(String),
 }
 
-struct Message {
+/// A dropped message. It is stored for `limits.recipients` of its recipients at a time.
+pub struct Message<'a> {
+    spool: &'a Spool,
     file: tokio::fs::File,
     start: u64,
     size: u64,
+    owner: u32,
+    envelope: Envelope,
+    /// If not, a rule's deferral counts as a rejection.
+    may_wait: bool,
 }
 
-/// Unless it `may_wait`, a rule's deferral counts as a rejection.
-pub async fn submit(
-    spool: &Spool,
-    config: &Config,
-    dropped: Dropped,
-    user: &str,
-    may_wait: bool,
-) -> io::Result<Outcome> {
-    let no_envelope = || io::Error::new(io::ErrorKind::InvalidData, "its envelope has a bad address");
-    let (envelope, recipients) = dropped.request.envelope(user, &config.hostname).ok_or_else(no_envelope)?;
-    let (mut accepted, mut refused) = (Vec::new(), Vec::new());
-    for recipient in recipients {
-        accepted.push(recipient);
-        match spool.rejection_of_last(&envelope, &accepted) {
-            Some(rejection) if may_wait && rejection.reply.starts_with('4') => {
-                return Ok(Outcome::Deferred(rejection.reply));
+impl<'a> Message<'a> {
+    pub fn new(spool: &'a Spool, dropped: Dropped, envelope: Envelope, may_wait: bool) -> Self {
+        let Dropped { file, message, owner, .. } = dropped;
+        let size = message.end - message.start;
+        Self { spool, file: file.into(), start: message.start, size, owner, envelope, may_wait }
+    }
+
+    /// Stores the mail of those recipients that are accepted, and the bounce for the others, or else nothing.
+    pub async fn submit(&mut self, recipients: &[Recipient]) -> io::Result<Outcome> {
+        let mut accepted = Vec::new();
+        let mut refused = Vec::new();
+        let mut charges = Charges::default();
+        for recipient in recipients {
+            match self.spool.screen(&self.envelope, recipient, &mut charges) {
+                Some(rejection) if self.may_wait && rejection.reply.starts_with('4') => {
+                    return Ok(Outcome::Deferred(rejection.reply));
+                }
+                Some(rejection) => refused.push((recipient.clone(), rejection.reply)),
+                None => accepted.push(recipient.clone()),
             }
-            Some(rejection) => refused.extend(accepted.pop().map(|recipient| (recipient, rejection.reply.clone()))),
-            None => {}
+            tokio::task::coop::consume_budget().await;
         }
-    }
-    let mut message = Message {
-        file: dropped.file.into(),
-        start: dropped.message.start,
-        size: dropped.message.end - dropped.message.start,
-    };
-    for (index, some) in accepted.chunks(config.limits.recipients).enumerate() {
-        let origin = Origin::Local { uid: dropped.owner };
-        let Err(refusal) = message.store(spool, origin, &envelope, some).await? else { continue };
-        let reply = refusal.to_string();
-        // Waiting for a rule would send the recipients before these their mail again and again.
-        let is_final = matches!(refusal, Refusal::Rule(_)) && (index > 0 || !may_wait);
-        if reply.starts_with('4') && !is_final {
-            return Ok(Outcome::Deferred(reply));
+        if !accepted.is_empty() {
+            let Err(refusal) = self.store(&accepted, &refused).await? else {
+                self.log_refusal(&refused);
+                return Ok(Outcome::Done);
+            };
+            let reply = refusal.to_string();
+            let has_waited_enough = matches!(refusal, Refusal::Rule(_)) && !self.may_wait;
+            if reply.starts_with('4') && !has_waited_enough {
+                return Ok(Outcome::Deferred(reply));
+            }
+            refused.extend(accepted.into_iter().map(|recipient| (recipient, reply.clone())));
         }
-        refused.extend(some.iter().map(|recipient| (recipient.clone(), reply.clone())));
-    }
-    if let Some((_, reply)) = refused.first() {
-        tracing::info!(user, recipients = refused.len(), reply, "refused");
-        let start = message.read_start().await?;
-        if let Err(refusal) = spool.return_refused(envelope, &start, message.size, refused).await {
+        if let Some(bounce) = self.bounce_for(&refused).await?
+            && let Err(refusal) = self.spool.store_bounce(bounce).await
+        {
             return Ok(Outcome::Deferred(refusal.to_string()));
         }
+        self.log_refusal(&refused);
+        Ok(Outcome::Done)
     }
-    Ok(Outcome::Done)
-}
 
-impl Message {
-    async fn store(
-        &mut self,
-        spool: &Spool,
-        origin: Origin,
-        envelope: &Envelope,
-        to: &[Recipient],
-    ) -> io::Result<Result<(), Refusal>> {
-        let mut submission = spool.begin(origin, envelope.clone(), to.to_vec());
+    fn log_refusal(&self, refused: &[(Recipient, String)]) {
+        if let Some((_, reply)) = refused.first() {
+            tracing::info!(user = self.envelope.user, recipients = refused.len(), reply, "refused");
+        }
+    }
+
+    async fn bounce_for(&mut self, refused: &[(Recipient, String)]) -> io::Result<Option<NewMail>> {
+        if refused.is_empty() {
+            return Ok(None);
+        }
+        let start = self.read_start().await?;
+        let bounce = self.spool.write_bounce(self.envelope.clone(), start, self.size, refused.to_vec()).await;
+        bounce.map_err(io::Error::other)
+    }
+
+    async fn store(&mut self, to: &[Recipient], refused: &[(Recipient, String)]) -> io::Result<Result<(), Refusal>> {
+        let mut submission = self.spool.begin(Origin::Local { uid: self.owner }, self.envelope.clone(), to.to_vec());
+        if let Some(bounce) = self.bounce_for(refused).await? {
+            submission.add_bounce(bounce);
+        }
         submission.expect(self.size);
         self.file.seek(SeekFrom::Start(self.start)).await?;
         let mut rest = (&mut self.file).take(self.size);

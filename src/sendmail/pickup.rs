@@ -8,13 +8,14 @@ use std::time::Duration;
 use std::{fs, io};
 
 use futures_util::StreamExt;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::drop_file::{self, Dropped};
 use super::folder::{self, Stage};
-use super::handover::{self, Outcome};
+use super::handover::{Message, Outcome};
 use crate::clock::{Clock, Timestamp};
 use crate::config::Config;
 use crate::spool::Spool;
@@ -30,18 +31,47 @@ const FILES_FOR_EACH_USER: usize = 200;
 const AT_ONCE: usize = 8;
 
 pub struct Pickup {
-    pub config: watch::Receiver<Arc<Config>>,
-    pub spool: Arc<Spool>,
-    pub clock: Clock,
+    config: watch::Receiver<Arc<Config>>,
+    spool: Arc<Spool>,
+    clock: Clock,
+    access: Arc<Mutex<Access>>,
+}
+
+/// Only one relay at a time takes mail from a folder.
+#[derive(Default)]
+struct Access {
+    lock: Option<folder::Lock>,
+    is_waiting: bool,
+}
+
+impl Access {
+    /// False while another relay has the folder. Blocks.
+    fn gain(&mut self, folder: &Path) -> io::Result<bool> {
+        if let Some(lock) = &self.lock
+            && lock.is_for(folder)?
+        {
+            return Ok(true);
+        }
+        self.lock = folder::Lock::take(folder)?;
+        if self.lock.is_none() && !self.is_waiting {
+            tracing::warn!(folder = %folder.display(), "another relay takes mail from the sendmail folder; waiting for it to stop");
+        }
+        self.is_waiting = self.lock.is_none();
+        Ok(self.lock.is_some())
+    }
 }
 
 struct Waiting {
     path: PathBuf,
     written_at: Timestamp,
-    is_fresh: bool,
+    stage: Stage,
 }
 
 impl Pickup {
+    pub fn new(config: watch::Receiver<Arc<Config>>, spool: Arc<Spool>, clock: Clock) -> Self {
+        Self { config, spool, clock, access: Arc::default() }
+    }
+
     /// Makes the folder, and gives the task that empties it. That ends when the files in hand are done with.
     pub async fn start(self, stopping: CancellationToken) -> impl Future<Output = ()> {
         // The task meets the same error, and logs it.
@@ -83,14 +113,19 @@ impl Pickup {
         let folder = self.config.borrow().sendmail.clone();
         let now = self.clock.now();
         let has_space = self.spool.has_space();
+        let access = self.access.clone();
         tokio::task::spawn_blocking(move || {
+            if !folder.is_in_use() {
+                *access.lock() = Access::default();
+                return Ok(Vec::new());
+            }
             if folder.is_written {
                 folder::create(&folder.directory)?;
             }
-            match has_space && folder.is_in_use() {
-                true => due_files(&folder.directory, now, is_first),
-                false => Ok(Vec::new()),
+            if !access.lock().gain(&folder.directory)? || !has_space {
+                return Ok(Vec::new());
             }
+            due_files(&folder.directory, now, is_first)
         })
         .await?
     }
@@ -98,23 +133,16 @@ impl Pickup {
     async fn take(&self, file: Waiting) -> io::Result<()> {
         let now = self.clock.now();
         // Before anything is stored, since a file that we could not remove would be sent for ever.
-        let path = match move_to(&file.path, Stage::Taken(now + TRY_AGAIN)).await {
+        let done = file.stage.recipients_done();
+        let mut path = match move_to(&file.path, Stage::Taken { again_at: now + TRY_AGAIN, done }).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             moved => moved?,
         };
-        let config = self.config.borrow().clone();
         let may_wait = now.since(file.written_at) < LIFETIME;
-        let opened = tokio::task::spawn_blocking({
-            let path = path.clone();
-            move || Dropped::read(&path).map(|dropped| (super::user_name(dropped.owner), dropped))
-        });
-        let outcome = match opened.await? {
-            Ok((user, dropped)) => handover::submit(&self.spool, &config, dropped, &user, may_wait).await,
-            Err(error) => Err(error),
-        };
+        let outcome = self.submit(&mut path, done, may_wait).await;
         match outcome {
             Ok(Outcome::Done) => tokio::fs::remove_file(path).await,
-            Ok(Outcome::Deferred(reply)) if file.is_fresh => {
+            Ok(Outcome::Deferred(reply)) if file.stage == Stage::Fresh => {
                 tracing::info!(reply, "a message from sendmail waits in its folder");
                 Ok(())
             }
@@ -127,6 +155,33 @@ impl Pickup {
             Err(error) => Err(error),
         }
     }
+
+    /// Goes on after the first `done` recipients. The file's name keeps count, so that none gets the mail twice.
+    async fn submit(&self, path: &mut PathBuf, mut done: usize, may_wait: bool) -> io::Result<Outcome> {
+        let config = self.config.borrow().clone();
+        let read = {
+            let path = path.clone();
+            let hostname = config.hostname.clone();
+            move || {
+                let dropped = Dropped::read(&path)?;
+                let envelope = dropped.request.envelope(&super::user_name(dropped.owner), &hostname);
+                let bad_address = || io::Error::new(io::ErrorKind::InvalidData, "its envelope has a bad address");
+                io::Result::Ok((envelope.ok_or_else(bad_address)?, dropped))
+            }
+        };
+        let ((envelope, recipients), dropped) = tokio::task::spawn_blocking(read).await??;
+        let mut message = Message::new(&self.spool, dropped, envelope, may_wait);
+        for group in recipients.get(done..).unwrap_or_default().chunks(config.limits.recipients) {
+            if let Outcome::Deferred(reply) = message.submit(group).await? {
+                return Ok(Outcome::Deferred(reply));
+            }
+            done += group.len();
+            if done < recipients.len() {
+                *path = move_to(path, Stage::Taken { again_at: self.clock.now() + TRY_AGAIN, done }).await?;
+            }
+        }
+        Ok(Outcome::Done)
+    }
 }
 
 async fn move_to(path: &Path, stage: Stage) -> io::Result<PathBuf> {
@@ -136,7 +191,7 @@ async fn move_to(path: &Path, stage: Stage) -> io::Result<PathBuf> {
 
 /// Also removes what has been left behind.
 fn due_files(folder: &Path, now: Timestamp, takes_all: bool) -> io::Result<Vec<Waiting>> {
-    let mut by_owner: BTreeMap<u32, BTreeMap<(Timestamp, PathBuf), bool>> = BTreeMap::new();
+    let mut by_owner: BTreeMap<u32, BTreeMap<(Timestamp, PathBuf), Stage>> = BTreeMap::new();
     for (stage, entry) in folder::entries(folder)? {
         let Ok(facts) = entry.metadata() else { continue };
         let written_at = facts.modified().map_or(now, Timestamp::of);
@@ -148,10 +203,10 @@ fn due_files(folder: &Path, now: Timestamp, takes_all: bool) -> io::Result<Vec<W
             }
             Stage::Partial | Stage::Refused => {}
             // A later time than we ever write means that the clock has gone back.
-            Stage::Taken(again_at) if again_at > now && again_at <= now + TRY_AGAIN && !takes_all => {}
-            Stage::Fresh | Stage::Taken(_) => {
+            Stage::Taken { again_at, .. } if again_at > now && again_at <= now + TRY_AGAIN && !takes_all => {}
+            Stage::Fresh | Stage::Taken { .. } => {
                 let oldest = by_owner.entry(facts.uid()).or_default();
-                oldest.insert((written_at, entry.path()), stage == Stage::Fresh);
+                oldest.insert((written_at, entry.path()), stage);
                 if oldest.len() > FILES_FOR_EACH_USER {
                     oldest.pop_last();
                 }
@@ -159,6 +214,6 @@ fn due_files(folder: &Path, now: Timestamp, takes_all: bool) -> io::Result<Vec<W
         }
     }
     let mut files: Vec<_> = by_owner.into_values().flat_map(|oldest| oldest.into_iter().enumerate()).collect();
-    files.sort();
-    Ok(files.into_iter().map(|(_, ((written_at, path), is_fresh))| Waiting { path, written_at, is_fresh }).collect())
+    files.sort_by(|(turn, (key, _)), (other_turn, (other_key, _))| (turn, key).cmp(&(other_turn, other_key)));
+    Ok(files.into_iter().map(|(_, ((written_at, path), stage))| Waiting { path, written_at, stage }).collect())
 }

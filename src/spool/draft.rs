@@ -16,6 +16,8 @@ use crate::repository::{NewMail, Upload};
 use crate::rules::{self, Addressee, Counts, Rejection, Ruling};
 
 pub const MAX_HEADER: usize = 256 * 1024;
+const ORDINARY_HEADER: usize = 16 * 1024;
+const ORDINARY_RECIPIENTS: usize = 50;
 /// RFC 5321 §6.3.
 const MAX_HOPS: usize = 100;
 
@@ -76,6 +78,15 @@ impl Draft {
         self.summary.is_none() && lines.len() < MAX_HEADER && !header::has_ended(lines)
     }
 
+    /// Whether the next piece, or the end, may take so long to work out that other clients would notice.
+    pub(super) fn has_long_work_ahead(&self) -> bool {
+        let recipients = self.recipients.len() + self.ruling.addressees.len();
+        let has_large_header = self.summary.is_none()
+            && self.pending() > ORDINARY_HEADER
+            && !header::has_ended(&self.mender.ready()[..ORDINARY_HEADER]);
+        recipients > ORDINARY_RECIPIENTS || has_large_header
+    }
+
     /// The lines so far.
     pub(super) fn take_piece(&mut self, config: &Config, now: Timestamp) -> Result<Bytes, Refusal> {
         let lines = self.mender.take();
@@ -109,6 +120,7 @@ impl Draft {
             last_lines,
             metered: Vec::new(),
             hooks,
+            bounces: Vec::new(),
         })
     }
 
@@ -155,12 +167,13 @@ impl Draft {
         if config.rules.all.is_empty() {
             return Ok(Ruling::unchanged(recipients));
         }
+        let facts = Facts::new(&self.envelope, Some((lines, &config.hostname)));
+        let matches = rules::match_all(&config.rules, &facts, &recipients);
         // One lock for both steps, so that of two messages only one takes the last place under a limit.
         let mut counts = self.counts.lock();
-        let facts = Facts::new(&self.envelope, Some((lines, &config.hostname)));
-        let mut ruling = rules::evaluate(&config.rules, &facts, &recipients, &counts, now);
+        let mut ruling = rules::evaluate(&config.rules, &facts, &recipients, matches, &counts, now);
         match ruling.rejection.take() {
-            None => std::mem::take(&mut ruling.charges).into_iter().for_each(|slot| counts.add(slot, now)),
+            None => std::mem::take(&mut ruling.charges).into_slots().for_each(|slot| counts.add(slot, now)),
             // A report has no client to refuse, so its history says what became of it.
             Some(Rejection { rule, .. }) if self.envelope.is_report() => {
                 let discarded =

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
@@ -15,7 +16,7 @@ use crate::config::{Config, Facts};
 use crate::journal::Journal;
 use crate::mail::{Envelope, Message, QueueId, Recipient};
 use crate::repository::{self, NewMail, Repository, Upload};
-use crate::rules::{self, Counts, Rejection};
+use crate::rules::{self, Charges, Counts, Rejection};
 
 /// Stores finished mail, and sees that it is sent.
 #[async_trait::async_trait]
@@ -67,33 +68,37 @@ impl Spool {
             received: 0,
             buffer: None,
             header_buffer: None,
+            bounces: Vec::new(),
         }
     }
 
-    /// Whether a rule is sure to reject the last of `recipients`, whatever the message turns out to say.
-    pub fn rejection_of_last(&self, envelope: &Envelope, recipients: &[Recipient]) -> Option<Rejection> {
+    /// Whether a rule is sure to reject this recipient, whatever the message turns out to say.
+    /// `charges` keeps count of the envelope's recipients that were accepted.
+    pub fn screen(&self, envelope: &Envelope, recipient: &Recipient, charges: &mut Charges) -> Option<Rejection> {
         let config = Some(self.config.borrow()).filter(|config| config.rules.has_rejections)?.clone();
-        // The earlier ones matter only to a limit on recipients.
-        let start = if config.rules.counts_recipients { 0 } else { recipients.len().saturating_sub(1) };
-        let (facts, now) = (Facts::new(envelope, None), self.repository.clock().now());
-        rules::evaluate(&config.rules, &facts, &recipients[start..], &self.counts.lock(), now).rejection
+        let facts = Facts::new(envelope, None);
+        let matched = rules::match_all(&config.rules, &facts, std::slice::from_ref(recipient)).pop()?;
+        rules::screen(matched, &facts, charges, &self.counts.lock(), self.repository.clock().now())
     }
 
-    /// Tells a sender who is no longer there to hear the replies. `start` is the first part of the message.
-    pub async fn return_refused(
+    /// For a sender who is no longer there to hear the replies. `start` is the first part of the message.
+    /// `None` if nobody is to be told.
+    pub async fn write_bounce(
         &self,
         envelope: Envelope,
-        start: &[u8],
+        start: Vec<u8>,
         size: u64,
         refused: Vec<(Recipient, String)>,
-    ) -> Result<(), Refusal> {
-        let (config, now) = (self.config.borrow().clone(), self.repository.clock().now());
+    ) -> Result<Option<NewMail>, Refusal> {
+        let config = self.config.borrow().clone();
+        let now = self.repository.clock().now();
         let message = Message { size, ..Message::bare(QueueId::new(now), envelope, 0, now) };
-        for report in report::of_refusal(&config, message, start, refused) {
-            let id = report.message.id.clone();
-            self.handover.enqueue(report).await.map_err(|error| self.refusal_for(&id, &error))?;
-        }
-        Ok(())
+        compute(true, move || Ok(report::of_refusal(&config, message, &start, refused).pop())).await
+    }
+
+    pub async fn store_bounce(&self, bounce: NewMail) -> Result<(), Refusal> {
+        let id = bounce.message.id.clone();
+        self.handover.enqueue(bounce).await.map_err(|error| self.refusal_for(&id, &error))
     }
 
     /// Takes in the counts of rules with `over` that an earlier run has saved.
@@ -151,6 +156,7 @@ pub struct Submission<'a> {
     received: u64,
     buffer: Option<OwnedSemaphorePermit>,
     header_buffer: Option<OwnedSemaphorePermit>,
+    bounces: Vec<NewMail>,
 }
 
 impl Submission<'_> {
@@ -187,7 +193,8 @@ impl Submission<'_> {
     }
 
     async fn store_piece(&mut self) -> Result<(), Refusal> {
-        let (Ok(draft), repository) = (&mut self.draft, &self.spool.repository) else { return Ok(()) };
+        let repository = &self.spool.repository;
+        let Ok(draft) = &self.draft else { return Ok(()) };
         if draft.pending() < OWN_SHARE / 2 {
             return Ok(());
         }
@@ -201,12 +208,27 @@ impl Submission<'_> {
             }
             return Ok(());
         }
-        let (lines, _header_buffer) =
-            (draft.take_piece(&self.config, repository.clock().now())?, self.header_buffer.take());
+        let lines = self.take_piece().await?;
+        let _header_buffer = self.header_buffer.take();
         if !self.spool.has_space() {
             return Err(Refusal::DiskFull);
         }
         repository.append(&mut self.upload, lines).await.map_err(|error| self.spool.refusal_for(&self.id, &error))
+    }
+
+    async fn take_piece(&mut self) -> Result<Bytes, Refusal> {
+        let mut draft = std::mem::replace(&mut self.draft, Err(Refusal::CannotStore))?;
+        let config = self.config.clone();
+        let now = self.spool.repository.clock().now();
+        let is_long = draft.has_long_work_ahead();
+        let (lines, draft) = compute(is_long, move || Ok((draft.take_piece(&config, now)?, draft))).await?;
+        self.draft = Ok(draft);
+        Ok(lines)
+    }
+
+    /// Has a bounce for other recipients of this message stored in the same transaction.
+    pub fn add_bounce(&mut self, bounce: NewMail) {
+        self.bounces.push(bounce);
     }
 
     /// Gives the queue id once the message is on disk.
@@ -215,13 +237,27 @@ impl Submission<'_> {
         let draft = std::mem::replace(&mut self.draft, Err(Refusal::CannotStore))?;
         // The routes are those in force now, since a reload looks only at mail that is queued.
         let config = spool.config.borrow().clone();
-        let mail = draft.finish(self.upload.clone(), &config, spool.repository.clock().now())?;
+        let upload = self.upload.clone();
+        let now = spool.repository.clock().now();
+        let mut mail = compute(draft.has_long_work_ahead(), move || draft.finish(upload, &config, now)).await?;
+        mail.bounces = std::mem::take(&mut self.bounces);
         spool.handover.enqueue(mail).await.map_err(|error| self.spool.refusal_for(&self.id, &error))?;
         spool.note_writable();
         spool.journal.metrics.accept_seconds.observe(started.elapsed().as_secs_f64());
         self.upload = Upload::new(self.id.clone());
         Ok(self.id.clone())
     }
+}
+
+/// Long work goes to another thread, so that no other client waits for it.
+async fn compute<T: Send + 'static>(
+    is_long: bool,
+    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
+    if !is_long {
+        return work();
+    }
+    tokio::task::spawn_blocking(work).await.unwrap_or(Err(Refusal::CannotStore))
 }
 
 impl Drop for Submission<'_> {

@@ -1,0 +1,49 @@
+//! Rules with `over`, which match only mail that takes a count past its limit.
+
+use std::collections::BTreeMap;
+
+use super::counts::{Counts, Slot};
+use super::matching::Matched;
+use crate::clock::Timestamp;
+use crate::config::{Facts, Over, Per};
+use crate::retry::RateUnit;
+
+/// What the recipients of one message so far would add to each counter.
+#[derive(Clone, Debug, Default)]
+pub struct Charges(BTreeMap<String, Slot>);
+
+impl Charges {
+    /// Adds one recipient, and takes the rules out of `matched` whose limit it stays within.
+    pub fn add_recipient(&mut self, matched: &mut Matched<'_>, facts: &Facts<'_>, counts: &Counts, now: Timestamp) {
+        // Rules that differ only in what they do share a counter.
+        let mut charged: Vec<String> = Vec::new();
+        matched.retain(|(_, rule)| {
+            let Some(over) = &rule.over else { return true };
+            let Some(counter) = counter_of(over, facts) else { return false };
+            let new = Slot::new(counter.clone(), 0, over.rate.window, now);
+            let counted_before = counts.get(&counter, now, new.expires_at);
+            let charge = self.0.entry(counter.clone()).or_insert(new);
+            if !charged.contains(&counter) {
+                charge.amount = if over.rate.unit == RateUnit::Messages { 1 } else { charge.amount + 1 };
+                charged.push(counter);
+            }
+            counted_before + charge.amount > over.rate.limit.into()
+        });
+    }
+
+    pub fn into_slots(self) -> impl Iterator<Item = Slot> {
+        self.0.into_values()
+    }
+}
+
+/// `None` for mail that has no such user or client, and for our own reports.
+fn counter_of(over: &Over, facts: &Facts<'_>) -> Option<String> {
+    let whose = match over.per {
+        _ if facts.envelope.is_report() => return None,
+        None => String::new(),
+        Some(Per::User) => facts.user.first()?.clone(),
+        Some(Per::Sender) => facts.sender.last()?.clone(),
+        Some(Per::Client) => facts.envelope.client?.to_string(),
+    };
+    Some(format!("{} {whose}", over.key))
+}
