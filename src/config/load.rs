@@ -50,7 +50,15 @@ impl Loader {
         let mut text = file.to_owned();
         let variables = self.environment.append_to(&mut text);
         let source = Source { name: &name, text: &text, variables, folder, secrets, secret_files: Default::default() };
-        parse(file, &source, &self.overrides)
+        let mut config = parse(file, &source, &self.overrides)?;
+        config.sendmail.is_system_config = self.has_system_file();
+        Ok(config)
+    }
+
+    fn has_system_file(&self) -> bool {
+        let Some(file) = &self.file else { return false };
+        let Ok(system) = Path::new(SYSTEM_FILE).canonicalize() else { return false };
+        file.canonicalize().is_ok_and(|file| file == system)
     }
 }
 
@@ -149,7 +157,11 @@ fn dkim(table: Table<'_>) -> Result<Dkim> {
 
 fn sendmail(table: Table<'_>) -> Result<Sendmail> {
     let written = table.only("directory")?.read("directory", Value::path)?;
-    Ok(Sendmail { is_written: written.is_some(), directory: written.unwrap_or(Sendmail::USUAL_DIRECTORY.into()) })
+    Ok(Sendmail {
+        is_written: written.is_some(),
+        directory: written.unwrap_or(Sendmail::USUAL_DIRECTORY.into()),
+        is_system_config: false,
+    })
 }
 
 fn nameserver(value: &Value<'_>) -> Result<SocketAddr> {

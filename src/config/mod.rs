@@ -92,6 +92,8 @@ impl Config {
 pub struct Sendmail {
     pub directory: PathBuf,
     pub is_written: bool,
+    /// Only the relay that runs on the system's config has a right to the usual folder.
+    is_system_config: bool,
 }
 
 impl Sendmail {
@@ -99,7 +101,7 @@ impl Sendmail {
 
     /// Blocks.
     pub fn is_in_use(&self) -> bool {
-        self.is_written || self.directory.exists()
+        self.is_written || (self.is_system_config && self.directory.exists())
     }
 }
 

@@ -106,6 +106,9 @@ impl Dropbox {
             io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
                 "; it must be the relay's `[sendmail] directory`, with mode 3733"
             }
+            io::ErrorKind::ReadOnlyFilesystem => {
+                "; if systemd sandboxes the caller, add it to that unit's ReadWritePaths"
+            }
             _ => "",
         };
         Failure::NotStored(format!("cannot write in {}: {error}{advice}", self.folder.display()))

@@ -34,14 +34,14 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// From sysexits.h.
+    /// From sysexits.h. None is 75, which PHP and other callers take for "queued".
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Usage(_) => 64,
             Self::BadMessage(_) => 65,
             Self::NoQueue(_) => 69,
+            Self::NotStored(_) => 73,
             Self::Input(_) => 74,
-            Self::NotStored(_) => 75,
         }
     }
 }
