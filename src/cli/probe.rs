@@ -25,7 +25,7 @@ struct Trial<'a> {
 
 pub async fn run(given: &Loader, args: &args::Probe) -> anyhow::Result<()> {
     // A probe needs no repository, but one tells it what to try.
-    let (admin, loader) = served::open_with_loader(given).await.ok().unzip();
+    let (admin, loader) = served::open_with_loader(given, served::Purpose::Connecting).await.ok().unzip();
     let config = Arc::new(loader.as_ref().unwrap_or(given).load(Secrets::Read)?);
     let setup = Setup::load(&config)?;
     let trials = trials(&config, admin.as_ref(), args).await?;

@@ -10,16 +10,24 @@ use crate::config::{Loader, Location, Overrides, Secrets};
 use crate::daemon::SERVED;
 use crate::repository::{self, Repository, Role};
 
+/// What a command does with the config.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Reading,
+    /// It connects to next hops, and logs in there.
+    Connecting,
+}
+
 pub async fn open(loader: &Loader) -> anyhow::Result<Admin> {
-    Ok(open_with_loader(loader).await?.0)
+    Ok(open_with_loader(loader, Purpose::Reading).await?.0)
 }
 
 /// Also gives the loader of the config that it goes by.
-pub async fn open_with_loader(given: &Loader) -> anyhow::Result<(Admin, Loader)> {
+pub async fn open_with_loader(given: &Loader, purpose: Purpose) -> anyhow::Result<(Admin, Loader)> {
     let config = given.load(Secrets::Skip)?;
     let repository = Arc::new(Repository::open(&config.repository, Role::Operator, Clock::default()).await?);
     repository.refuse_if_moved().await?;
-    let served = as_served(given, &repository).await;
+    let served = as_served(given, &repository, purpose).await;
     let served = served.and_then(|loader| Some((loader.load(Secrets::Skip).ok()?, loader)));
     let (config, loader) = served.unwrap_or((config, given.clone()));
     Ok((Admin { repository, config: Arc::new(config), journal: None }, loader))
@@ -29,28 +37,49 @@ pub async fn open_with_loader(given: &Loader) -> anyhow::Result<(Admin, Loader)>
 pub async fn loader_in_force(given: &Loader) -> Loader {
     match given.load(Secrets::Skip).map(|config| config.repository) {
         Ok(Location::Sqlite(path)) if repository::is_in_use(&path) => {
-            open_with_loader(given).await.map_or_else(|_| given.clone(), |(_, loader)| loader)
+            open_with_loader(given, Purpose::Reading).await.map_or_else(|_| given.clone(), |(_, loader)| loader)
         }
         _ => given.clone(),
     }
 }
 
-async fn as_served(given: &Loader, repository: &Repository) -> Option<Loader> {
+async fn as_served(given: &Loader, repository: &Repository, purpose: Purpose) -> Option<Loader> {
     // A config file says more than the flags of a run that is over.
     if given.file.is_some() && repository.relays().await.ok()? == 0 {
         return None;
     }
     let served: Loader = serde_json::from_str(&repository.setting(SERVED).await.ok()??).ok()?;
     let file = given.file.clone().or(served.file.filter(|file| is_trusted(file)));
-    let environment = given.environment.over(served.environment.harmless());
-    Some(Loader {
-        file,
-        environment,
-        overrides: Overrides { repository: given.overrides.repository.clone(), ..served.overrides },
-    })
+    let mut stored_environment = served.environment.harmless();
+    let mut overrides = Overrides { repository: given.overrides.repository.clone(), ..served.overrides };
+    let with_flags = Loader {
+        file: file.clone(),
+        environment: given.environment.over(stored_environment.clone()),
+        overrides: overrides.clone(),
+    };
+    // Whoever can write the repository must not get to choose the host that hears our password.
+    if purpose == Purpose::Connecting && has_login(&with_flags) {
+        stored_environment.remove_gateway();
+        overrides.gateway = given.overrides.gateway.clone();
+    }
+    Some(Loader { file, environment: given.environment.over(stored_environment), overrides })
 }
 
-/// A config names files to read, so whoever can write the repository must not get to choose ours.
+fn has_login(loader: &Loader) -> bool {
+    loader.load(Secrets::Skip).is_ok_and(|config| config.outbound.login.is_some())
+}
+
+/// A config names files to read, so whoever can write the repository must not get to choose or change ours.
 fn is_trusted(file: &Path) -> bool {
-    file.metadata().is_ok_and(|file| [0, rustix::process::geteuid().as_raw()].contains(&file.uid()))
+    let Ok(real) = file.canonicalize() else { return false };
+    file.ancestors().chain(real.ancestors()).all(is_out_of_others_reach)
+}
+
+fn is_out_of_others_reach(path: &Path) -> bool {
+    let Ok(facts) = path.symlink_metadata() else { return false };
+    let is_ours = [0, rustix::process::geteuid().as_raw()].contains(&facts.uid());
+    // A group of the same number is the user's own.
+    let others_may_write = facts.mode() & 0o002 != 0 || (facts.mode() & 0o020 != 0 && facts.gid() != facts.uid());
+    let is_sticky_folder = facts.is_dir() && facts.mode() & 0o1000 != 0;
+    is_ours && (facts.is_symlink() || is_sticky_folder || !others_may_write)
 }

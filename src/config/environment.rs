@@ -51,6 +51,10 @@ impl Environment {
         kept
     }
 
+    pub fn remove_gateway(&mut self) {
+        self.0.remove(GATEWAY);
+    }
+
     pub fn over(&self, below: Self) -> Self {
         Self(below.0.into_iter().chain(self.0.clone()).collect())
     }

@@ -29,7 +29,7 @@ use crate::http;
 use crate::inbound::{Inbound, Sockets};
 use crate::journal::Journal;
 use crate::outbound::Outbound;
-use crate::repository::{Repository, Role};
+use crate::repository::{self, Repository, Role};
 use crate::scheduler::Scheduler;
 use crate::sendmail::Pickup;
 use crate::spool::Spool;
@@ -62,7 +62,8 @@ impl Daemon {
     /// Also gives the background tasks, which must be shut down between `stop` and `close`.
     pub async fn start(loader: Loader, prepared: Prepared, clock: Clock) -> anyhow::Result<(Arc<Self>, JoinSet<()>)> {
         let Prepared { config, listeners, setup } = prepared;
-        let repository = Arc::new(Repository::open(&config.repository, Role::Relay, clock).await?);
+        let repository =
+            Arc::new(despite_lock(|| Repository::open(&config.repository, Role::Relay, clock.clone())).await?);
         let sockets = Sockets::bind(&config)?;
         let web = match &config.http {
             Some(http) => Some(
@@ -76,7 +77,9 @@ impl Daemon {
         let journal = Arc::new(Journal::default());
         let stop_sending = CancellationToken::new();
         let outbound = Arc::new(Outbound::new(setup, repository.clone(), stop_sending.clone()));
-        let scheduler = Scheduler::start(config.clone(), repository.clone(), outbound.clone(), journal.clone()).await?;
+        let start_scheduler =
+            || Scheduler::start(config.clone(), repository.clone(), outbound.clone(), journal.clone());
+        let scheduler = despite_lock(start_scheduler).await?;
         let config = watch::Sender::new(config);
         let spool = Arc::new(Spool::new(config.subscribe(), repository.clone(), scheduler.clone(), journal.clone()));
         if let Err(error) = spool.load_counts().await {
@@ -128,7 +131,7 @@ impl Daemon {
         let file = self.loader.file.as_deref().map(std::path::absolute).transpose()?;
         let environment = self.loader.environment.harmless();
         if let Ok(served) = serde_json::to_string(&Loader { file, environment, ..self.loader.clone() }) {
-            self.repository.set(SERVED, served).await?;
+            despite_lock(|| self.repository.set(SERVED, served.clone())).await?;
         }
         let mut background = background::start(self).await;
         let (spool, clock) = (self.spool.clone(), self.repository.clock().clone());
@@ -183,5 +186,20 @@ impl Daemon {
             tracing::warn!("could not tidy the repository; no mail is lost");
         }
         tracing::info!("stopped");
+    }
+}
+
+/// Repeats a step of the start for as long as another program has the repository locked. Each try waits for the lock.
+async fn despite_lock<T, F: Future<Output = repository::Result<T>>>(step: impl Fn() -> F) -> repository::Result<T> {
+    let mut has_told = false;
+    loop {
+        match step().await {
+            Err(error @ repository::Error::Locked(_)) if !has_told => {
+                tracing::warn!(%error, "waiting to start; end that program's transaction");
+                has_told = true;
+            }
+            Err(repository::Error::Locked(_)) => tokio::time::sleep(Duration::from_millis(100)).await,
+            done => return done,
+        }
     }
 }

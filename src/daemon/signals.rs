@@ -24,7 +24,14 @@ pub async fn serve(loader: Loader, drain: Option<Duration>) -> anyhow::Result<()
     let prepared = Prepared::load(&loader)?;
     let mut files = FileWatch::of(&prepared.config).await;
     let logging = Logging::start(prepared.config.log)?;
-    let (daemon, mut background) = Daemon::start(loader, prepared, Clock::default()).await?;
+    let (daemon, mut background) = tokio::select! {
+        started = Daemon::start(loader, prepared, Clock::default()) => started?,
+        () = stop_signal() => {
+            tracing::info!("stopped before it had started");
+            logging.flush();
+            return Ok(());
+        }
+    };
     notify(&[NotifyState::Ready]);
 
     loop {

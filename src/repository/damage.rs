@@ -3,9 +3,8 @@
 //! It is noted in a file beside the repository, which may itself no longer take a write.
 
 use std::collections::BTreeSet;
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,6 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result, blocking};
+use super::files::open_plain;
 use super::sql::params;
 use super::{Repository, rows};
 use crate::clock::{Clock, Timestamp};
@@ -46,7 +46,8 @@ impl DamageReport {
     /// Blocks.
     pub fn read(path: &Path) -> Self {
         let mut report = Self::default();
-        for note in fs::read_to_string(path).unwrap_or_default().lines().flat_map(serde_json::from_str) {
+        let text = open_plain(path, File::options().read(true)).and_then(io::read_to_string);
+        for note in text.unwrap_or_default().lines().flat_map(serde_json::from_str) {
             match note {
                 Note::Found(error) => report.error = Some(error),
                 Note::SetAside(id) => drop(report.set_aside.insert(id)),
@@ -147,7 +148,7 @@ impl Damage {
 }
 
 fn append(path: &Path, notes: &[Note]) -> io::Result<()> {
-    let mut file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
+    let mut file = open_plain(path, File::options().append(true).create(true))?;
     for note in notes {
         file.write_all((serde_json::to_string(note)? + "\n").as_bytes())?;
     }

@@ -9,6 +9,7 @@ mod counts;
 mod damage;
 mod destinations;
 mod error;
+mod files;
 mod history;
 mod intake;
 mod nodes;

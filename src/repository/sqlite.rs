@@ -10,8 +10,10 @@ use rusqlite::config::DbConfig;
 use rusqlite::types::{ToSqlOutput, ValueRef};
 use rusqlite::{ErrorCode, OpenFlags, params_from_iter};
 use rusqlite_migration::{M, Migrations};
+use rustix::fs::OFlags;
 
 use super::error::{Error, Result};
+use super::files::{follow_safe_link, open_plain};
 use super::sql::{Backend, Connection, Disk, Fields, Purpose, Sql, Value};
 use super::{Role, upgrade};
 use crate::clock::Timestamp;
@@ -30,6 +32,9 @@ const CHECKED_SIZE: u64 = 64 << 20;
 
 const OLDER_RELAY: &str = "a relay of an older version is running on it; restart that relay with this version first";
 
+/// Why a file cannot be used.
+type Problem = Box<dyn std::error::Error>;
+
 pub struct Sqlite {
     path: PathBuf,
     /// Held for as long as the relay runs.
@@ -39,17 +44,21 @@ pub struct Sqlite {
 impl Sqlite {
     pub fn open(path: &Path, role: Role) -> Result<Self> {
         let shown = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-        Self::prepare(path, role)
-            .map_err(|problem| Error::Failed(format!("cannot use the repository {}: {problem}", shown.display())))
+        Self::prepare(path, role).map_err(|problem| match problem.downcast_ref() {
+            Some(Error::Locked(holder)) => Error::Locked(holder),
+            _ => Error::Failed(format!("cannot use the repository {}: {problem}", shown.display())),
+        })
     }
 
-    fn prepare(path: &Path, role: Role) -> std::result::Result<Self, Box<dyn std::error::Error>> {
+    fn prepare(path: &Path, role: Role) -> std::result::Result<Self, Problem> {
+        let path = &follow_safe_link(path)?;
         // Mail and tokens are in it, so it is born private. SQLite gives its other files the same mode.
         match OpenOptions::new()
             .read(true)
             .write(role != Role::Operator)
             .create(role != Role::Operator)
             .mode(0o600)
+            .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed())
             .open(path)
         {
             Err(error) if error.kind() == ErrorKind::NotFound && role == Role::Operator => {
@@ -72,6 +81,7 @@ impl Sqlite {
             );
         }
         let mut connection = sqlite.raw_connection()?;
+        keep_temporary_files_beside(&sqlite.path, &connection);
         let version = sqlite.inspect(&connection, role)?;
         if role == Role::Relay {
             sqlite.lock = Some(sqlite.take_lock()?);
@@ -82,18 +92,24 @@ impl Sqlite {
             }
             _ => None,
         };
+        let is_unmarked = connection.query_row("PRAGMA application_id", [], |row| row.get::<_, i64>(0))? == 0;
+        if version == 0 || is_unmarked {
+            // Closing any handle of a file would drop the connection's locks on it.
+            drop(connection);
+            sqlite.make_private()?;
+            connection = sqlite.raw_connection()?;
+        }
         if version == 0 {
-            sqlite.make_private()?;
-            set_up(&connection)?;
-        } else if connection.query_row("PRAGMA application_id", [], |row| row.get::<_, i64>(0))? == 0 {
-            sqlite.make_private()?;
-            connection
-                .execute_batch(&format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {version}"))?;
+            set_up(&connection).map_err(Error::from)?;
+        } else if is_unmarked {
+            let mark = format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {version}");
+            connection.execute_batch(&mark).map_err(Error::from)?;
         }
         if role != Role::Operator {
-            connection.pragma_update(None, "journal_mode", "WAL")?;
+            connection.pragma_update(None, "journal_mode", "WAL").map_err(Error::from)?;
         }
         if version < MIGRATIONS.len() {
+            connection.execute_batch("BEGIN IMMEDIATE; ROLLBACK").map_err(Error::from)?;
             let migrations = Migrations::new(MIGRATIONS.map(M::up).into());
             upgrade::with_progress(version, MIGRATIONS.len(), || migrations.to_latest(&mut connection))?;
         }
@@ -102,27 +118,32 @@ impl Sqlite {
 
     /// For a file that another program, such as the sqlite3 shell, has made.
     fn make_private(&self) -> std::io::Result<()> {
-        let files = ["", "-wal", "-shm"].map(|suffix| self.beside(suffix));
-        let mut existing = files.iter().filter(|path| path.exists());
-        existing.try_for_each(|path| std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600)))
+        for suffix in ["", "-wal", "-shm"] {
+            match open_plain(&self.beside(suffix), File::options().read(true)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                opened => opened?.set_permissions(std::fs::Permissions::from_mode(0o600))?,
+            }
+        }
+        Ok(())
     }
 
     /// Keeps a relay from starting on a file that is to be read as it is.
-    pub(super) fn lock_stopped(path: &Path) -> std::result::Result<Self, Box<dyn std::error::Error>> {
+    pub(super) fn lock_stopped(path: &Path) -> std::result::Result<Self, Problem> {
         let mut sqlite = Self { path: path.canonicalize()?, lock: None };
         sqlite.lock = Some(sqlite.take_lock().map_err(|_| "a relay is running on it; stop that first")?);
         Ok(sqlite)
     }
 
     /// Gives the format version of a file that is safe to write to, without having written to it.
-    fn inspect(&self, connection: &rusqlite::Connection, role: Role) -> std::result::Result<usize, String> {
-        let damaged = |detail: String| {
+    fn inspect(&self, connection: &rusqlite::Connection, role: Role) -> std::result::Result<usize, Problem> {
+        let damaged = |detail: String| -> Problem {
             format!("it is corrupt or not a SQLite database ({detail}); run `respool salvage`, or restore a backup")
+                .into()
         };
         let number = |sql: &str| {
             connection.query_row(sql, [], |row| row.get::<_, i64>(0)).map_err(|error| match error.sqlite_error_code() {
                 Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => damaged(error.to_string()),
-                _ => Error::from(error).to_string(),
+                _ => Error::from(error).into(),
             })
         };
         connection
@@ -142,7 +163,8 @@ impl Sqlite {
             return Err(format!(
                 "a newer version of respool wrote it (format {version}; this one reads up to {}); upgrade respool",
                 MIGRATIONS.len()
-            ));
+            )
+            .into());
         };
         if role == Role::Operator && version == 0 {
             return Err("it is empty; run `respool serve` on it first".into());
@@ -158,9 +180,8 @@ impl Sqlite {
     }
 
     /// A file of its own: closing any handle of the database would drop SQLite's locks on it.
-    fn take_lock(&self) -> std::result::Result<File, Box<dyn std::error::Error>> {
-        let file =
-            OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(self.beside("-lock"))?;
+    fn take_lock(&self) -> std::result::Result<File, Problem> {
+        let file = open_plain(&self.beside("-lock"), File::options().write(true).create(true).truncate(false))?;
         // `respool status` holds the lock for an instant to see whether it is free.
         for _ in 0..10 {
             match file.try_lock() {
@@ -190,6 +211,14 @@ impl Sqlite {
 /// Whether a relay is running on this file. It is not opened.
 pub fn is_in_use(path: &Path) -> bool {
     path.canonicalize().is_ok_and(|path| Sqlite { path, lock: None }.has_relay() == Some(true))
+}
+
+/// A container may have no other folder that can be written. The setting is for the whole process.
+pub(super) fn keep_temporary_files_beside(file: &Path, connection: &rusqlite::Connection) {
+    if let Some(folder) = file.parent().and_then(Path::to_str) {
+        // SQLite refuses a folder that this user cannot write, and goes on using the usual ones.
+        let _ = connection.pragma_update(None, "temp_store_directory", folder);
+    }
 }
 
 /// What cannot be changed once a table exists. Smaller pages slow large mail down, and larger ones small.
@@ -233,7 +262,7 @@ impl Backend for Sqlite {
 
     fn has_relay(&self) -> Option<bool> {
         let is_locked = |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
-        Some(self.lock.is_some() || File::open(self.beside("-lock")).is_ok_and(is_locked))
+        Some(self.lock.is_some() || open_plain(&self.beside("-lock"), File::options().read(true)).is_ok_and(is_locked))
     }
 
     /// As the length of the lock file, which a full disk lets us change.
