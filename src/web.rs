@@ -4,9 +4,13 @@ use std::time::Duration;
 
 use reqwest::{Client, Response, Url};
 
+const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(24);
+/// Common firewalls block a request that has none.
+const USER_AGENT: &str = concat!("respool/", env!("CARGO_PKG_VERSION"));
+
 /// A redirect is not followed, since it would carry secrets elsewhere. Plain HTTP uses no proxy.
 pub fn builder(scheme: &str) -> reqwest::ClientBuilder {
-    let builder = Client::builder().redirect(reqwest::redirect::Policy::none());
+    let builder = Client::builder().user_agent(USER_AGENT).redirect(reqwest::redirect::Policy::none());
     if scheme == "http" { builder.no_proxy().tls_certs_only([]) } else { builder }
 }
 
@@ -23,4 +27,18 @@ pub async fn read_body(mut response: Response, limit: usize) -> anyhow::Result<V
         anyhow::ensure!(body.len() <= limit, "its answer is too long");
     }
     Ok(body)
+}
+
+/// How long a server that is busy asks to be left alone. It says so in seconds, which may have a fraction, or as a date.
+pub fn retry_after(response: &Response) -> Option<Duration> {
+    let text = response.headers().get("Retry-After")?.to_str().ok()?.trim();
+    let until_date = || {
+        Some(
+            mail_parser::DateTime::parse_rfc822(text)?.to_timestamp()
+                - crate::clock::Clock::default().now().millis() / 1000,
+        )
+    };
+    let seconds = text.parse::<f64>().ok().or_else(|| until_date().map(|seconds| seconds as f64))?;
+    let is_passing = response.status() == 429 || response.status() == 503;
+    Duration::try_from_secs_f64(seconds.clamp(0.1, LONGEST_RETRY_AFTER.as_secs_f64())).ok().filter(|_| is_passing)
 }

@@ -24,7 +24,6 @@ const TIMEOUT: Duration = Duration::from_mins(5);
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(15);
 /// A new draft comes back whole, with its text.
 const MAX_ANSWER: usize = 8 << 20;
-const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(24);
 const MAX_TRIES: usize = 4;
 const MAX_THROTTLED: usize = 10_000;
 const MAX_LEFT_DRAFTS: usize = 100;
@@ -80,7 +79,12 @@ pub enum Failure {
         reply: Reply,
         retry_after: Option<Duration>,
     },
-    /// Nothing was asked.
+    /// Nothing was asked, since Graph has told this mailbox to wait. The reply is the one that said so.
+    Throttled {
+        reply: Reply,
+        wait: Duration,
+    },
+    /// Nothing was asked, for another reason.
     Unasked(Setback),
     Unanswered(Setback),
 }
@@ -148,7 +152,8 @@ impl Caller<'_> {
     pub async fn call(&self, request: &Request<'_>) -> Result<Value, Failure> {
         let (purpose, mut refused_token, mut tries) = (request.purpose, None, 0);
         loop {
-            self.wait_for_mailbox(request).await?;
+            let is_offered = tries > 0 || !purpose.begins_a_message();
+            self.wait_for_mailbox(request, is_offered).await?;
             let has_renewed = refused_token.is_some();
             let token = if purpose == Purpose::Upload { None } else { self.token(refused_token.clone()).await? };
             if let Some(receipts) = self.receipts
@@ -158,7 +163,7 @@ impl Caller<'_> {
                 return Err(Failure::Unasked(Setback::recalled()));
             }
             let response = self.exchange(request, token.as_ref()).await?;
-            let (status, retry_after) = (response.status(), retry_after(&response));
+            let (status, retry_after) = (response.status(), web::retry_after(&response));
             let body = web::read_body(response, MAX_ANSWER).await.unwrap_or_default();
             let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
             // A web server that is not Graph may well say 200 to anything.
@@ -178,10 +183,14 @@ impl Caller<'_> {
         }
     }
 
-    async fn wait_for_mailbox(&self, request: &Request<'_>) -> Result<(), Failure> {
+    /// `is_offered` if Graph has already been asked about this message.
+    async fn wait_for_mailbox(&self, request: &Request<'_>, is_offered: bool) -> Result<(), Failure> {
         let given_up_at = Instant::now() + request.purpose.patience();
         while let Some((wait, reply)) = self.api.throttling_of(request.mailbox) {
             if Instant::now() + wait > given_up_at {
+                if !is_offered {
+                    return Err(Failure::Throttled { reply, wait });
+                }
                 return Err(Failure::Refused { purpose: request.purpose, reply, retry_after: Some(wait) });
             }
             self.stopping.run_until_cancelled(tokio::time::sleep(wait)).await.ok_or_else(interrupted)?;
@@ -262,20 +271,6 @@ fn interrupted() -> Failure {
 /// It may be wrapped in several errors of the socket.
 fn tls_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a tokio_rustls::rustls::Error> {
     error.downcast_ref().or_else(|| tls_error(error.downcast_ref::<std::io::Error>()?.get_ref()?))
-}
-
-/// In seconds, which may have a fraction, or as a date.
-fn retry_after(response: &Response) -> Option<Duration> {
-    let text = response.headers().get("Retry-After")?.to_str().ok()?.trim();
-    let until_date = || {
-        Some(
-            mail_parser::DateTime::parse_rfc822(text)?.to_timestamp()
-                - crate::clock::Clock::default().now().millis() / 1000,
-        )
-    };
-    let seconds = text.parse::<f64>().ok().or_else(|| until_date().map(|seconds| seconds as f64))?;
-    let is_passing = response.status() == 429 || response.status() == 503;
-    Duration::try_from_secs_f64(seconds.clamp(0.1, LONGEST_RETRY_AFTER.as_secs_f64())).ok().filter(|_| is_passing)
 }
 
 fn reply_of(status: reqwest::StatusCode, answer: &Value, token: Option<&Secret>) -> Reply {

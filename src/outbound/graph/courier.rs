@@ -71,7 +71,14 @@ fn own_mailbox<'a>(caller: &Caller<'a>) -> Option<&'a str> {
 
 fn ruling(caller: &Caller<'_>, failure: &Failure) -> (Verdict, Evidence) {
     let (verdict, evidence) = judge(failure, &caller.processor.smtp.vocabulary, own_mailbox(caller).is_some());
-    (if matches!(failure, Failure::Unasked(_)) { verdict } else { from_remote(caller, verdict) }, evidence)
+    (
+        if matches!(failure, Failure::Unasked(_) | Failure::Throttled { .. }) {
+            verdict
+        } else {
+            from_remote(caller, verdict)
+        },
+        evidence,
+    )
 }
 
 fn accepted(caller: &Caller<'_>) -> (Verdict, Evidence) {

@@ -15,6 +15,9 @@ pub fn judge(failure: &Failure, vocabulary: &Vocabulary, has_one_mailbox: bool) 
             let text = format!("HTTP {reply}{}", addition(*purpose, reply.code, &ruling.1));
             (ruling, text, *retry_after)
         }
+        Failure::Throttled { reply, wait } => {
+            ((Disposition::Untried, Evidence::Nothing), format!("HTTP {reply}"), Some(*wait))
+        }
         Failure::Unanswered(setback) => {
             ((Disposition::Deferred, refusal(RefusalKind::HangUp, String::new())), setback.text.clone(), None)
         }
