@@ -22,14 +22,9 @@ pub struct Tlsa {
     usable: Vec<TLSA>,
 }
 
-/// `None` unless every step from the domain to the records is signed. A lookup that fails makes the
+/// `None` unless every step from the host to the records is signed. A lookup that fails makes the
 /// host unusable, since an attacker may be the cause (§2.1.1).
 pub async fn look_up(dns: &Dns, domain: &str, host: &str, port: u16) -> Result<Option<Tlsa>, Setback> {
-    let mx = dns.vouched(&format!("{domain}."), RecordType::MX).await?;
-    let has_mx = mx.records.iter().any(|record| record.record_type() == RecordType::MX);
-    if has_mx && !mx.is_signed {
-        return Ok(None);
-    }
     for base in base_names(dns, host).await? {
         let found = dns.vouched(&format!("_{port}._tcp.{base}"), RecordType::TLSA).await?;
         let mut records: Vec<TLSA> = found

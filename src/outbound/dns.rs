@@ -39,6 +39,24 @@ pub struct Exchanger {
     pub name: String,
 }
 
+/// What one MX lookup has found.
+pub struct Exchangers {
+    /// In the order to try them in.
+    pub hosts: Vec<Exchanger>,
+    pub answer: MxAnswer,
+}
+
+/// What stands behind the names of a domain's hosts.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum MxAnswer {
+    /// MX records that the nameserver vouches for.
+    Signed,
+    #[default]
+    Unsigned,
+    /// The domain has no MX record, and so is its own host.
+    Empty,
+}
+
 impl Dns {
     pub fn new(nameservers: &[SocketAddr]) -> Self {
         let server = |address: &SocketAddr| {
@@ -83,17 +101,19 @@ impl Dns {
 
     /// A name that lacks such records counts as not signed.
     pub async fn vouched(&self, name: &str, kind: RecordType) -> Result<Vouched, Setback> {
-        let nameservers = self.nameservers.as_ref().map_err(|error| lookup_failed(name, error))?;
-        let mut options = DnsRequestOptions::default();
-        (options.use_edns, options.edns_set_dnssec_ok) = (true, true);
-        let answer = nameservers.lookup(Query::query(name_of(name)?, kind), options).first_answer().await;
-        match answer.and_then(|answer| Ok(DnsError::from_response(answer)?)) {
-            Ok(answer) => {
-                Ok(Vouched { is_signed: answer.metadata.authentic_data, records: answer.into_message().answers })
-            }
+        match self.ask_with_dnssec(name_of(name)?, kind).await {
             Err(error) if is_absent(&error) => Ok(Vouched::default()),
-            Err(error) => Err(lookup_failed(name, &error)),
+            answer => answer.map_err(|error| lookup_failed(name, &error)),
         }
+    }
+
+    async fn ask_with_dnssec(&self, name: Name, kind: RecordType) -> Result<Vouched, NetError> {
+        let mut options = DnsRequestOptions::default();
+        options.use_edns = true;
+        options.edns_set_dnssec_ok = true;
+        let answer = self.nameservers.clone()?.lookup(Query::query(name, kind), options).first_answer().await?;
+        let answer = DnsError::from_response(answer)?;
+        Ok(Vouched { is_signed: answer.metadata.authentic_data, records: answer.into_message().answers })
     }
 
     /// IPv4 first: many machines have an IPv6 address that receivers distrust for its lack of a name.
@@ -108,33 +128,39 @@ impl Dns {
         Ok([v4, v6].into_iter().flat_map(|family| family.into_iter().take(MAX_ADDRESSES)).collect())
     }
 
-    /// The hosts to try for `domain`, in order (RFC 5321 §5.1).
-    pub async fn exchangers(&self, domain: &str) -> Result<Vec<Exchanger>, Setback> {
+    /// The hosts to try for `domain` (RFC 5321 §5.1). Only an answer that is got `for_dane` can be a signed one.
+    pub async fn exchangers(&self, domain: &str, for_dane: bool) -> Result<Exchangers, Setback> {
         let impossible = |text: String| Setback::new(Trouble::Impossible, text);
+        let only =
+            |name: String| Exchangers { hosts: vec![Exchanger { preference: 0, name }], answer: MxAnswer::Empty };
         if let Some(literal) = domain.strip_prefix('[') {
-            return Ok(vec![Exchanger {
-                preference: 0,
-                name: literal.trim_start_matches("ipv6:").trim_end_matches(']').into(),
-            }]);
+            return Ok(only(literal.trim_start_matches("ipv6:").trim_end_matches(']').into()));
         }
-        let (resolver, name) = (self.resolver(domain)?, format!("{domain}."));
-        let exchanger = |data: &RData| match data {
-            RData::MX(mx) => Some(Exchanger { preference: mx.preference, name: mx.exchange.to_ascii().to_lowercase() }),
-            _ => None,
+        let name = format!("{domain}.");
+        let found = if for_dane {
+            self.ask_with_dnssec(name_of(&name)?, RecordType::MX).await
+        } else {
+            let cached = self.resolver(domain)?.mx_lookup(name_of(&name)?).await;
+            cached.map(|found| Vouched { records: found.answers().to_vec(), is_signed: false })
         };
-        let mut hosts: Vec<Exchanger> = match resolver.mx_lookup(name_of(&name)?).await {
-            Ok(found) => found.answers().iter().filter_map(|record| exchanger(&record.data)).collect(),
+        let found = match found {
+            Ok(found) => found,
             Err(error) if error.is_nx_domain() => {
                 return Err(impossible(format!("5.1.2 the domain {domain} does not exist (NXDOMAIN)")));
             }
-            Err(error) if is_absent(&error) => Vec::new(),
+            Err(error) if is_absent(&error) => Vouched::default(),
             Err(error) => return Err(lookup_failed(domain, &error)),
         };
+        let exchanger = |record: &Record| match &record.data {
+            RData::MX(mx) => Some(Exchanger { preference: mx.preference, name: mx.exchange.to_ascii().to_lowercase() }),
+            _ => None,
+        };
+        let mut hosts: Vec<Exchanger> = found.records.iter().filter_map(exchanger).collect();
         if hosts.is_empty() {
             if self.has_no_address(&name).await {
                 return Err(impossible(format!("5.1.2 the domain {domain} has neither an MX record nor an address")));
             }
-            return Ok(vec![Exchanger { preference: 0, name }]);
+            return Ok(only(name));
         }
         hosts.retain(|host| host.name != ".");
         if hosts.is_empty() {
@@ -143,7 +169,7 @@ impl Dns {
         fastrand::shuffle(&mut hosts);
         hosts.sort_by_key(|host| host.preference);
         hosts.truncate(MAX_HOSTS);
-        Ok(hosts)
+        Ok(Exchangers { hosts, answer: if found.is_signed { MxAnswer::Signed } else { MxAnswer::Unsigned } })
     }
 
     /// True only if DNS says so for both kinds of address.

@@ -7,6 +7,7 @@ use super::failure::{Failure, Step};
 use super::wire::Protection;
 use crate::config::Gateway;
 use crate::outbound::dane::{self, Tlsa};
+use crate::outbound::dns::MxAnswer;
 use crate::outbound::mta_sts::{Finder, Policy};
 use crate::outbound::trouble::Trouble;
 use crate::retry::{Name, Symptom};
@@ -65,9 +66,22 @@ impl Dialer<'_> {
     }
 
     /// Where both are published, DANE's check of the certificate counts (RFC 8461 §2).
-    pub async fn demand(&self, domain: &str, host: &Gateway, policy: Option<&Policy>) -> Result<Demand, Failure> {
+    pub async fn demand(
+        &self,
+        domain: &str,
+        host: &Gateway,
+        mx_answer: MxAnswer,
+        policy: Option<&Policy>,
+    ) -> Result<Demand, Failure> {
         let name = host.host.trim_end_matches('.');
-        let tlsa = self.tlsa(domain, host).await?.filter(|tlsa| tlsa.can_verify() || policy.is_none());
+        let is_host_vouched_for = match mx_answer {
+            MxAnswer::Signed => true,
+            MxAnswer::Unsigned => false,
+            // An empty answer may be forged, so it must not lead past the policy's list of hosts.
+            MxAnswer::Empty => policy.is_none_or(|policy| policy.names(name)),
+        };
+        let tlsa =
+            self.tlsa(domain, host, is_host_vouched_for).await?.filter(|tlsa| tlsa.can_verify() || policy.is_none());
         match (tlsa, policy) {
             (Some(tlsa), _) => Ok(Demand::Dane(Arc::new(tlsa))),
             (None, Some(policy)) if policy.names(name) => Ok(Demand::MtaSts),
@@ -80,9 +94,13 @@ impl Dialer<'_> {
         }
     }
 
-    async fn tlsa(&self, domain: &str, host: &Gateway) -> Result<Option<Tlsa>, Failure> {
+    async fn tlsa(&self, domain: &str, host: &Gateway, is_vouched_for: bool) -> Result<Option<Tlsa>, Failure> {
         let name = host.host.trim_end_matches('.');
         if !self.processor.smtp.domain_policies.dane || name.parse::<std::net::IpAddr>().is_ok() {
+            return Ok(None);
+        }
+        if !is_vouched_for {
+            (self.note)(Step::Tls, &format!("DANE: no MX record that the nameserver vouches for names {name}"), true);
             return Ok(None);
         }
         let tlsa = match self.lookup(name, dane::look_up(&self.setup.dns, domain, &host.host, host.port)).await {

@@ -15,7 +15,7 @@ use super::login;
 use super::wire::{Patience, Protection, Wire, accepted};
 use crate::config::{Credentials, Gateway, Secret, Tls};
 use crate::mail::Reply;
-use crate::outbound::dns::Exchanger;
+use crate::outbound::dns::{Exchanger, Exchangers, MxAnswer};
 use crate::outbound::setup::{Processor, Setup};
 use crate::outbound::transport::Receipts;
 use crate::outbound::trouble::{Setback, Trouble};
@@ -58,12 +58,13 @@ impl Dialer<'_> {
     }
 
     /// In the order to try them in.
-    pub async fn hosts(&self, domain: &str) -> Result<Vec<Gateway>, Failure> {
+    pub async fn hosts(&self, domain: &str) -> Result<(Vec<Gateway>, MxAnswer), Failure> {
         let smtp = &self.processor.smtp;
         if !smtp.gateways.is_empty() {
-            return Ok(smtp.gateways.clone());
+            return Ok((smtp.gateways.clone(), MxAnswer::Unsigned));
         }
-        let mut hosts = self.lookup(domain, self.setup.dns.exchangers(domain)).await?;
+        let Exchangers { mut hosts, answer } =
+            self.lookup(domain, self.setup.dns.exchangers(domain, smtp.domain_policies.dane)).await?;
         // If we are one of the exchangers, only better ones may have the mail (RFC 5321 §5.1).
         if let Some(own) = self.own_preference(&hosts).await {
             hosts.retain(|host| host.preference < own);
@@ -77,7 +78,7 @@ impl Dialer<'_> {
         }
         let names: Vec<&str> = hosts.iter().map(|host| host.name.trim_end_matches('.')).collect();
         (self.note)(Step::Dns, &format!("mail for {domain} goes to {}", names.join(", ")), true);
-        Ok(hosts.into_iter().map(|host| Gateway { host: host.name, port: smtp.mx_port }).collect())
+        Ok((hosts.into_iter().map(|host| Gateway { host: host.name, port: smtp.mx_port }).collect(), answer))
     }
 
     async fn own_preference(&self, hosts: &[Exchanger]) -> Option<u16> {

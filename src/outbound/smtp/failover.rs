@@ -16,6 +16,7 @@ use super::fault_table::{Circumstances, Ruling, judge};
 use super::host::{Host, HostKey};
 use super::pool::Pool;
 use crate::config::{Gateway, Tls};
+use crate::outbound::dns::MxAnswer;
 use crate::outbound::mta_sts::Policy;
 use crate::outbound::trouble::Trouble;
 use crate::retry::{Destination, Evidence, Fault, Symptom};
@@ -37,6 +38,8 @@ pub struct Failover<'a> {
     destination: &'a Destination,
     /// Those not yet tried. `None` until they have been looked up.
     hosts: Option<VecDeque<Gateway>>,
+    /// The answer that named them.
+    mx_answer: MxAnswer,
     policy: Option<Arc<Policy>>,
     /// Of the host that is being tried.
     demand: Demand,
@@ -65,6 +68,7 @@ impl<'a> Failover<'a> {
             pool,
             destination,
             hosts: None,
+            mx_answer: MxAnswer::default(),
             policy: None,
             demand: Demand::Nothing,
             addresses_left,
@@ -98,7 +102,9 @@ impl<'a> Failover<'a> {
         let usual = Circumstances::default();
         if self.hosts.is_none() {
             let hosts = self.dialer.hosts(&self.destination.domain).await;
-            self.hosts = Some(hosts.map_err(|failure| (self.dialer.noted(failure), usual))?.into());
+            let (hosts, mx_answer) = hosts.map_err(|failure| (self.dialer.noted(failure), usual))?;
+            self.hosts = Some(hosts.into());
+            self.mx_answer = mx_answer;
             let policy = self.dialer.enforced_policy(&self.destination.domain).await;
             self.policy = policy.map_err(|failure| (self.dialer.noted(failure), usual))?;
         }
@@ -133,10 +139,11 @@ impl<'a> Failover<'a> {
             }
         };
         self.has_hope = true;
-        self.demand = match self.dialer.demand(&self.destination.domain, name, self.policy.as_deref()).await {
-            Ok(demand) => demand,
-            Err(failure) => return self.weigh(failure, Circumstances::default()).map(|()| None),
-        };
+        self.demand =
+            match self.dialer.demand(&self.destination.domain, name, self.mx_answer, self.policy.as_deref()).await {
+                Ok(demand) => demand,
+                Err(failure) => return self.weigh(failure, Circumstances::default()).map(|()| None),
+            };
         let share = if self.has_more_hosts() { MAX_PER_HOST } else { usize::MAX };
         for address in addresses.into_iter().take(share.min(self.addresses_left)) {
             self.addresses_left -= 1;
