@@ -1,4 +1,4 @@
-//! Who may ask. On loopback there may be no token, so a browser must not be usable as a way in.
+//! Who may ask. With no token set, that is root and the relay's user, whose browser must not be usable as a way in.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use super::answer::Refusal;
+use super::peer::Peer;
 use super::{Site, page};
 use crate::config::{Config, Secret};
 use crate::text::sha256;
@@ -19,7 +20,13 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
 
 pub async fn guard(State(site): State<Arc<Site>>, request: Request, next: Next) -> Response {
     let config = site.relay.config.borrow().clone();
-    let mut response = match check(&config, &request) {
+    let peer = request.extensions().get::<Arc<Peer>>().cloned();
+    let admitted = match check(&config, &request) {
+        Ok(Access::Granted) => Ok(()),
+        Ok(Access::ByUser) => check_user(peer).await,
+        Err(refusal) => Err(refusal),
+    };
+    let mut response = match admitted {
         Ok(()) => next.run(request).await,
         Err(refusal) => refusal.into_response(),
     };
@@ -35,7 +42,24 @@ pub async fn guard(State(site): State<Arc<Site>>, request: Request, next: Next) 
     response
 }
 
-fn check(config: &Config, request: &Request) -> Result<(), Refusal> {
+enum Access {
+    Granted,
+    /// No token is set, so it depends on which local user asks.
+    ByUser,
+}
+
+async fn check_user(peer: Option<Arc<Peer>>) -> Result<(), Refusal> {
+    if let Some(peer) = peer
+        && let Some(user) = peer.user().await
+        && [0, rustix::process::geteuid().as_raw()].contains(&user)
+    {
+        return Ok(());
+    }
+    let problem = "only root and the relay's user get in without a token; for others, set `token` in [http]";
+    Err(Refusal(StatusCode::FORBIDDEN, problem.into()))
+}
+
+fn check(config: &Config, request: &Request) -> Result<Access, Refusal> {
     let text = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
     let (host, http) = (text("host").unwrap_or_default(), config.http.as_ref());
 
@@ -61,9 +85,11 @@ fn check(config: &Config, request: &Request) -> Result<(), Refusal> {
     }
 
     // These hold no data, and the page must load before it can ask for the token.
-    let is_open = request.uri().path() == "/healthz" || page::has(request.uri().path());
-    let Some(http) = http.filter(|http| !is_open && (http.token.is_some() || http.read_token.is_some())) else {
-        return Ok(());
+    if request.uri().path() == "/healthz" || page::has(request.uri().path()) {
+        return Ok(Access::Granted);
+    }
+    let Some(http) = http.filter(|http| http.token.is_some() || http.read_token.is_some()) else {
+        return Ok(if request.uri().path() == "/metrics" { Access::Granted } else { Access::ByUser });
     };
     let given = text("authorization")
         .and_then(|value| value.split_once(' '))
@@ -76,8 +102,8 @@ fn check(config: &Config, request: &Request) -> Result<(), Refusal> {
     };
     let is_only_reading = request.method().is_safe() && ["/metrics", "/api/v1/status"].contains(&request.uri().path());
     match (http.token.as_ref().is_some_and(is_given), http.read_token.as_ref().is_some_and(is_given)) {
-        (true, _) => Ok(()),
-        (_, true) if is_only_reading => Ok(()),
+        (true, _) => Ok(Access::Granted),
+        (_, true) if is_only_reading => Ok(Access::Granted),
         (_, true) => {
             Err(Refusal(StatusCode::UNAUTHORIZED, "the read token opens only the status and the metrics".into()))
         }

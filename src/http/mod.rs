@@ -2,22 +2,21 @@
 
 mod answer;
 mod api;
+mod connections;
 mod guard;
 mod mail;
 mod metrics;
 mod page;
+mod peer;
 mod previews;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use crate::admin::Admin;
 use crate::config::Config;
@@ -26,12 +25,6 @@ use crate::repository::Repository;
 use crate::scheduler::Scheduler;
 use crate::spool::Spool;
 use previews::Previews;
-
-const MAX_CONNECTIONS: usize = 128;
-/// Also how long an idle connection is kept.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
-/// Long enough for a change to a million messages.
-const CONNECTION_LIFETIME: Duration = Duration::from_mins(30);
 
 /// The parts of a running relay that HTTP reports on.
 pub struct Relay {
@@ -72,21 +65,7 @@ pub async fn serve(listener: TcpListener, relay: Relay) {
         .nest("/api/v1", api::routes())
         .layer(axum::middleware::from_fn_with_state(site.clone(), guard::guard))
         .with_state(site);
-
-    // axum's own server has no limit on connections, nor on how long a header may take.
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let connection = hyper::server::conn::http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEADER_TIMEOUT)
-            .max_buf_size(64 * 1024)
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-        tokio::spawn(async move { (tokio::time::timeout(CONNECTION_LIFETIME, connection).await.is_ok(), place) });
-    }
+    connections::serve(listener, router).await;
 }
 
 /// Whether this relay can take mail. A next hop that is down is no reason to take it out of

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
 use super::dns::Dns;
@@ -26,6 +27,12 @@ const RENEW: Duration = Duration::from_hours(24);
 const MAX_AGE: u64 = 31_557_600;
 const MAX_DOMAINS: usize = 1024;
 const MAX_PATTERNS: usize = 100;
+
+/// Each fetch takes memory, so only so many run at once. A fetch that is not done within `QUICK`
+/// makes way for the next and goes on among the slow ones, so that silent hosts keep no others waiting long.
+const QUICK: Duration = Duration::from_secs(1);
+static QUICK_FETCHES: Semaphore = Semaphore::const_new(256);
+static SLOW_FETCHES: Semaphore = Semaphore::const_new(256);
 
 #[derive(Debug, PartialEq)]
 pub struct Policy {
@@ -122,7 +129,7 @@ impl Finder<'_> {
         if known.policy.as_ref().is_some_and(is_current) || known.failed_fetch.as_ref().is_some_and(has_just_failed) {
             return Ok(());
         }
-        match self.fetch(domain).await {
+        match self.fetch_in_turn(domain).await {
             Ok((policy, text)) => {
                 let stored = StoredPolicy { id, text, fetched_at: now, expires_at: now + policy.max_age };
                 if let Some(repository) = self.repository {
@@ -147,6 +154,21 @@ impl Finder<'_> {
         let [record] = &texts[..] else { return None };
         let id = record.split(';').find_map(|field| field.trim().strip_prefix("id="))?;
         ((1..=32).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric())).then(|| id.into())
+    }
+
+    async fn fetch_in_turn(&self, domain: &str) -> anyhow::Result<(Policy, String)> {
+        let quick_place = QUICK_FETCHES.acquire().await?;
+        let mut fetch = Box::pin(self.fetch(domain));
+        if let Ok(fetched) = timeout(QUICK, &mut fetch).await {
+            return fetched;
+        }
+        drop(quick_place);
+        if let Ok(_slow_place) = SLOW_FETCHES.try_acquire() {
+            return fetch.await;
+        }
+        drop(fetch);
+        let _slow_place = SLOW_FETCHES.acquire().await?;
+        Box::pin(self.fetch(domain)).await
     }
 
     async fn fetch(&self, domain: &str) -> anyhow::Result<(Policy, String)> {
