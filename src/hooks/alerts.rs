@@ -79,7 +79,7 @@ async fn insist(endpoint: &Endpoint, status: &Status) {
     };
     let (id, body) = (Token::fresh(), event_body(HookEvent::Alert, &text, status, endpoint.repository.clock().now()));
     for failures in 1.. {
-        let error = endpoint.send(id, &body).await.err();
+        let error = endpoint.send(id, &body).await.err().map(|failure| failure.text);
         let is_sent = error.is_none();
         endpoint.note(error).await;
         if is_sent {

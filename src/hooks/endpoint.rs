@@ -8,8 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Mutex, OnceCell};
+use tokio::time::Instant;
 
 use crate::config::{Hook, Secret, Target};
 use crate::queue::Token;
@@ -27,21 +29,60 @@ pub struct Endpoint {
     client: OnceCell<reqwest::Client>,
     /// The error that `status` has been told of.
     noted: Mutex<Option<String>>,
+    /// From its last `Retry-After`.
+    not_before: parking_lot::Mutex<Instant>,
+    /// When it last took an event, or else when we began.
+    worked_at: parking_lot::Mutex<Instant>,
 }
+
+/// Why an event did not get through.
+#[derive(Clone)]
+pub struct Failure {
+    /// It has nothing secret in it.
+    pub text: String,
+    /// The endpoint has answered about this event, so the next one may fare better.
+    pub is_refusal: bool,
+}
+
+/// An answer that is not a success.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Refused(String);
 
 impl Endpoint {
     pub fn new(hook: Hook, repository: Arc<Repository>) -> Self {
-        Self { hook, repository, client: OnceCell::new(), noted: Mutex::default() }
+        Self {
+            hook,
+            repository,
+            client: OnceCell::new(),
+            noted: Mutex::default(),
+            not_before: Instant::now().into(),
+            worked_at: Instant::now().into(),
+        }
     }
 
-    /// `id` is the same on every try. The error has nothing secret in it.
-    pub async fn send(&self, id: Token, body: &str) -> Result<(), String> {
+    pub fn not_before(&self) -> Instant {
+        *self.not_before.lock()
+    }
+
+    pub fn has_worked_within(&self, period: Duration) -> bool {
+        self.worked_at.lock().elapsed() < period
+    }
+
+    /// `id` is the same on every try.
+    pub async fn send(&self, id: Token, body: &str) -> Result<(), Failure> {
+        if self.not_before() > Instant::now() {
+            tokio::time::sleep_until(self.not_before()).await;
+        }
         let headers = self.headers(id, body);
         let sent = match &self.hook.target {
             Target::Url(url) => self.post(url, headers, body).await,
             Target::Command { program, args } => run(program, args, headers, body).await,
         };
-        sent.map_err(|error| printable(&format!("{error:#}"), 300))
+        if sent.is_ok() {
+            *self.worked_at.lock() = Instant::now();
+        }
+        sent.map_err(|error| Failure { text: printable(&format!("{error:#}"), 300), is_refusal: error.is::<Refused>() })
     }
 
     /// Tells the log and `status` how it is doing, if that has changed.
@@ -77,19 +118,27 @@ impl Endpoint {
         let request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
         let response = request.send().await.map_err(reqwest::Error::without_url)?;
         let status = response.status();
+        if let Some(wait) = web::retry_after(&response) {
+            let mut not_before = self.not_before.lock();
+            *not_before = (Instant::now() + wait).max(*not_before);
+        }
         // A connection can be used again only once the answer is read.
         let _ = web::read_body(response, 64 * 1024).await;
-        ensure!(status.is_success(), "it answers HTTP {status}");
+        let text = format!("it answers HTTP {status}");
+        // These are about the endpoint as a whole.
+        ensure!(![429, 502, 503, 504].contains(&status.as_u16()), text);
+        ensure!(status.is_success(), Refused(text));
         Ok(())
     }
 }
 
 async fn run(program: &Path, args: &[Secret], headers: Vec<(&str, String)>, body: &str) -> anyhow::Result<()> {
     let mut command = tokio::process::Command::new(program);
-    command.args(args.iter().map(Secret::reveal)).kill_on_drop(true);
+    command.args(args.iter().map(Secret::reveal)).process_group(0).kill_on_drop(true);
     command.envs(headers.into_iter().map(|(name, value)| (name.replace('-', "_").to_uppercase(), value)));
     command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
     let mut child = tokio::task::spawn_blocking(move || command.spawn()).await?.context("it cannot be started")?;
+    let mut group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id.cast_signed())));
     let finish = async {
         if let Some(mut stdin) = child.stdin.take() {
             // A command need not read what it is given.
@@ -98,6 +147,19 @@ async fn run(program: &Path, args: &[Secret], headers: Vec<(&str, String)>, body
         child.wait().await
     };
     let status = tokio::time::timeout(TIMEOUT, finish).await.ok().context("it did not end in 15 seconds")??;
-    ensure!(status.success(), "it ended with {status}");
+    // What a command that ends in time has left running is its own business.
+    group.0 = None;
+    ensure!(status.success(), Refused(format!("it ended with {status}")));
     Ok(())
+}
+
+/// A command and all that it has started. Dropping this ends them.
+struct ProcessGroup(Option<Pid>);
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        if let Some(leader) = self.0 {
+            let _ = kill_process_group(leader, Signal::KILL);
+        }
+    }
 }

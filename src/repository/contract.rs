@@ -349,9 +349,9 @@ async fn a_full_outbox_drops_its_oldest_events_and_counts_them(location: &Locati
         INSERT INTO spool_event SELECT hook, i, i, 'ID', i, 0, CAST(i AS TEXT) FROM n, spool_hook";
     repository.write(|sql| sql.run(fill, &[])).await.unwrap();
 
-    assert_eq!(repository.trim_outbox(&mistyped[0].key).await.unwrap(), 3);
+    assert_eq!(repository.trim_outbox(&mistyped[0].key, 50_000).await.unwrap(), 3);
     repository.register_hooks(corrected.clone()).await.unwrap();
 
     assert_eq!(repository.hook_states().await.unwrap()[0].dropped, 3);
-    assert_eq!(repository.due_events(&corrected[0].key, 1).await.unwrap()[0].body, "4");
+    assert_eq!(repository.due_events(&corrected[0].key, super::DueEvents::All, 1).await.unwrap()[0].body, "4");
 }

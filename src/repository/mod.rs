@@ -54,7 +54,7 @@ pub use error::{Error, Result, blocking};
 pub use history::{Activity, CommandRecord};
 pub use intake::NewMail;
 pub use oauth::{Grant, RefreshToken, Tokens};
-pub use outbox::{HookState, OwedEvent, body as event_body};
+pub use outbox::{DueEvents, HookState, OwedEvent, body as event_body};
 pub use outcomes::Standing;
 pub use policies::StoredPolicy;
 pub use postgres::name_of_url;

@@ -13,15 +13,14 @@ use crate::mail::QueueId;
 use crate::queue::Token;
 use crate::retry::Name;
 
-/// For each hook. Beyond either limit, events are dropped and counted.
-const MAX_EVENTS: u32 = 50_000;
+/// An event that has been failing for this long is dropped and counted.
 const MAX_AGE: Duration = Duration::from_hours(3 * 24);
 /// How long `status` tells of dropped events.
 const DROPS_TOLD_FOR: Duration = Duration::from_hours(24);
 
 #[derive(Clone, Debug)]
 pub struct OwedEvent {
-    due_at: Timestamp,
+    pub due_at: Timestamp,
     /// No other event has it.
     pub seq: Token,
     /// Of the message that it is about.
@@ -29,6 +28,12 @@ pub struct OwedEvent {
     made_at: Timestamp,
     pub failures: u64,
     pub body: String,
+}
+
+#[derive(Clone, Copy)]
+pub enum DueEvents {
+    All,
+    UntriedFrom(Timestamp),
 }
 
 #[derive(Clone, Debug)]
@@ -111,9 +116,13 @@ impl Repository {
     }
 
     /// The longest due first.
-    pub async fn due_events(&self, hook: &Name, limit: u32) -> Result<Vec<OwedEvent>> {
+    pub async fn due_events(&self, hook: &Name, which: DueEvents, limit: u32) -> Result<Vec<OwedEvent>> {
+        let (from, most_failures) = match which {
+            DueEvents::All => (Timestamp::MIN, u64::MAX),
+            DueEvents::UntriedFrom(from) => (from, 0),
+        };
         let query = "SELECT due_at, seq, id, made_at, failures, body FROM spool_event
-            WHERE hook = ?1 AND due_at <= ?2 ORDER BY due_at, seq LIMIT ?3";
+            WHERE hook = ?1 AND due_at BETWEEN ?4 AND ?2 AND failures <= ?5 ORDER BY due_at, seq LIMIT ?3";
         let read = |row: &mut Fields<'_>| {
             Ok(OwedEvent {
                 due_at: row.get()?,
@@ -125,7 +134,7 @@ impl Repository {
             })
         };
         let (hook, now) = (hook.clone(), self.clock.now());
-        self.read(move |sql| sql.all(query, params![hook, now, limit], read)).await
+        self.read(move |sql| sql.all(query, params![hook, now, limit, from, most_failures], read)).await
     }
 
     /// Each event comes with its wait before the next try, or with `None` if it was sent.
@@ -170,13 +179,13 @@ impl Repository {
         .await
     }
 
-    /// Drops the oldest events beyond the bound, and gives how many.
-    pub async fn trim_outbox(&self, hook: &Name) -> Result<u64> {
+    /// Drops the oldest events beyond `most`, and gives how many.
+    pub async fn trim_outbox(&self, hook: &Name, most: u32) -> Result<u64> {
         let query =
             "SELECT due_at, seq FROM spool_event WHERE hook = ?1 ORDER BY due_at DESC, seq DESC LIMIT 1 OFFSET ?2";
         let (hook, key, now) = (hook.clone(), hook.clone(), self.clock.now());
         let read = |row: &mut Fields<'_>| Ok((row.get::<Timestamp>()?, row.get::<Token>()?));
-        let Some((due_at, seq)) = self.read(move |sql| sql.first(query, params![key, MAX_EVENTS], read)).await? else {
+        let Some((due_at, seq)) = self.read(move |sql| sql.first(query, params![key, most], read)).await? else {
             return Ok(0);
         };
         self.write(move |sql| {
