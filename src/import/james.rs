@@ -11,6 +11,8 @@ use crate::mail::dns_name;
 use crate::retry::delay_time;
 
 const USUAL_RETRIES: u64 = 5;
+/// Parts of the names of mailets and matchers that sign, scan or filter mail, in lower case.
+const GUARDS: [&str; 10] = ["sign", "dkim", "smime", "scan", "spam", "clamav", "attachment", "bayes", "dlp", "icap"];
 
 /// A mailet's parameters. Each is taken out when it is carried over.
 struct Mailet {
@@ -58,18 +60,26 @@ pub fn james(file: &Path) -> Result<String, ConfigError> {
                 "outbound takes all mail that no route does",
             );
         }
-        mailet.add_processor("outbound", has_both, &mut sheet);
+        mailet.add_processor("outbound", has_both, &mut sheet)?;
     }
     for (number, mut mailet) in (1..).zip(routed) {
         let name = format!("remote{number}");
-        mailet.add_processor(&name, true, &mut sheet);
+        mailet.add_processor(&name, true, &mut sheet)?;
         mailet.route().into_iter().for_each(|route| sheet.add(&route.with("processor", name.as_str())));
         mailet.leave_out_rest(&mut sheet);
     }
     shared.iter().chain(&outbound).for_each(|mailet| mailet.leave_out_rest(&mut sheet));
-    mailets
-        .iter()
-        .for_each(|mailet| sheet.leave_out(&format!("the mailet {} for {}", mailet.class, mailet.matcher), ""));
+    for mailet in &mailets {
+        let what = format!("the mailet {} for {}", mailet.class, mailet.matcher);
+        let names = format!("{} {}", mailet.class, mailet.matcher.split('=').next().unwrap_or_default()).to_lowercase();
+        if GUARDS.iter().any(|guard| names.contains(guard)) {
+            sheet.demand(format!(
+                "Replace {what}, which respool does not run. Sign with [[dkim]], and scan at the next hop."
+            ));
+        } else {
+            sheet.leave_out(&what, "");
+        }
+    }
     sheet.finish(file)
 }
 
@@ -157,7 +167,7 @@ impl Mailet {
         is_sound.then(|| Table::new("[[route]]").with(key, patterns))
     }
 
-    fn add_processor(&mut self, name: &str, has_own_schedule: bool, sheet: &mut Sheet) {
+    fn add_processor(&mut self, name: &str, has_own_schedule: bool, sheet: &mut Sheet) -> Result<(), ConfigError> {
         let is_implicit = self.flag("sslEnable");
         let port = self.number("gatewayPort").unwrap_or(if is_implicit { 465 } else { 25 });
         let gateway =
@@ -166,12 +176,28 @@ impl Mailet {
             hosts.split(',').map(|host| Some(gateway(host.trim()).ok()?.to_string())).collect::<Option<Vec<_>>>()
         };
         let gateways = self.take("gateway", list);
+        // Without it, mail would go straight to each domain.
+        if self.text("gateway").is_some() {
+            return Err(ConfigError::new(
+                "RemoteDelivery's gateway is not a list of hosts; write the hosts into the file",
+            ));
+        }
+        let tls = match (is_implicit, &gateways) {
+            (false, _) => None,
+            (true, Some(_)) => Some("implicit"),
+            (true, None) => {
+                sheet.advise(format!(
+                    "MX hosts take no implicit TLS, so for sslEnable processor {name} requires STARTTLS."
+                ));
+                Some("required")
+            }
+        };
         let mut table =
             Table::new(format!("[processor.{name}]")).with("type", "smtp").with("gateway", gateways.clone());
         let username = gateways.and_then(|_| self.text("gatewayUsername").or_else(|| self.text("gatewayusername")));
         // Without it James sends in the clear, and respool uses TLS where it is offered.
         self.flag("startTLS");
-        table.set("tls", is_implicit.then_some("implicit"));
+        table.set("tls", tls);
         if let Some(username) = username {
             self.text("gatewayPassword");
             table = table.with("username", username).with("password", PASSWORD_PLACEHOLDER);
@@ -184,6 +210,7 @@ impl Mailet {
             let retry = self.schedule(Table::new(format!("[processor.{name}.retry]")), sheet);
             sheet.add(&retry);
         }
+        Ok(())
     }
 
     fn leave_out_rest(&self, sheet: &mut Sheet) {

@@ -24,5 +24,8 @@ fn read_text(path: &Path) -> Result<String, ConfigError> {
     if bytes.contains(&0) {
         return Err(unread("it is not text; if it is UTF-16, save it as UTF-8".into()));
     }
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+    let text = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned();
+    // Beside LF, a lone CR ends no line, and so must not end a comment.
+    let has_only_cr = !text.trim_end().contains('\n');
+    Ok(if has_only_cr { text.replace('\r', "\n") } else { text })
 }

@@ -28,6 +28,10 @@ impl Table {
         self.entries.retain(|(_, value)| !value.is_null());
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.entries.iter().any(|(known, _)| *known == key)
+    }
+
     /// `None` leaves the key out.
     pub fn with(mut self, key: &'static str, value: impl Into<Value>) -> Self {
         self.set(key, value);
@@ -56,6 +60,7 @@ fn toml(value: &Value) -> String {
 #[derive(Default)]
 pub struct Sheet {
     tables: String,
+    first_steps: Vec<String>,
     advice: Vec<String>,
     left_out: Vec<String>,
     said: HashSet<String>,
@@ -71,6 +76,13 @@ impl Sheet {
         match Loader::default().parse(&table.text(), Secrets::Skip) {
             Ok(_) => self.add(table),
             Err(error) => self.leave_out(origin, error.to_string().rsplit("^ ").next().unwrap_or_default()),
+        }
+    }
+
+    /// For signing, scanning and filtering that would stop unless the operator acts.
+    pub fn demand(&mut self, text: String) {
+        if self.said.insert(text.clone()) {
+            self.first_steps.push(text);
         }
     }
 
@@ -98,7 +110,12 @@ impl Sheet {
     pub fn finish(self, source: &Path) -> Result<String, ConfigError> {
         let comment = |text: &str| format!("# {}\n", printable(text, 1000));
         let mut text = comment(&format!("Imported from {}.", source.display()));
-        for (title, lines) in [("Read before you start it:", &self.advice), ("Not carried over:", &self.left_out)] {
+        let sections = [
+            ("To do first, or mail goes unsigned or unchecked:", &self.first_steps),
+            ("Read before you start it:", &self.advice),
+            ("Not carried over:", &self.left_out),
+        ];
+        for (title, lines) in sections {
             text.extend((!lines.is_empty()).then(|| format!("#\n# {title}\n")));
             text.extend(lines.iter().map(|line| comment(&format!("- {line}"))));
         }

@@ -5,7 +5,7 @@ use std::fs;
 use crate::support::*;
 
 /// Gives the config, and what `check` says of it.
-async fn import(command: &str, files: &[(&str, &str)]) -> (String, String) {
+pub async fn import(command: &str, files: &[(&str, &str)]) -> (String, String) {
     let relay = Relay::through("[]").prepare();
     let mut configs = Vec::new();
     for (start, line_end) in [("", "\n"), ("\u{feff}", " \r\n\r\n")] {

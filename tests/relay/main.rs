@@ -23,6 +23,7 @@ mod hooks;
 mod hops;
 mod http;
 mod import;
+mod import_safety;
 mod intake;
 mod life;
 mod limits;

@@ -6,8 +6,8 @@ use serde_json::json;
 use wildmatch::WildMatch;
 
 use super::maps::{self, Entry};
-use super::routes::{Fate, Transport, transport_of};
-use super::settings::{Settings, words};
+use super::routes::{Fate, SenderRewrite, Transport, transport_of};
+use super::settings::{Settings, match_list, words};
 use crate::import::read_text;
 use crate::import::sheet::{Sheet, Table};
 
@@ -18,45 +18,63 @@ const MAX_LOOKUPS: usize = 1000;
 struct Map {
     entries: Vec<Entry>,
     places: HashMap<String, usize>,
+    pattern_places: Vec<usize>,
 }
 
-struct Site<'a> {
+pub struct Site {
     /// Completes bare names in respool.
     hostname: String,
     /// Completes them in Postfix.
     origin: String,
     destinations: Vec<String>,
-    transports: &'a [Transport],
+    /// Empty until the routes have been made.
+    transports: Vec<Transport>,
     virtuals: Map,
     aliases: Map,
     generic: Map,
+    canonical: Map,
 }
 
-pub fn add(settings: &Settings<'_>, transports: &[Transport], sheet: &mut Sheet) {
-    let mut map = |setting: &str| Map::of(maps::read(settings, setting, sheet));
-    let (virtuals, aliases, generic, canonical) =
-        (map("virtual_alias_maps"), map("alias_maps"), map("smtp_generic_maps"), map("sender_canonical_maps"));
-    let hostname = settings.text("myhostname").to_lowercase();
-    let (destinations, tables): (Vec<String>, Vec<String>) = settings
-        .list("mydestination")
-        .iter()
-        .map(|name| name.to_lowercase())
-        .partition(|name| crate::mail::dns_name(name).is_some());
-    tables.iter().for_each(|table| sheet.leave_out(&format!("mydestination: {table}"), "it is no domain"));
-    let site = Site {
-        origin: origin(settings, sheet).unwrap_or(hostname.clone()),
-        hostname,
-        destinations,
-        transports,
-        virtuals,
-        aliases,
-        generic,
-    };
-    site.add_senders(&canonical, sheet);
-    let redirected = site.add_redirects(sheet);
-    site.add_endings(settings, &redirected, sheet);
-    if let Some(address) = settings.take("always_bcc", |text| Some(site.completed(text))) {
-        sheet.add_if_valid(&rule("always_bcc").with("copy", site.final_recipients(&address)), "always_bcc");
+impl Site {
+    pub fn read(settings: &Settings<'_>, sheet: &mut Sheet) -> Self {
+        let hostname = settings.text("myhostname").to_lowercase();
+        let names = settings.match_list("mydestination").into_iter().map(|name| name.to_lowercase());
+        let (destinations, tables): (Vec<String>, Vec<String>) =
+            names.partition(|name| crate::mail::dns_name(name).is_some());
+        tables.iter().for_each(|table| sheet.leave_out(&format!("mydestination: {table}"), "it is no domain"));
+        Self {
+            origin: origin(settings, sheet).unwrap_or(hostname.clone()),
+            hostname,
+            destinations,
+            transports: Vec::new(),
+            virtuals: Map::of(maps::read(settings, "virtual_alias_maps", sheet)),
+            aliases: Map::of(maps::read(settings, "alias_maps", sheet)),
+            generic: Map::of(maps::read(settings, "smtp_generic_maps", sheet)),
+            canonical: Map::of(maps::read(settings, "sender_canonical_maps", sheet)),
+        }
+    }
+
+    pub fn sender_rewrites(&self) -> Vec<SenderRewrite> {
+        let rewrite = |entry: &Entry| {
+            let to = if entry.value.starts_with('@') { entry.value.clone() } else { self.completed(&entry.value) };
+            SenderRewrite { patterns: self.patterns(entry), to: to.to_lowercase() }
+        };
+        let mut rewrites: Vec<SenderRewrite> = self.canonical.entries.iter().map(rewrite).collect();
+        if self.origin != self.hostname {
+            let patterns = vec![format!("*@{}", self.hostname)];
+            rewrites.push(SenderRewrite { patterns, to: format!("@{}", self.origin) });
+        }
+        rewrites
+    }
+
+    pub fn add_rules(mut self, settings: &Settings<'_>, transports: Vec<Transport>, sheet: &mut Sheet) {
+        self.transports = transports;
+        self.add_senders(sheet);
+        let redirected = self.add_redirects(sheet);
+        self.add_endings(settings, &redirected, sheet);
+        if let Some(address) = settings.take("always_bcc", |text| Some(self.completed(text))) {
+            sheet.add_if_valid(&rule("always_bcc").with("copy", self.final_recipients(&address)), "always_bcc");
+        }
     }
 }
 
@@ -80,12 +98,20 @@ fn rule(name: &str) -> Table {
 }
 
 impl Map {
-    /// The narrower keys come first, as Postfix tries them and as the first rule wins.
+    /// In the order in which Postfix tries them: every table for the whole address, then for the name, then for the domain.
     fn of(mut entries: Vec<Entry>) -> Self {
         entries.sort_by_key(|entry| {
-            if entry.is_pattern { 1 } else { entry.key.find('@').map_or(2, |at| if at == 0 { 3 } else { 0 }) }
+            if entry.is_pattern { 0 } else { entry.key.find('@').map_or(2, |at| if at == 0 { 3 } else { 0 }) }
         });
-        Self { places: entries.iter().zip(0..).map(|(entry, place)| (entry.key.clone(), place)).collect(), entries }
+        let places = entries.iter().zip(0..).map(|(entry, place)| (entry.key.clone(), place)).collect();
+        let pattern_places = (0..entries.len()).filter(|place| entries[*place].is_pattern).collect();
+        Self { entries, places, pattern_places }
+    }
+
+    /// The first entry that has this address, or a pattern for it.
+    fn for_whole(&self, address: &str) -> Option<&Entry> {
+        let by_pattern = self.pattern_places.iter().find(|place| self.entries[**place].matches(address));
+        self.entries.get(*self.places.get(address).into_iter().chain(by_pattern).min()?)
     }
 
     fn get(&self, key: &str) -> Option<&Entry> {
@@ -93,7 +119,7 @@ impl Map {
     }
 }
 
-impl Site<'_> {
+impl Site {
     fn completed(&self, address: &str) -> String {
         let address = address.trim_matches(['<', '>', '\\']);
         if address.contains('@') { address.into() } else { format!("{address}@{}", self.origin) }
@@ -109,10 +135,8 @@ impl Site<'_> {
     fn look_up<'m>(&self, map: &'m Map, address: &str) -> Option<&'m Entry> {
         let address = address.to_lowercase();
         let (local, domain) = address.rsplit_once('@')?;
-        let matching =
-            || map.entries.iter().find(|entry| entry.is_pattern && WildMatch::new(&entry.key).matches(&address));
         let by_name = || map.get(local).filter(|_| self.own_domains().iter().any(|own| *own == domain));
-        map.get(&address).or_else(matching).or_else(by_name).or_else(|| map.get(&format!("@{domain}")))
+        map.for_whole(&address).or_else(by_name).or_else(|| map.get(&format!("@{domain}")))
     }
 
     /// The addresses that a key stands for. A bare name gets our host name where Postfix's got myorigin.
@@ -140,8 +164,9 @@ impl Site<'_> {
         self.look_up(&self.generic, &address).map_or(address.clone(), |entry| self.rewritten(&entry.value, &address))
     }
 
-    fn add_senders(&self, canonical: &Map, sheet: &mut Sheet) {
-        for (entry, is_final) in canonical
+    fn add_senders(&self, sheet: &mut Sheet) {
+        for (entry, is_final) in self
+            .canonical
             .entries
             .iter()
             .map(|entry| (entry, false))
@@ -170,7 +195,7 @@ impl Site<'_> {
         let is_taken = |transport: &Transport| {
             !matches!(transport.fate, Fate::Usual | Fate::Held) && transport.origin.starts_with("transport_maps")
         };
-        is_own && !transport_of(self.transports, address).is_some_and(is_taken)
+        is_own && !transport_of(&self.transports, address).is_some_and(is_taken)
     }
 
     /// A rule applies once, so all of Postfix's steps are taken here. Mailboxes, commands and files stay as they are.
@@ -242,6 +267,17 @@ impl Site<'_> {
             if self.expand(&example).len() > recipients.len() {
                 sheet.leave_out(&format!("{}, as far as it leads to a mailbox, a file or a command", entry.origin), "");
             }
+            if entry.is_pattern && entry.is_in_doubt {
+                sheet.advise(format!(
+                    "A rule holds the mail for {}, since something before it cannot be read.",
+                    entry.origin
+                ));
+                sheet.add_if_valid(
+                    &rule(&entry.origin).with("recipient", patterns.clone()).with("hold", true),
+                    &entry.origin,
+                );
+                continue;
+            }
             if !recipients.is_empty() {
                 sheet.add_if_valid(
                     &rule(&entry.origin).with("recipient", patterns.clone()).with("redirect", recipients.clone()),
@@ -275,8 +311,8 @@ impl Site<'_> {
         let unknown = Fate::Rejected("550 5.1.1 User unknown in virtual alias table".into());
         let declared =
             self.virtuals.entries.iter().filter(|entry| self.declares_domain(entry)).map(|entry| entry.key.clone());
-        let listed =
-            settings.take("virtual_alias_domains", |text| Some(words(text)).filter(|_| !text.contains([':', '/'])));
+        let listed = settings
+            .take("virtual_alias_domains", |text| Some(match_list(text)).filter(|_| !text.contains([':', '/'])));
         let of_domain = |domain: String, fate: &Fate, origin: &str| Transport {
             pattern: format!("*@{domain}"),
             fate: fate.clone(),

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::settings::{Settings, logical_lines, words};
+use super::settings::{Settings, logical_lines, match_list, words};
 use crate::import::read_text;
 use crate::import::sheet::Sheet;
 
@@ -25,7 +25,7 @@ const MAX_NESTING: usize = 4;
 pub fn allowed(settings: &Settings<'_>, listener: &str, sheet: &mut Sheet) -> Vec<String> {
     let mut networks = Networks::default();
     if settings.is_written("mynetworks") {
-        networks.read(&settings.list("mynetworks"), settings, 0, sheet);
+        networks.read(&settings.match_list("mynetworks"), settings, 0, sheet);
     } else {
         sheet.advise("mynetworks is not set, so only loopback may relay. Add your networks to `allow`.");
         networks.read(&words("127.0.0.0/8 [::1]/128"), settings, 0, sheet);
@@ -91,10 +91,12 @@ impl Networks {
                 (Some(network), _) if is_excluded => self.excluded.push(network),
                 (Some(network), _) => self.allow(network),
                 (None, Some(list)) => {
-                    // A table has a result behind each network.
-                    let most = if text.starts_with('/') { usize::MAX } else { 1 };
-                    let items: Vec<String> =
-                        logical_lines(&list).iter().flat_map(|(_, line)| words(line).into_iter().take(most)).collect();
+                    let items: Vec<String> = if text.starts_with('/') {
+                        list.lines().flat_map(match_list).collect()
+                    } else {
+                        // A table has a result behind each network.
+                        logical_lines(&list).iter().filter_map(|(_, line)| words(line).into_iter().next()).collect()
+                    };
                     self.read(&items, settings, depth + 1, sheet);
                 }
                 (None, None) => {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::listeners::port;
 use super::maps::{self, Entry};
 use super::settings::{Settings, words};
+use super::tls::{self, Policies};
 use crate::config::{Gateway, PASSWORD_PLACEHOLDER};
 use crate::import::sheet::{Sheet, Table};
 use crate::mail::dns_name;
@@ -12,8 +13,21 @@ use crate::mail::dns_name;
 pub struct Hops {
     logins: Vec<Entry>,
     used_logins: BTreeSet<String>,
-    /// Each with its name, and the key of its login. The first is `outbound`.
-    processors: Vec<(String, Table, Option<String>)>,
+    pub policies: Policies,
+    processors: Vec<Processor>,
+}
+
+struct Processor {
+    name: String,
+    table: Table,
+    login_key: Option<String>,
+}
+
+/// Hosts that come one after another, and can share a processor since they share a login and a level of TLS.
+struct HostGroup {
+    gateways: Vec<Gateway>,
+    login: Option<Entry>,
+    tls_level: String,
 }
 
 impl Hops {
@@ -21,6 +35,7 @@ impl Hops {
         Self {
             logins: maps::read(settings, "smtp_sasl_password_maps", sheet),
             used_logins: BTreeSet::new(),
+            policies: Policies::read(settings, sheet),
             processors: Vec::new(),
         }
     }
@@ -47,58 +62,99 @@ impl Hops {
         if !hops.is_empty() {
             hops.extend(settings.list("smtp_fallback_relay"));
         }
-        let gateways: Vec<Gateway> = hops.iter().map(|hop| gateway(hop, sheet)).collect::<Option<_>>()?;
-        let login = hops
-            .first()
-            .zip(gateways.first())
-            .and_then(|(hop, gateway)| self.login(settings, sender, &gateway.host, hop));
-        let mut table = Table::new("").with("type", "smtp");
-        table.set(
-            "gateway",
-            (!gateways.is_empty()).then(|| gateways.iter().map(Gateway::to_string).collect::<Vec<_>>()),
-        );
-        if let Some(login) = &login {
-            table.set("username", login.value.split(':').next());
-            table.set("password", PASSWORD_PLACEHOLDER);
+        let mut groups: Vec<HostGroup> = Vec::new();
+        for hop in &hops {
+            let gateway = gateway(hop, sheet)?;
+            let login = self.login(settings, sender, &gateway.host, hop);
+            let tls_level = self.policies.level(settings, hop);
+            let value_of = |login: &Option<Entry>| login.as_ref().map(|login| login.value.clone());
+            match groups.last_mut() {
+                Some(last) if value_of(&last.login) == value_of(&login) && last.tls_level == tls_level => {
+                    last.gateways.push(gateway)
+                }
+                _ => groups.push(HostGroup { gateways: vec![gateway], login, tls_level }),
+            }
         }
-        let has_dane = gateways.is_empty() && settings.text("smtp_tls_security_level").eq_ignore_ascii_case("dane");
-        let table = if has_dane { table.with("dane", true) } else { secured(table, settings, login.is_some(), sheet) };
-        let table = tuned(table, settings);
-        let key = login.map(|login| login.key);
-        if let Some((name, ..)) =
-            self.processors.iter().find(|(_, known, known_key)| *known == table && *known_key == key)
-        {
-            return Some(name.clone());
+        let Some(first) = groups.first() else {
+            let level = self.policies.level(settings, "");
+            return Some(self.mx_processor(settings, &level, sheet));
+        };
+        let fallback = groups.get(1).map(|second| self.add(second.table(settings, sheet), second, "fallback", sheet));
+        if let Some(name) = &fallback {
+            sheet.advise(format!(
+                "The hosts of processor {name} have a login or TLS of their own. It makes all retries of the mail that it gets."
+            ));
         }
-        let name = if self.processors.is_empty() { "outbound".into() } else { format!("hop{}", self.processors.len()) };
-        if let Some(key) = &key {
+        for gateway in groups.iter().skip(2).flat_map(|group| &group.gateways) {
+            sheet.leave_out(&format!("the fallback host {gateway}"), "it would need a third login or level of TLS");
+        }
+        Some(self.add(first.table(settings, sheet).with("retry.retry_processor", fallback), first, "hop", sheet))
+    }
+
+    /// Gives the name of a processor that delivers by MX at this security level.
+    pub fn mx_processor(&mut self, settings: &Settings<'_>, tls_level: &str, sheet: &mut Sheet) -> String {
+        let group = HostGroup { gateways: Vec::new(), login: None, tls_level: tls_level.into() };
+        self.add(group.table(settings, sheet), &group, "hop", sheet)
+    }
+
+    pub fn delivers_by_mx(&self, name: &str) -> bool {
+        self.processors.iter().any(|processor| processor.name == name && !processor.table.has("gateway"))
+    }
+
+    /// Gives the processor's name. That of the first whose `kind` is "hop" is `outbound`.
+    fn add(&mut self, table: Table, group: &HostGroup, kind: &str, sheet: &mut Sheet) -> String {
+        let login_key = group.login.as_ref().map(|login| login.key.clone());
+        if let Some(same) = self.processors.iter().find(|known| known.table == table && known.login_key == login_key) {
+            return same.name.clone();
+        }
+        let is_outbound = kind == "hop" && self.processors.iter().all(|known| known.name != "outbound");
+        let name = if is_outbound { "outbound".into() } else { format!("{kind}{}", self.processors.len().max(1)) };
+        if let Some(key) = &login_key {
             sheet.advise(format!(
                 "Replace the password of processor {name} with that of {key} in smtp_sasl_password_maps."
             ));
             self.used_logins.insert(key.clone());
         }
-        self.processors.push((name.clone(), table, key));
-        Some(name)
+        self.processors.push(Processor { name: name.clone(), table, login_key });
+        name
     }
 
     fn login(&self, settings: &Settings<'_>, sender: Option<&str>, host: &str, hop: &str) -> Option<Entry> {
-        let sender = sender.filter(|_| settings.is_yes("smtp_sender_dependent_authentication"));
-        let domain = sender.and_then(|sender| Some(&sender[sender.find('@')?..]));
-        let find = |key: &str| self.logins.iter().find(|login| login.key.eq_ignore_ascii_case(key));
-        let found = [sender, domain, Some(host), Some(hop), Some("*@*")].into_iter().flatten().find_map(find);
+        let by_sender = match sender {
+            Some(sender) if settings.is_yes("smtp_sender_dependent_authentication") => {
+                maps::find_address(&self.logins, sender)
+            }
+            _ => None,
+        };
+        let found =
+            by_sender.or_else(|| maps::find(&self.logins, host, &[])).or_else(|| maps::find(&self.logins, hop, &[]));
         // With no colon there is no telling a name from a password.
         let has_name = |login: &&Entry| login.value.find(':').is_some_and(|colon| colon > 0);
         found.filter(has_name).filter(|_| settings.is_yes("smtp_sasl_auth_enable")).cloned()
     }
 
     pub fn add_to(self, sheet: &mut Sheet) {
-        for (name, mut table, _) in self.processors {
+        for Processor { name, mut table, .. } in self.processors {
             table.heading = format!("[processor.{name}]");
             sheet.add(&table);
         }
         for login in self.logins.iter().filter(|login| !self.used_logins.contains(&login.key)) {
             sheet.leave_out(&login.origin, "Postfix uses it for none of these hops");
         }
+    }
+}
+
+impl HostGroup {
+    fn table(&self, settings: &Settings<'_>, sheet: &mut Sheet) -> Table {
+        let mut table = Table::new("").with("type", "smtp");
+        if !self.gateways.is_empty() {
+            table.set("gateway", self.gateways.iter().map(Gateway::to_string).collect::<Vec<_>>());
+        }
+        if let Some(login) = &self.login {
+            table.set("username", login.value.split(':').next());
+            table.set("password", PASSWORD_PLACEHOLDER);
+        }
+        tuned(tls::secured(table, &self.tls_level, settings, sheet), settings)
     }
 }
 
@@ -109,30 +165,6 @@ fn gateway(hop: &str, sheet: &mut Sheet) -> Option<Gateway> {
         sheet.advise(format!("Postfix looks up the MX of {host}, and respool connects to that name itself. If it has an MX, write that as the gateway."));
     }
     Some(gateway)
-}
-
-fn secured(table: Table, settings: &Settings<'_>, has_login: bool, sheet: &mut Sheet) -> Table {
-    let level = match settings.text("smtp_tls_security_level").to_lowercase() {
-        level if !level.is_empty() => level,
-        _ if settings.is_yes("smtp_enforce_tls") => "verify".into(),
-        _ if settings.is_yes("smtp_use_tls") => "may".into(),
-        _ => "none".into(),
-    };
-    let tls = match &*level {
-        _ if settings.is_yes("smtp_tls_wrappermode") => "implicit",
-        "none" => return table.with("tls", "none"),
-        "may" | "dane" if !has_login => "opportunistic",
-        _ => "required",
-    };
-    if tls != "opportunistic" && ["may", "encrypt"].contains(&&*level) {
-        sheet.advise("Postfix took any certificate from a next hop. respool checks it; for a private one, set `ca_file` or `fingerprint`.");
-    }
-    if !["may", "encrypt", "verify", "secure"].contains(&&*level) {
-        sheet.leave_out(&format!("smtp_tls_security_level = {level}"), &format!("TLS is {tls} instead"));
-    }
-    let loads = |file: &str| Some(settings.path(file)).filter(|path| crate::tls::certificates(path).is_ok());
-    let ca_file = (tls != "opportunistic").then(|| settings.take("smtp_tls_CAfile", loads)).flatten();
-    table.with("tls", tls).with("ca_file", ca_file.as_deref().and_then(|path| path.to_str()))
 }
 
 fn tuned(table: Table, settings: &Settings<'_>) -> Table {

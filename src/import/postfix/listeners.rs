@@ -50,7 +50,7 @@ pub fn add(main: &Settings<'_>, services: &[Service], sheet: &mut Sheet) {
 fn addresses(settings: &Settings<'_>, name: &str, sheet: &mut Sheet) -> Vec<SocketAddr> {
     let (hosts, service) = name
         .rsplit_once(':')
-        .map_or_else(|| (settings.list("inet_interfaces"), name), |(host, service)| (vec![host.into()], service));
+        .map_or_else(|| (settings.match_list("inet_interfaces"), name), |(host, service)| (vec![host.into()], service));
     let protocols = settings.text("inet_protocols").to_lowercase();
     let speaks =
         |ip: &IpAddr| protocols.contains("all") || protocols.contains(if ip.is_ipv4() { "ipv4" } else { "ipv6" });

@@ -1,5 +1,9 @@
 //! Lookup tables, read from the text that postmap would compile.
 
+use std::cell::Cell;
+
+use wildmatch::WildMatch;
+
 use super::pattern;
 use super::settings::{Settings, logical_lines, without_braces, words};
 use crate::import::read_text;
@@ -13,22 +17,62 @@ pub struct Entry {
     pub value: String,
     /// Where it was written, for a comment. It has no value, which may be a password.
     pub origin: String,
+    /// Something before it could not be read, and may be an exception to it.
+    pub is_in_doubt: bool,
+}
+
+impl Entry {
+    /// `key` is in lower case.
+    pub fn matches(&self, key: &str) -> bool {
+        self.key == key || (self.is_pattern && (self.key == "*@*" || WildMatch::new(&self.key).matches(key)))
+    }
+}
+
+/// As Postfix looks up `whole` and then each of its `parts`: every table in order, and patterns only for the whole.
+pub fn find<'a>(entries: &'a [Entry], whole: &str, parts: &[&str]) -> Option<&'a Entry> {
+    let whole = whole.to_lowercase();
+    let by_part = |part: &&str| entries.iter().find(|entry| !entry.is_pattern && entry.key.eq_ignore_ascii_case(part));
+    entries.iter().find(|entry| entry.matches(&whole)).or_else(|| parts.iter().find_map(by_part))
+}
+
+/// By the whole address, and then by `@domain`.
+pub fn find_address<'a>(entries: &'a [Entry], address: &str) -> Option<&'a Entry> {
+    let domain = address.rfind('@').map(|at| &address[at..]);
+    find(entries, address, domain.as_slice())
+}
+
+/// The tables of one setting.
+pub struct Tables {
+    pub entries: Vec<Entry>,
+    /// False if a table or a line could not be read.
+    pub is_whole: bool,
 }
 
 /// The entries of all the tables that a setting names. Of two with one key the first counts.
 pub fn read(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) -> Vec<Entry> {
+    read_tables(settings, setting, sheet).entries
+}
+
+pub fn read_tables(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) -> Tables {
     let mut tables = settings.list(setting);
     let usual = settings.path("/etc/aliases");
     if setting == "alias_maps" && !settings.is_written(setting) && usual.exists() {
         tables.push("hash:/etc/aliases".into());
     }
     let mut entries = Vec::new();
+    let is_in_doubt = Cell::new(false);
     for table in &tables {
         let (kind, name) = table.trim_start_matches("proxy:").split_once(':').unwrap_or(("unknown", ""));
         let entry = |key: &str, value: &str| {
             let key = key.trim().trim_matches('"').to_lowercase();
             let is_pattern = ["static", "regexp", "pcre"].contains(&kind);
-            Entry { origin: format!("{setting}: {key}"), key, is_pattern, value: value.trim().into() }
+            Entry {
+                origin: format!("{setting}: {key}"),
+                key,
+                is_pattern,
+                value: value.trim().into(),
+                is_in_doubt: is_in_doubt.get(),
+            }
         };
         match kind {
             "static" => entries.push(entry("*@*", without_braces(name))),
@@ -42,18 +86,31 @@ pub fn read(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) -> Vec<En
                 );
             }
             "regexp" | "pcre" => {
-                for Line { number, rule } in expressions(settings, setting, name, sheet) {
-                    match rule.filter(|(_, result)| !result.contains('$')) {
-                        Some((patterns, result)) => {
+                let Some(lines) = expressions(settings, setting, name, sheet) else {
+                    is_in_doubt.set(true);
+                    continue;
+                };
+                for Line { number, patterns, result } in lines {
+                    match patterns {
+                        Some(patterns) if !result.contains('$') => {
                             entries.extend(patterns.iter().map(|pattern| entry(pattern, &result)))
                         }
-                        None => sheet
-                            .leave_out(&format!("{setting}: line {number} of {name}"), "it needs a regular expression"),
+                        _ => {
+                            is_in_doubt.set(true);
+                            sheet.leave_out(
+                                &format!("{setting}: line {number} of {name}"),
+                                "it needs a regular expression",
+                            );
+                        }
                     }
                 }
             }
             "hash" | "btree" | "cdb" | "dbm" | "lmdb" | "sdbm" | "texthash" => {
-                for (number, line) in lines(settings, setting, name, sheet) {
+                let Some(lines) = lines(settings, setting, name, sheet) else {
+                    is_in_doubt.set(true);
+                    continue;
+                };
+                for (number, line) in lines {
                     match if setting == "alias_maps" {
                         line.split_once(':')
                     } else {
@@ -64,36 +121,46 @@ pub fn read(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) -> Vec<En
                     }
                 }
             }
-            _ => sheet.leave_out(&format!("{setting}: a table of type {kind}"), "it is no text file"),
+            _ => {
+                is_in_doubt.set(true);
+                sheet.leave_out(&format!("{setting}: a table of type {kind}"), "it is no text file");
+            }
         }
     }
     let mut keys = std::collections::HashSet::new();
     entries.retain(|entry| keys.insert(entry.key.clone()));
-    entries
+    Tables { entries, is_whole: !is_in_doubt.get() }
 }
 
-fn lines(settings: &Settings<'_>, setting: &str, file: &str, sheet: &mut Sheet) -> Vec<(usize, String)> {
+fn lines(settings: &Settings<'_>, setting: &str, file: &str, sheet: &mut Sheet) -> Option<Vec<(usize, String)>> {
     let text = read_text(&settings.path(file)).inspect_err(|error| sheet.leave_out(setting, &error.to_string()));
-    logical_lines(&text.unwrap_or_default())
+    Some(logical_lines(&text.ok()?))
 }
 
 /// A line of a regexp or pcre table.
 pub struct Line {
     pub number: usize,
-    /// Its patterns and its result. `None` if patterns cannot say it.
-    pub rule: Option<(Vec<String>, String)>,
+    /// `None` if patterns cannot say it.
+    pub patterns: Option<Vec<String>>,
+    /// Empty if the line cannot be read at all.
+    pub result: String,
 }
 
-pub fn expressions(settings: &Settings<'_>, setting: &str, file: &str, sheet: &mut Sheet) -> Vec<Line> {
+/// `None` if the file cannot be read. The lines of an `if` have no patterns.
+pub fn expressions(settings: &Settings<'_>, setting: &str, file: &str, sheet: &mut Sheet) -> Option<Vec<Line>> {
     let mut open_conditions = 0;
-    let read = |(number, line): (usize, String)| {
-        let word = line.split_whitespace().next().unwrap_or_default().to_lowercase();
-        open_conditions += i32::from(word == "if") - i32::from(word == "endif");
-        let parts = pattern::split_line(&line).filter(|_| open_conditions <= 0);
-        Line {
-            number,
-            rule: parts.and_then(|(expression, result)| Some((pattern::patterns(expression)?, result.to_owned()))),
+    let mut found = Vec::new();
+    for (number, line) in lines(settings, setting, file, sheet)? {
+        match &*line.split_whitespace().next().unwrap_or_default().to_lowercase() {
+            "if" => open_conditions += 1,
+            "endif" => open_conditions -= 1,
+            _ => {
+                let (expression, flags, result) = pattern::split_line(line.trim_start_matches('!')).unwrap_or_default();
+                let is_plain = open_conditions <= 0 && flags.is_empty() && !line.starts_with('!') && !result.is_empty();
+                let patterns = if is_plain { pattern::patterns(expression) } else { None };
+                found.push(Line { number, patterns, result: result.into() });
+            }
         }
-    };
-    lines(settings, setting, file, sheet).into_iter().map(read).collect()
+    }
+    Some(found)
 }

@@ -10,6 +10,7 @@ mod master;
 mod pattern;
 mod routes;
 mod settings;
+mod tls;
 
 use std::path::Path;
 
@@ -28,9 +29,10 @@ pub fn postfix(folder: &Path) -> Result<String, ConfigError> {
     listeners::add(&settings, &services, &mut sheet);
     add_limits(&settings, &mut sheet);
     add_retry(&settings, &mut sheet);
-    let transports = routes::add(&settings, &services, &mut sheet);
+    let site = addresses::Site::read(&settings, &mut sheet);
+    let transports = routes::add(&settings, &services, &site.sender_rewrites(), &mut sheet);
     header_checks::add(&settings, &mut sheet);
-    addresses::add(&settings, &transports, &mut sheet);
+    site.add_rules(&settings, transports, &mut sheet);
     settings.leave_out_unused(&mut sheet);
     master::leave_out_unused(&services, &mut sheet);
     sheet.finish(folder)

@@ -1,7 +1,7 @@
 //! The regular expressions that say no more than a pattern with `*` can.
 
-/// `/expression/flags result`, as the expression and the result. `None` if its flags change what it means.
-pub fn split_line(line: &str) -> Option<(&str, &str)> {
+/// `/expression/flags result`, as those three.
+pub fn split_line(line: &str) -> Option<(&str, &str, &str)> {
     let delimiter = line.chars().next().filter(|c| c.is_ascii_punctuation() && *c != '!')?;
     let mut is_escaped = false;
     let is_end = |c: char| {
@@ -10,7 +10,8 @@ pub fn split_line(line: &str) -> Option<(&str, &str)> {
         is_end
     };
     let (expression, rest) = line[1..].split_once(is_end)?;
-    rest.starts_with(char::is_whitespace).then(|| (expression, rest.trim()))
+    let (flags, result) = rest.split_once(char::is_whitespace)?;
+    Some((expression, flags, result.trim()))
 }
 
 /// One pattern for each alternative. `None` if the expression needs more.

@@ -1,6 +1,7 @@
 //! Where mail goes: transport(5), the sender's relay, and `relayhost`, in that order.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 
 use wildmatch::WildMatch;
 
@@ -52,59 +53,52 @@ struct Router<'a> {
     hops: Hops,
 }
 
+/// What Postfix does to senders before it routes their mail. respool routes by the sender as it came.
+pub struct SenderRewrite {
+    pub patterns: Vec<String>,
+    /// An address, or `@domain` to keep the name.
+    pub to: String,
+}
+
+struct Route {
+    sender: Option<String>,
+    recipient: Option<String>,
+    processor: String,
+}
+
 /// Adds the processors and the routes, and gives the entries for recipients.
-pub fn add(settings: &Settings<'_>, services: &[Service], sheet: &mut Sheet) -> Vec<Transport> {
+pub fn add(
+    settings: &Settings<'_>,
+    services: &[Service],
+    rewrites: &[SenderRewrite],
+    sheet: &mut Sheet,
+) -> Vec<Transport> {
     let mut router = Router { settings, services, hops: Hops::new(settings, sheet) };
-    let (default, relayhost) = (settings.text("default_transport"), settings.text("relayhost"));
-    let usual = router.fate(&default, &relayhost, None, sheet);
+    let usual = router.fate(&settings.text("default_transport"), &settings.text("relayhost"), None, sheet);
     let outbound = Fate::Sent("outbound".into());
     if usual != outbound {
         router.fate("smtp:", "", None, sheet);
     }
     let mut transports = router.transports(sheet);
-    let route = |key: &'static str, pattern: &str, processor: &str| {
-        Table::new("[[route]]").with(key, pattern).with("processor", processor)
-    };
     let mut routes = Vec::new();
     for Transport { pattern, fate, .. } in &transports {
-        match fate {
-            Fate::Sent(processor) => routes.push(route("recipient", pattern, processor)),
-            Fate::Usual => routes.push(route("recipient", pattern, "outbound")),
-            _ => {}
-        }
-    }
-    let relays = maps::read(settings, "sender_dependent_relayhost_maps", sheet);
-    let own_transports = maps::read(settings, "sender_dependent_default_transport_maps", sheet);
-    let mut senders: Vec<String> = relays
-        .iter()
-        .chain(&own_transports)
-        .map(|entry| entry.key.clone())
-        .chain(router.hops.senders(settings))
-        .collect();
-    senders.sort_by_key(|key| (key.contains('*'), key.starts_with('@'), key.clone()));
-    senders.dedup();
-    for sender in &senders {
-        let own = |entries: &[Entry]| {
-            let find = |key: &str| entries.iter().find(|entry| entry.key == key);
-            let found = find(sender).or_else(|| find(&sender[sender.find('@')?..]));
-            found.map(|entry| entry.value.clone()).filter(|value| !value.eq_ignore_ascii_case("DUNNO"))
+        let processor = match fate {
+            Fate::Sent(processor) => processor.clone(),
+            Fate::Usual => "outbound".into(),
+            _ => continue,
         };
-        let fate = router.fate(
-            &own(&own_transports).unwrap_or(default.clone()),
-            &own(&relays).unwrap_or(relayhost.clone()),
-            Some(sender),
-            sheet,
-        );
-        let pattern = if sender.starts_with('@') { format!("*{sender}") } else { sender.clone() };
-        match fate {
-            Fate::Sent(processor) if is_sound(&pattern) || pattern == "<>" => {
-                routes.push(route("sender", &pattern, &processor))
-            }
-            _ => sheet.leave_out(&format!("the next hop for the sender {sender}"), "a route cannot say it"),
+        routes.push(Route { sender: None, recipient: Some(pattern.clone()), processor });
+    }
+    routes.extend(router.sender_routes(rewrites, sheet));
+    routes.push(Route { sender: None, recipient: None, processor: "outbound".into() });
+    let routes = router.with_tls_policies(routes, sheet);
+    router.hops.add_to(sheet);
+    for Route { sender, recipient, processor } in routes {
+        if sender.is_some() || recipient.is_some() {
+            let route = Table::new("[[route]]").with("sender", sender).with("recipient", recipient);
+            sheet.add(&route.with("processor", processor));
         }
     }
-    router.hops.add_to(sheet);
-    routes.iter().for_each(|route| sheet.add(route));
     if usual != outbound {
         transports.push(Transport {
             pattern: "*".into(),
@@ -115,11 +109,94 @@ pub fn add(settings: &Settings<'_>, services: &[Service], sheet: &mut Sheet) -> 
     transports
 }
 
+/// Each pattern of senders as they come, with the sender that Postfix then routes by. The first that matches decides.
+fn senders_as_routed(keys: &[String], rewrites: &[SenderRewrite]) -> Vec<(String, String)> {
+    let mut senders = Vec::new();
+    for SenderRewrite { patterns, to } in rewrites {
+        for pattern in patterns {
+            if !to.starts_with('@') {
+                senders.push((pattern.clone(), to.clone()));
+                continue;
+            }
+            let (name, domain) = pattern.rsplit_once('@').unwrap_or((pattern, "*"));
+            // Single names at the new domain may have next hops of their own.
+            let own_names = keys.iter().filter_map(|key| key.strip_suffix(to.as_str()));
+            for own in own_names.filter(|own| !own.is_empty() && WildMatch::new(name).matches(own)) {
+                senders.push((format!("{own}@{domain}"), format!("{own}{to}")));
+            }
+            senders.push((pattern.clone(), format!("{name}{to}")));
+        }
+    }
+    for key in keys {
+        let pattern = if key.starts_with('@') { format!("*{key}") } else { key.clone() };
+        senders.push((pattern, key.clone()));
+    }
+    senders
+}
+
 fn is_sound(pattern: &str) -> bool {
     pattern.contains(['@', '*']) && !pattern.starts_with('@') && !pattern.contains('{')
 }
 
 impl Router<'_> {
+    fn sender_routes(&mut self, rewrites: &[SenderRewrite], sheet: &mut Sheet) -> Vec<Route> {
+        let settings = self.settings;
+        let relays = maps::read(settings, "sender_dependent_relayhost_maps", sheet);
+        let own_transports = maps::read(settings, "sender_dependent_default_transport_maps", sheet);
+        let mut keys: Vec<String> = relays.iter().chain(&own_transports).map(|entry| entry.key.clone()).collect();
+        keys.extend(self.hops.senders(settings));
+        if keys.is_empty() {
+            return Vec::new();
+        }
+        keys.sort_by_key(|key| (key.starts_with('@'), key.contains('*')));
+        let mut routes: Vec<Route> = Vec::new();
+        let mut routed = HashSet::new();
+        for (pattern, sender) in senders_as_routed(&keys, rewrites) {
+            if !routed.insert(pattern.clone()) {
+                continue;
+            }
+            let own = |entries: &[Entry], usual: &str| {
+                let found =
+                    maps::find_address(entries, &sender).filter(|entry| !entry.value.eq_ignore_ascii_case("DUNNO"));
+                found.map_or_else(|| settings.text(usual), |entry| entry.value.clone())
+            };
+            match self.fate(
+                &own(&own_transports, "default_transport"),
+                &own(&relays, "relayhost"),
+                Some(&sender),
+                sheet,
+            ) {
+                Fate::Sent(processor) if is_sound(&pattern) || pattern == "<>" => {
+                    routes.push(Route { sender: Some(pattern), recipient: None, processor })
+                }
+                _ => sheet.leave_out(&format!("the next hop for the sender {sender}"), "a route cannot say it"),
+            }
+        }
+        routes
+    }
+
+    /// Under MX delivery, a domain's TLS policy needs a route of its own before each route that the domain's mail may take.
+    fn with_tls_policies(&mut self, routes: Vec<Route>, sheet: &mut Sheet) -> Vec<Route> {
+        let policies = self.hops.policies.of_domains();
+        let mut all = Vec::new();
+        for route in routes {
+            let wanted = route.recipient.as_deref().unwrap_or("*");
+            if self.hops.delivers_by_mx(&route.processor) {
+                for (domain, level) in &policies {
+                    let recipient = match domain {
+                        _ if WildMatch::new(wanted).matches(domain) => domain,
+                        _ if WildMatch::new(domain).matches(wanted) => wanted,
+                        _ => continue,
+                    };
+                    let processor = self.hops.mx_processor(self.settings, level, sheet);
+                    all.push(Route { sender: route.sender.clone(), recipient: Some(recipient.into()), processor });
+                }
+            }
+            all.push(route);
+        }
+        all
+    }
+
     /// In the order in which Postfix tries them: an address, its domain, and then ever shorter parents.
     fn transports(&mut self, sheet: &mut Sheet) -> Vec<Transport> {
         let mut entries = maps::read(self.settings, "transport_maps", sheet);
@@ -130,7 +207,7 @@ impl Router<'_> {
         let has_subdomains =
             self.settings.list("parent_domain_matches_subdomains").iter().any(|word| word == "transport_maps");
         let mut transports = Vec::new();
-        for Entry { key, is_pattern, value, origin } in entries {
+        for Entry { key, is_pattern, value, origin, is_in_doubt } in entries {
             let patterns = match &*key {
                 _ if is_pattern || key == "*" || key.contains('@') => vec![key.clone()],
                 _ if key.starts_with('.') => vec![format!("*@*{key}")],
@@ -141,7 +218,10 @@ impl Router<'_> {
                 sheet.leave_out(&origin, "no recipient looks like that");
                 continue;
             }
-            let fate = if value == ":" { Fate::Usual } else { self.fate(&value, "", None, sheet) };
+            let fate = match if value == ":" { Fate::Usual } else { self.fate(&value, "", None, sheet) } {
+                Fate::Rejected(_) | Fate::Discarded if is_in_doubt => Fate::Held,
+                fate => fate,
+            };
             transports.extend(patterns.into_iter().map(|pattern| Transport {
                 pattern,
                 fate: fate.clone(),

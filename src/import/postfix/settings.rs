@@ -11,6 +11,22 @@ use crate::import::sheet::Sheet;
 /// Settings may name each other in a circle, or many times over.
 const MAX_EXPANSIONS: u32 = 1000;
 
+/// The settings that have mail signed, scanned or filtered.
+const GUARDS: [&str; 12] = [
+    "smtpd_milters",
+    "non_smtpd_milters",
+    "smtpd_milter_maps",
+    "content_filter",
+    "smtpd_proxy_filter",
+    "body_checks",
+    "mime_header_checks",
+    "nested_header_checks",
+    "milter_header_checks",
+    "smtp_body_checks",
+    "smtp_mime_header_checks",
+    "smtp_nested_header_checks",
+];
+
 const DEFAULTS: [(&str, &str); 9] = [
     ("config_directory", "/etc/postfix"),
     ("myorigin", "$myhostname"),
@@ -56,6 +72,11 @@ pub fn words(text: &str) -> Vec<String> {
     split_outside_braces(text, |c| c == ',' || c.is_whitespace())
 }
 
+/// The items of a list of hosts or domains. Postfix ignores all from a word that begins with `#`.
+pub fn match_list(text: &str) -> Vec<String> {
+    words(text).into_iter().take_while(|word| !word.starts_with('#')).collect()
+}
+
 pub fn split_outside_braces(text: &str, separates: impl Fn(char) -> bool) -> Vec<String> {
     let mut depth = 0;
     let ends_word = |c: char| {
@@ -91,7 +112,14 @@ impl Written {
             |name: &str| self.values.iter().any(|(other, value)| is_secret(other) && value.contains(name));
         for (name, value) in self.values.iter().filter(|(name, _)| !self.used.borrow().contains(*name)) {
             let shown = if is_secret(name) || is_secret(value) || feeds_secret(name) { "(hidden)" } else { value };
-            sheet.leave_out(format!("{place}{name} = {shown}").trim_end(), "");
+            let setting = format!("{place}{name} = {shown}");
+            if GUARDS.contains(&name.as_str()) && !value.is_empty() {
+                sheet.demand(format!(
+                    "Replace {setting}, which respool does not run. Sign with [[dkim]], and scan at the next hop."
+                ));
+            } else {
+                sheet.leave_out(setting.trim_end(), "");
+            }
         }
     }
 }
@@ -108,6 +136,10 @@ impl Settings<'_> {
                 ))
             })?;
             main.values.insert(name.trim().into(), value.trim().into());
+        }
+        if main.values.is_empty() {
+            let problem = "has no settings; give the folder that `postconf -h config_directory` names";
+            return Err(ConfigError::new(format!("{} {problem}", file.display())));
         }
         Ok(Self { folder: folder.into(), own: None, main: main.into() })
     }
@@ -135,6 +167,17 @@ impl Settings<'_> {
 
     pub fn list(&self, name: &str) -> Vec<String> {
         words(&self.text(name))
+    }
+
+    pub fn match_list(&self, name: &str) -> Vec<String> {
+        match_list(&self.text(name))
+    }
+
+    /// Whether the defaults are those of this version of Postfix, or of a later one.
+    pub fn has_compatibility_level(&self, version: [u32; 2]) -> bool {
+        let level = self.text("compatibility_level");
+        let numbers: Vec<u32> = level.split('.').map_while(|number| number.parse().ok()).collect();
+        numbers[..] >= version[..]
     }
 
     pub fn is_yes(&self, name: &str) -> bool {
