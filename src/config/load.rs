@@ -15,6 +15,8 @@ use super::{hook, http, listener, processor, retry, route, rule, secret, validat
 use crate::mail::dns_name;
 
 const SYSTEM_FILE: &str = "/etc/respool/respool.toml";
+/// Names no config at all, not even the system's.
+const NO_FILE: &str = "/dev/null";
 
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Loader {
@@ -26,9 +28,13 @@ pub struct Loader {
 
 impl Loader {
     pub fn new(file: Option<PathBuf>, overrides: Overrides) -> Self {
-        // A system file that we may not look at is an error to report, not a file that is absent.
-        let system = Some(PathBuf::from(SYSTEM_FILE)).filter(|path| path.try_exists().unwrap_or(true));
-        Self { file: file.or(system), overrides, environment: Environment::of_process() }
+        let file = match file {
+            Some(file) if file == Path::new(NO_FILE) => None,
+            Some(file) => Some(file),
+            // A system file that we may not look at is an error to report, not a file that is absent.
+            None => Some(PathBuf::from(SYSTEM_FILE)).filter(|path| path.try_exists().unwrap_or(true)),
+        };
+        Self { file, overrides, environment: Environment::of_process() }
     }
 
     pub fn load(&self, secrets: Secrets) -> Result<Config> {
@@ -181,4 +187,22 @@ fn log(table: Table<'_>) -> Result<Log> {
         is_json: table.read("format", |value| value.word(&[("text", false), ("json", true)]))?.unwrap_or(false),
         level: table.read("level", |value| value.word(&levels))?.unwrap_or(Level::INFO),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_systems_config_or_one_that_names_it_takes_from_a_drop_folder_that_exists() {
+        let is_in_use = |text: &str, is_system_config: bool| {
+            let mut sendmail = Config::from_text(text).unwrap().sendmail;
+            sendmail.directory = std::env::temp_dir();
+            sendmail.is_system_config |= is_system_config;
+            sendmail.is_in_use()
+        };
+        assert!(!is_in_use("", false));
+        assert!(is_in_use("", true));
+        assert!(is_in_use("sendmail.directory = 'drop'", false));
+    }
 }

@@ -56,6 +56,7 @@ pub fn salvage(from: &Path, to: &Path) -> anyhow::Result<Salvage> {
 
 fn copy(old: &Connection, to: &Path, format: usize, report: &DamageReport) -> anyhow::Result<Salvage> {
     let mut new = Connection::open(to)?;
+    sqlite::keep_temporary_files_beside(&to.canonicalize()?, &new);
     sqlite::set_up(&new)?;
     let migrations = Migrations::new(MIGRATIONS.map(M::up).into());
     migrations.to_version(&mut new, format)?;

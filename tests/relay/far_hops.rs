@@ -44,16 +44,26 @@ async fn a_hop_that_mishandles_it_costs_no_mail_and_is_not_tried_so_again() {
         relay.drained().await;
 
         let recipients = hop.recipients_of(COUNT).await;
+        // These two take the message, but their replies do not show that they have.
+        let duplicates = usize::from([Overlap::Drops, Overlap::DropsTheDotsReply].contains(&overlap));
         assert_eq!(
             (recipients.len(), BTreeSet::from_iter(&recipients).len(), hop.state().overlaps),
-            (COUNT, COUNT, 1),
+            (COUNT + duplicates, COUNT, 1),
             "{overlap:?}"
         );
         let charged = relay.sql("select count(*) from attempts where outcome <> 'delivered'");
         assert_eq!(charged, ["0"], "{overlap:?}");
     };
     futures_util::future::join_all(
-        [Overlap::Drops, Overlap::RefusesTheMessage, Overlap::RefusesTheCommands, Overlap::HangsUp].map(trial),
+        [
+            Overlap::Drops,
+            Overlap::DropsTheDotsReply,
+            Overlap::RefusesTheMessageLate,
+            Overlap::RefusesTheMessage,
+            Overlap::RefusesTheCommands,
+            Overlap::HangsUp,
+        ]
+        .map(trial),
     )
     .await;
 }

@@ -162,6 +162,8 @@ async fn one_throttled_mailbox_holds_up_no_other() {
     graph.sent(1).await;
     relay.shows("select count(*) from stuck_mail where next_attempt_at > datetime('now', '50 minutes')", &["2"]).await;
     assert_eq!(graph.state().requests.len(), 2);
+    // Only an offer costs an attempt.
+    assert_eq!(relay.sql("select sum(attempts) from queue"), ["1"]);
 }
 
 #[tokio::test]

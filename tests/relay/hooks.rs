@@ -52,6 +52,67 @@ async fn an_event_that_is_always_refused_holds_up_no_other_and_a_command_gets_it
 }
 
 #[tokio::test]
+async fn new_events_go_at_once_however_many_have_been_refused() {
+    let endpoint = Endpoint::start().await;
+    endpoint.state().refuses = Some("@refused.test");
+    let relay = Relay::to(&Hop::down()).more(&endpoint.hook("events = 'accepted'")).start().await;
+    relay.submit_many(200, "refused.test").await;
+    until("each to have had a try", || endpoint.state().refused.len() >= 200).await;
+
+    relay.submit(&["b@example.test"]).await;
+
+    endpoint.events(1).await;
+    assert_eq!(endpoint.state().taken[0].headers["user-agent"], concat!("respool/", env!("CARGO_PKG_VERSION")));
+}
+
+#[tokio::test]
+async fn retry_after_is_obeyed() {
+    let endpoint = Endpoint::start().await;
+    endpoint.state().retry_after = Some("3");
+    let relay = Relay::to(&Hop::down()).more(&endpoint.hook("events = 'accepted'")).start().await;
+    relay.submit(&["a@example.test"]).await;
+    relay.logs("HTTP 429").await;
+
+    relay.submit(&["b@example.test"]).await;
+
+    endpoint.events(2).await;
+    let second_of =
+        |headers: &std::collections::HashMap<String, String>| headers["webhook-timestamp"].parse::<u64>().unwrap();
+    let state = endpoint.state();
+    assert!(second_of(&state.taken[0].headers) >= second_of(&state.refused[0].headers) + 3);
+}
+
+#[tokio::test]
+async fn a_hook_that_works_loses_nothing_of_a_burst() {
+    let endpoint = Endpoint::start().await;
+    let mut relay = Relay::to(&Hop::down()).more(&endpoint.hook("events = 'accepted'")).start().await;
+    relay.stop().await;
+    let burst = "with recursive event(n) as (select 1 union all select n + 1 from event where n < 120000)
+        insert into spool_event select hook, n, n, n, unixepoch() * 1000, 0, n from spool_hook, event";
+    relay.database().execute_batch(burst).unwrap();
+
+    relay.start().await;
+
+    until("some events", || endpoint.state().taken.len() >= 2000).await;
+    assert_eq!(relay.sql("select dropped from spool_hook"), ["0"]);
+}
+
+#[tokio::test]
+async fn a_command_that_runs_too_long_is_ended_with_its_children() {
+    let hook = "[[hook]]\ncommand = ['sh', '-c', 'sleep 600 & echo $! >> child; wait']\nevents = 'accepted'";
+    let mut relay = Relay::to(&Hop::down()).more(hook).start().await;
+    relay.submit(&["b@example.test"]).await;
+
+    relay.logs("it did not end in 15 seconds").await;
+    relay.stop().await;
+
+    for child in std::fs::read_to_string(relay.path("child")).unwrap().lines() {
+        let command_line = format!("/proc/{child}/cmdline");
+        until("the child to end", || std::fs::read(&command_line).unwrap_or_default().is_empty()).await;
+    }
+}
+
+#[tokio::test]
 async fn an_alert_comes_once_when_trouble_has_lasted_and_once_when_it_clears() {
     let (hop, endpoint, patient) = (Hop::down(), Endpoint::start().await, Endpoint::start().await);
     let mut relay = Relay::to(&hop).more(&endpoint.hook("after = '1s'")).more(&patient.hook("")).start().await;

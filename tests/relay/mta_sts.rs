@@ -145,3 +145,40 @@ async fn the_policy_host_is_found_through_our_own_nameserver() {
 
     relay.shows("select tls from history", &["TLSv1.3 (MTA-STS)"]).await;
 }
+
+#[tokio::test]
+async fn dane_lifts_the_policy_only_for_a_host_from_a_signed_mx_answer() {
+    let certificate = Certificate::for_names(&["mta-sts.a.test"]);
+    let hop = Hop::start().with_tls(&certificate, false);
+    let (dns, host, plan) = cast(&hop, &certificate).await;
+    host.serve("enforce", "mx.a.test");
+    let signed_host = |name: &str| {
+        let record = format!("_{}._tcp.{name}", hop.address.port());
+        format!("{name} A 127.0.0.1\n{name} SIGNED\n{record} TLSA {}\n{record} SIGNED\n", certificate.tlsa(3))
+    };
+    let policy = "_mta-sts.a.test TXT v=STSv1; id=1\n";
+    dns.serve(&format!("{policy}a.test MX 10 evil.test\n{}", signed_host("evil.test")));
+    let relay = plan.outbound("dane = true").start().await;
+    relay.submit(&["b@a.test"]).await;
+    relay.logs("and not the MX host evil.test").await;
+
+    dns.serve(&format!("{policy}{}", signed_host("a.test")));
+    relay.run("destination retry --all").await.ok();
+    relay.logs("and not the MX host a.test").await;
+
+    assert!(hop.heard("MAIL").is_empty());
+}
+
+#[tokio::test]
+async fn only_so_many_silent_policy_hosts_are_waited_for_at_once() {
+    let (hop, silent) = (Hop::start(), Hop::start().on("CONNECT", HANG));
+    let dns = Nameserver::start("* A 127.0.0.1\n* TXT v=STSv1; id=1").await;
+    let proxy = format!("HTTPS_PROXY=http://{}", silent.address);
+    let relay = Relay::by_mx(&dns, &hop).retry("threads = 1000").under(&["env", "NO_PROXY=", &proxy]).start().await;
+    let open_files = || std::fs::read_dir(format!("/proc/{}/fd", relay.pid())).unwrap().count();
+
+    crate::stalls::submit_to_domains(&relay, 700, MESSAGE).await;
+
+    silent.hears("CONNECT", 700).await;
+    assert!(open_files() < 600, "{} files are open", open_files());
+}

@@ -47,7 +47,7 @@ async fn the_packages_install_serve_cron_mailx_and_php_upgrade_and_purge() {
     let (hop, folder) = (Hop::start(), tempfile::TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
     let (root, path) = (folder.path().join("root"), folder.path().join("root").display().to_string());
     let inside = async |script: &str| {
-        shell(format!("chroot {path} /bin/bash -e <<'END'\nexport DEBIAN_FRONTEND=noninteractive\n{script}\nEND")).await
+        shell(format!("chroot {path} /bin/bash -e <<'END'\nexport DEBIAN_FRONTEND=noninteractive\nunset RESPOOL_CONFIG\n{script}\nEND")).await
     };
     shell(format!(
         ". /etc/os-release; debootstrap --variant=minbase $VERSION_CODENAME {path}

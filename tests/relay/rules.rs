@@ -179,3 +179,47 @@ async fn check_refuses_or_warns_of_rules_that_cannot_do_what_they_say() {
     let public = Relay::to(&Hop::down()).listener("accept_any_login = true\nplaintext_auth_from = '192.0.2.0/24'");
     assert_has(public.prepare().run("check").await.err, "not a private network");
 }
+
+#[tokio::test]
+async fn a_priority_beside_a_rate_and_a_small_recipient_limit_stops_nothing() {
+    let hop = Hop::start();
+    let plan = Relay::to(&hop).outbound("rate = '30/minute'\nrecipients_per_message = 2");
+    let relay = plan.more("[[rule]]\nsender = 'urgent@*'\npriority = 'high'").start().await;
+
+    relay.submit_many(4, "example.test").await;
+    relay.submit(&["a@example.test", "b@example.test", "c@example.test"]).await;
+
+    relay.drained().await;
+    assert_lacks(relay.log(), "ERROR");
+}
+
+#[tokio::test]
+async fn names_that_differ_in_case_are_two_recipients_under_any_rule() {
+    let hop = Hop::start();
+    let relay = Relay::to(&hop).more("[[rule]]\nsender = 'other@*'\nhold = true").start().await;
+
+    relay.submit(&["Bob@example.test", "bob@example.test"]).await;
+
+    assert_eq!(hop.mail().await.recipients(), ["Bob@example.test", "bob@example.test"]);
+}
+
+/// Work that grew with the square of these inputs would outlast the tests' patience.
+#[tokio::test]
+async fn the_work_of_rules_grows_in_step_with_the_input() {
+    let hop = Hop::start();
+    let mut plan = Relay::to(&hop)
+        .limits("recipients = 10000")
+        .more("[[rule]]\nover = '9000 recipients/hour'\nreject = '550 5.7.1 too many'");
+    for number in 0..20 {
+        plan = plan.more(&format!("[[rule]]\nheader = {{ Subject = '*word{number}*' }}\nhold = true"));
+    }
+    let relay = plan.start().await;
+    relay.run("destination pause outbound").await.ok();
+    let recipients: Vec<String> = (0..10_000).map(|number| format!("r{number}@a.test")).collect();
+
+    let few: Vec<&str> = recipients[..100].iter().map(String::as_str).collect();
+    relay.send("ann@example.test", &few, &("Subject: x\r\n".repeat(15_000) + "\r\n")).await;
+    crate::sendmail::sendmail(&relay, &recipients.join(" "), "Subject: x\n").await.ok();
+
+    relay.shows("select count(*) from spool_recipient", &["9001"]).await;
+}

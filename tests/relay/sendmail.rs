@@ -14,7 +14,7 @@ async fn call(relay: &Relay, name: &str, args: &[&str], input: &str) -> Ran {
     Ran::of(command.args(args).env("RESPOOL__SENDMAIL__DIRECTORY", relay.path("drop")), input.as_bytes()).await
 }
 
-async fn sendmail(relay: &Relay, args: &str, input: &str) -> Ran {
+pub async fn sendmail(relay: &Relay, args: &str, input: &str) -> Ran {
     call(relay, "sendmail", &args.split_whitespace().collect::<Vec<_>>(), input).await
 }
 
@@ -65,7 +65,7 @@ async fn flags_make_the_envelope() {
 #[tokio::test]
 async fn failures_have_sysexits_codes_and_leave_nothing() {
     let relay = Relay::through("'hop.test'").limits("message_size = 1000").prepare();
-    assert_has(sendmail(&relay, "a@a.test", "x").await.failed(75), "mode 3733");
+    assert_has(sendmail(&relay, "a@a.test", "x").await.failed(73), "mode 3733");
     fs::create_dir(relay.path("drop")).unwrap();
 
     for (args, input, code) in [
@@ -177,4 +177,45 @@ async fn mailq_reads_as_postfixs() {
     assert_has(&listed, "not now");
     assert!(listed.ends_with("\n\n-- 0 Kbytes in 2 Requests.\n"), "{listed}");
     call(&relay, "mailq", &["-C", "/nowhere"], "").await.failed(69);
+}
+
+#[tokio::test]
+async fn one_relay_at_a_time_takes_from_a_folder() {
+    let (first_hop, second_hop) = (Hop::start(), Hop::start());
+    let mut first = Relay::to(&first_hop).start().await;
+    let shared = format!("RESPOOL__SENDMAIL__DIRECTORY={}", first.path("drop").display());
+    let second = Relay::to(&second_hop).under(&["env", &shared]).start().await;
+    second.logs("another relay takes mail from the sendmail folder").await;
+    for _ in 0..5 {
+        sendmail(&first, "b@a.test", "x").await.ok();
+    }
+    first_hop.mails(5).await;
+
+    first.stop().await;
+    sendmail(&first, "late@a.test", "x").await.ok();
+
+    assert_eq!(second_hop.recipients_of(1).await, ["late@a.test"]);
+}
+
+#[tokio::test]
+async fn a_storage_error_half_way_through_a_file_sends_nobody_the_mail_twice() {
+    let hop = Hop::start();
+    let mut relay =
+        Relay::to(&hop).limits("recipients = 2").more("[[rule]]\nrecipient = 'no@*'\nreject = '550 no'").start().await;
+    let trap = "create trigger trap before insert on spool_recipient when new.address like 'd@%'
+                begin select raise(abort, 'the disk fails'); end";
+    relay.database().execute_batch(trap).unwrap();
+    sendmail(&relay, "-f me@a.test a@a.test b@a.test no@a.test d@a.test e@a.test", "x").await.ok();
+    relay.logs("waits in its folder").await;
+    relay.drained().await;
+
+    relay.stop().await;
+    relay.database().execute_batch("drop trigger trap").unwrap();
+    relay.start().await;
+
+    until("the file to go", || files(&relay).is_empty()).await;
+    relay.drained().await;
+    let mut arrived = hop.recipients_of(4).await;
+    arrived.sort();
+    assert_eq!(arrived, ["a@a.test b@a.test", "d@a.test", "e@a.test", "me@a.test"]);
 }

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use crate::support::*;
 
-async fn submit_to_domains(relay: &Relay, count: usize, message: &str) {
+pub async fn submit_to_domains(relay: &Relay, count: usize, message: &str) {
     let recipients: Vec<String> = (0..count).map(|number| format!("r@d{number}.test")).collect();
     relay.send("ann@example.test", &recipients.iter().map(String::as_str).collect::<Vec<_>>(), message).await;
 }

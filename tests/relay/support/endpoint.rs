@@ -2,6 +2,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 
@@ -17,6 +18,8 @@ pub struct Endpoint {
 pub struct State {
     /// A body with this text in it gets a 500.
     pub refuses: Option<&'static str>,
+    /// The next request gets a 429 with this `Retry-After`.
+    pub retry_after: Option<&'static str>,
     pub refused: Vec<Post>,
     pub taken: Vec<Post>,
 }
@@ -39,10 +42,14 @@ impl Endpoint {
             let mut state = state.lock();
             if state.refuses.is_some_and(|text| body.contains(text)) {
                 state.refused.push(Post { headers, body });
-                return StatusCode::INTERNAL_SERVER_ERROR;
+                return StatusCode::INTERNAL_SERVER_ERROR.into_response();
+            }
+            if let Some(seconds) = state.retry_after.take() {
+                state.refused.push(Post { headers, body });
+                return (StatusCode::TOO_MANY_REQUESTS, [("retry-after", seconds)]).into_response();
             }
             state.taken.push(Post { headers, body });
-            StatusCode::NO_CONTENT
+            StatusCode::NO_CONTENT.into_response()
         };
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(handler)).into_future());
         endpoint

@@ -49,6 +49,9 @@ pub struct State {
 pub enum Overlap {
     Takes,
     Drops,
+    DropsTheDotsReply,
+    /// It answers the next envelope first.
+    RefusesTheMessageLate,
     RefusesTheMessage,
     RefusesTheCommands,
     HangsUp,
@@ -309,7 +312,7 @@ impl Session {
             self.mail.data += line.strip_prefix('.').unwrap_or(&line);
         }
         let overlap = self.overlap().await;
-        is_clean &= overlap != Some(Overlap::RefusesTheMessage);
+        is_clean &= !matches!(overlap, Some(Overlap::RefusesTheMessage | Overlap::RefusesTheMessageLate));
         if overlap == Some(Overlap::HangsUp) {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
@@ -331,6 +334,11 @@ impl Session {
         let mail = std::mem::replace(&mut self.mail, next);
         if refusal.as_ref().is_none_or(|reply| reply.starts_with('2')) {
             self.state.lock().mails.push(mail);
+        }
+        match overlap {
+            Some(Overlap::DropsTheDotsReply) => return Ok(()),
+            Some(Overlap::RefusesTheMessageLate) => self.say("250 2.1.0 ok\r\n250 2.1.5 ok\r\n354 go on").await?,
+            _ => {}
         }
         self.say(refusal.as_deref().unwrap_or("250 2.0.0 taken by the hop")).await?;
         if overlap == Some(Overlap::RefusesTheCommands) {

@@ -152,7 +152,8 @@ pub struct Ran {
 
 impl Ran {
     pub async fn of(command: &mut tokio::process::Command, input: &[u8]) -> Self {
-        command.env_remove("RESPOOL_CONFIG").env_remove("COLUMNS").kill_on_drop(true);
+        // No test may go by this machine's own config.
+        command.env("RESPOOL_CONFIG", "/dev/null").env_remove("COLUMNS").kill_on_drop(true);
         let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child =
             spawned.unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.as_std().get_program()));
