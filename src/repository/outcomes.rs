@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use super::error::Result;
-use super::outbox;
 use super::sql::{Sql, params};
+use super::{outbox, rows};
 use crate::clock::Timestamp;
 use crate::config::HookEvent;
 use crate::mail::{Message, Recipient};
@@ -127,7 +127,7 @@ pub fn note(sql: &mut dyn Sql, context: Context<'_>, ordinal: u32, old: &Row, ev
             return sql.run("DELETE FROM spool_history WHERE id = ?1 AND ordinal = ?2", params![message.id, ordinal]);
         }
         Event::Void { attempt } if attempt.outcome == Outcome::Delivered => {
-            return arrived_anyway(sql, message, ordinal, attempt);
+            return arrived_anyway(sql, context, ordinal, attempt);
         }
         _ => {}
     }
@@ -168,11 +168,25 @@ pub fn note(sql: &mut dyn Sql, context: Context<'_>, ordinal: u32, old: &Row, ev
 }
 
 /// It was deleted while it was being sent.
-fn arrived_anyway(sql: &mut dyn Sql, message: &Message, ordinal: u32, attempt: &AttemptRecord) -> Result<()> {
-    sql.run(
+fn arrived_anyway(sql: &mut dyn Sql, context: Context<'_>, ordinal: u32, attempt: &AttemptRecord) -> Result<()> {
+    let Context { config, message, now } = context;
+    let updated = sql.first(
         "UPDATE spool_history SET outcome = 'delivered', finished_at = ?3, attempts = attempts + 1, remote = ?4, tls = ?5,
                                   reply = ?6
-         WHERE id = ?1 AND ordinal = ?2 AND outcome = 'deleted'",
+         WHERE id = ?1 AND ordinal = ?2 AND outcome = 'deleted'
+         RETURNING recipient, CAST(NULL AS TEXT), CAST(NULL AS TEXT), original_recipient, rule, attempts",
         params![message.id, ordinal, attempt.at, attempt.remote, attempt.tls, attempt.reply],
-    )
+        |row| Ok((rows::recipient(row)?, row.get()?)),
+    )?;
+    let Some((recipient, attempts)) = updated else { return Ok(()) };
+    let entry = Entry {
+        outcome: Standing::Delivered,
+        finished_at: Some(attempt.at),
+        attempts,
+        remote: attempt.remote.as_deref(),
+        tls: attempt.tls,
+        reply: Some(&attempt.reply),
+        ..Entry::accepted(message, &recipient, false)
+    };
+    entry.announce(sql, HookEvent::Delivered, config.hooks_for(HookEvent::Delivered), message, now)
 }

@@ -136,6 +136,10 @@ fn needless_duplicates(ledger: &Ledger) -> Vec<String> {
     let mut breaches = Vec::new();
     for (copy, transactions) in taken_copies(ledger) {
         let is_by_sendmail = ledger.acknowledged.iter().any(|mail| mail.subject == copy.0 && mail.is_by_sendmail);
+        // A drop file with many recipients becomes several messages, and a rule copies each of them.
+        if is_by_sendmail && copy.1.starts_with("archive@") {
+            continue;
+        }
         let most = 1 + if is_by_sendmail { ledger.crashes.len() } else { 0 };
         if transactions.iter().filter(|transaction| !is_excused(transaction, ledger)).count() > most {
             breaches.push(format!("{copy:?} was sent again for no reason: {transactions:?}"));
