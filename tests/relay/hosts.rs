@@ -72,14 +72,12 @@ async fn a_link_beside_the_repository_is_not_followed() {
 async fn a_gateway_that_is_stored_in_the_repository_hears_no_password() {
     let (real, forged) = (Hop::start().offering(&["AUTH PLAIN"]), Hop::start().offering(&["AUTH PLAIN"]));
     let relay = Relay::to(&real).outbound("tls = 'none'\nusername = 'me'\npassword = 's3cret'").start().await;
-    for place in ["$.overrides.gateway", "$.environment.RESPOOL_GATEWAY"] {
-        let address = if place.contains("overrides") {
-            format!("json_array('{}')", forged.address)
-        } else {
-            format!("'{}'", forged.address)
-        };
-        let forge =
-            format!("update spool_setting set value = json_set(value, '{place}', {address}) where name = 'served'");
+    let as_flag =
+        format!("'$.overrides.gateway', json('[{{\"host\": \"127.0.0.1\", \"port\": {}}}]')", forged.address.port());
+    let as_variable =
+        format!("'$.overrides.gateway', json('[]'), '$.environment.RESPOOL_GATEWAY', '{}'", forged.address);
+    for change in [as_flag, as_variable] {
+        let forge = format!("update spool_setting set value = json_set(value, {change}) where name = 'served'");
         relay.database().execute_batch(&forge).unwrap();
         assert_has(relay.run("check").await.ok(), &forged.address.to_string());
 

@@ -77,7 +77,7 @@ async fn the_first_table_wins() {
         ("hash:/etc/postfix/exact, regexp:/etc/postfix/patterns", "exact@out.test"),
     ] {
         let (config, _) = postfix(&format!("relayhost = [hop.test]\nvirtual_alias_maps = {tables}"), &files).await;
-        assert_has(explain(&config, "--from a@b.test --to sales@a.test").await, winner);
+        assert_has(explain(&config, "--sender a@b.test --recipient sales@a.test").await, winner);
     }
 }
 
@@ -95,7 +95,7 @@ async fn mail_is_routed_by_its_rewritten_sender() {
         ("ann@old.test", "domain.test"),
         ("shop@in.test", "usual.test"),
     ] {
-        assert_has(explain(&config, &format!("--from {sender} --to b@c.test")).await, &format!("{hop}:25"));
+        assert_has(explain(&config, &format!("--sender {sender} --recipient b@c.test")).await, &format!("{hop}:25"));
     }
 }
 

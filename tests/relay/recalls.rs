@@ -6,7 +6,7 @@ use crate::support::*;
 
 /// A relay with mail for 60 domains on one host, which keeps its two connections waiting at the final dot.
 async fn behind_a_slow_host() -> (Relay, Hop, Nameserver) {
-    let hop = Hop::start().on("DOT", HANG);
+    let hop = Hop::start().offering(&[]).on("DOT", HANG);
     let dns = Nameserver::start("* A 127.0.0.1").await;
     let plan = Relay::by_mx(&dns, &hop).outbound("connections = 2\nmta_sts = false");
     let relay = plan.more("[processor.error]\nbounce = false").start().await;
@@ -24,7 +24,7 @@ async fn no_transaction_begins_after_the_command_has_returned() {
         let said = relay.run(command).await.ok();
         hop.behave();
 
-        relay.shows("select count(*) from spool_recipient where state = 'sending'", &["0"]).await;
+        hop.falls_quiet().await;
         assert_eq!((hop.heard("MAIL").len(), hop.state().mails.len()), (2, 2), "{command}");
         if let Some(undo) = undo {
             relay.run(undo).await.ok();
