@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::text::roughly;
 
 /// Milliseconds since 1970, UTC. Arithmetic saturates within the dates that SQL can print.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timestamp(i64);
 
 impl Timestamp {

@@ -100,6 +100,9 @@ fn log(RecipientEvent { key, recipient, event, .. }: &RecipientEvent) {
         Event::Deferred { attempt: AttemptRecord { remote, reply, .. }, attempts, next_at, .. } => {
             tracing::info!(%id, to, remote, error = reply, attempts, next = next_at.to_string(), "deferred")
         }
+        Event::Kept { attempt: AttemptRecord { remote, reply, .. }, attempts } => {
+            tracing::warn!(%id, to, remote, error = reply, attempts, "kept, since this reply may be a block of the account")
+        }
         Event::PassedOn { attempt: AttemptRecord { remote, reply, .. } } => {
             tracing::info!(%id, to, remote, error = reply, "deferred by one host; trying the next")
         }

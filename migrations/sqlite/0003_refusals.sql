@@ -1,5 +1,81 @@
 -- Format 3. One transaction, so a kill leaves format 2 as it was.
 
+-- A recipient that is kept has the signature of the reply, a digest of its sender and domain, and when it was first kept.
+-- Its `due_at` is 253402000000000, the end of time, until it is let go for another offer.
+ALTER TABLE spool_recipient ADD COLUMN kept_for TEXT;
+ALTER TABLE spool_recipient ADD COLUMN kept_pair BIGINT;
+ALTER TABLE spool_recipient ADD COLUMN kept_at BIGINT;
+CREATE INDEX spool_kept ON spool_recipient (processor, kept_for, state, due_at, failed_at) WHERE kept_for IS NOT NULL;
+CREATE INDEX spool_kept_by_pair ON spool_recipient (processor, kept_for, kept_pair, state, due_at, failed_at)
+    WHERE kept_for IS NOT NULL;
+
+-- Each 5xx in unknown words that a gateway has lately given. `state` is JSON, and a relay looks at it at `wake_at`.
+CREATE TABLE spool_unknown_reply (
+    processor     TEXT NOT NULL,
+    signature     TEXT NOT NULL,
+    state         TEXT NOT NULL,
+    next_probe_at BIGINT,
+    wake_at       BIGINT,
+    PRIMARY KEY (processor, signature)
+) WITHOUT ROWID;
+
+-- Format 2 paused a gateway for such a reply once it had bounced five messages. It must not now bounce five more.
+INSERT INTO spool_unknown_reply (processor, signature, state)
+SELECT processor, rtrim(step || ' ' || substr(gist, 1, 4) || substr(gist, 5, instr(substr(gist, 5) || ' ', ' ') - 1)),
+       '{"bounced_in_a_row": 5, "has_come_since_delivery": true}'
+FROM (SELECT processor, json_extract(suspicion, '$.gist') AS gist, json_extract(suspicion, '$.stage') AS stage
+      FROM spool_destination WHERE symptom = 'refusing' AND domain = '' AND suspicion IS NOT NULL) AS paused
+JOIN (SELECT 'sender' AS stage, 'MAIL' AS step UNION ALL SELECT 'recipient', 'RCPT'
+      UNION ALL SELECT 'message', 'DATA' UNION ALL SELECT 'message', 'DOT') AS steps ON steps.stage = paused.stage;
+UPDATE spool_destination
+SET fault = NULL, symptom = NULL, failures = 0, failing_since = NULL, next_probe_at = NULL, last_error = NULL, refusals = 0
+WHERE symptom IN ('refusing', 'deferring');
+
+-- As JSON: the mail that was refused during the present pause. A pause that had such a list in format 2 gets a probe at
+-- once, which begins a new one. `is_partial` is 1 while other mail gets through.
+ALTER TABLE spool_destination ADD COLUMN refused_mail TEXT;
+ALTER TABLE spool_destination ADD COLUMN is_partial BIGINT NOT NULL DEFAULT 0;
+UPDATE spool_destination SET next_probe_at = failing_since WHERE suspicion IS NOT NULL AND fault IS NOT NULL;
+
+UPDATE spool_recipient SET deferral = CASE deferral WHEN 'suspected' THEN 'refused' ELSE 'message' END
+WHERE deferral IN ('suspected', 'sender', 'domain');
+DROP INDEX spool_by_blame;
+CREATE INDEX spool_by_blame ON spool_recipient (processor, domain) WHERE deferral IN ('destination', 'refused');
+
+-- Kept recipients are counted in the class `kept` and their reply's signature.
+DROP TRIGGER spool_count_inserted;
+DROP TRIGGER spool_count_updated_to;
+DROP TRIGGER spool_count_updated_from;
+DROP TRIGGER spool_count_deleted;
+CREATE TRIGGER spool_count_inserted AFTER INSERT ON spool_recipient WHEN new.state <> 'sending' BEGIN
+    INSERT INTO spool_tally (processor, domain, class, recipients, further)
+    VALUES (new.processor, new.domain, CASE WHEN new.held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || new.kept_for, new.deferral, 'untried') END, 1, new.ordinal > 0)
+    ON CONFLICT DO UPDATE SET recipients = recipients + 1, further = further + excluded.further;
+END;
+CREATE TRIGGER spool_count_updated_to AFTER UPDATE ON spool_recipient WHEN new.state <> 'sending' BEGIN
+    INSERT INTO spool_tally (processor, domain, class, recipients, further)
+    VALUES (new.processor, new.domain, CASE WHEN new.held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || new.kept_for, new.deferral, 'untried') END, 1, new.ordinal > 0)
+    ON CONFLICT DO UPDATE SET recipients = recipients + 1, further = further + excluded.further;
+END;
+CREATE TRIGGER spool_count_updated_from AFTER UPDATE ON spool_recipient WHEN old.state <> 'sending' BEGIN
+    UPDATE spool_tally SET recipients = recipients - 1, further = further - (old.ordinal > 0)
+    WHERE processor = old.processor AND domain = old.domain
+      AND class = CASE WHEN old.held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || old.kept_for, old.deferral, 'untried') END;
+END;
+CREATE TRIGGER spool_count_deleted AFTER DELETE ON spool_recipient WHEN old.state <> 'sending' BEGIN
+    UPDATE spool_tally SET recipients = recipients - 1, further = further - (old.ordinal > 0)
+    WHERE processor = old.processor AND domain = old.domain
+      AND class = CASE WHEN old.held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || old.kept_for, old.deferral, 'untried') END;
+END;
+
+DROP VIEW spool_tallies;
+CREATE VIEW spool_tallies AS
+SELECT processor, domain, class, recipients, further, 0 AS is_sending FROM spool_tally WHERE recipients <> 0 OR further <> 0
+UNION ALL
+SELECT processor, domain, CASE WHEN held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || kept_for, deferral, 'untried') END,
+       count(*), count(nullif(ordinal, 0)), 1
+FROM spool_recipient WHERE state = 'sending' GROUP BY 1, 2, 3;
+
 -- A pause of the destination with no domain now holds for its whole processor.
 DROP VIEW spool_destination_rows;
 CREATE VIEW spool_destination_rows AS
@@ -21,18 +97,59 @@ WHERE k.queued > 0 OR d.paused = 1 OR d.fault IS NOT NULL;
 DROP VIEW spool_waits;
 CREATE VIEW spool_waits AS
 SELECT w.*,
-       CASE WHEN w.cause = 'failing' THEN max(w.gives_up_at, w.earliest_at)
+       CASE WHEN w.kept_for IS NOT NULL THEN w.gives_up_at
+            WHEN w.cause = 'failing' THEN max(w.gives_up_at, w.earliest_at)
             ELSE w.gives_up_at + max(0, w.earliest_at - w.scheduled_at) END AS schedule_ends_at
-FROM (SELECT r.*, p.gateway, p.rate, d.fault, d.refusals, d.last_error AS destination_error,
+FROM (SELECT r.id, r.ordinal, r.address, r.state, r.held_by, r.processor, r.domain, r.attempts, r.scheduled_at, r.gives_up_at,
+             r.expires_at, r.original_error, r.last_error, r.kept_for,
+             p.gateway, p.rate, d.fault, d.refusals, d.is_partial, d.last_error AS destination_error,
              CASE WHEN r.held_by IS NOT NULL THEN 'held'
                   WHEN 1 IN (d.paused, whole.paused) THEN 'paused'
+                  WHEN r.kept_for IS NOT NULL THEN 'kept'
                   WHEN d.fault IS NOT NULL THEN 'failing'
                   WHEN r.state = 'waiting' AND p.rate_until / 1000 >= unixepoch() AND r.due_at <= p.rate_until THEN 'rate'
-                  WHEN r.deferral IN ('message', 'sender', 'domain') THEN r.deferral
+                  WHEN r.deferral = 'message' THEN 'message'
                   WHEN r.deferral IS NOT NULL THEN 'deferred' END AS cause,
-             max(r.due_at, coalesce(d.next_probe_at, 0), coalesce(p.rate_until, 0),
+             max(CASE WHEN r.due_at = 253402000000000 THEN coalesce(u.next_probe_at, 0) ELSE r.due_at END,
+                 coalesce(d.next_probe_at, 0), coalesce(p.rate_until, 0),
                  CASE WHEN 1 IN (d.paused, whole.paused) THEN unixepoch() * 1000 ELSE 0 END) AS earliest_at
       FROM spool_recipient r
       LEFT JOIN spool_processor p ON p.name = r.processor
       LEFT JOIN spool_destination d ON d.processor = r.processor AND d.domain = r.domain
-      LEFT JOIN spool_destination whole ON whole.processor = r.processor AND whole.domain = '') AS w;
+      LEFT JOIN spool_destination whole ON whole.processor = r.processor AND whole.domain = ''
+      LEFT JOIN spool_unknown_reply u ON u.processor = r.processor AND u.signature = r.kept_for) AS w;
+
+DROP VIEW spool_queue_rows;
+CREATE VIEW spool_queue_rows AS
+SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_id, m.size,
+       m.login AS username, m.client, w.state AS stored_state, w.processor, w.domain,
+       coalesce(nullif(w.domain, ''), w.gateway, w.processor) AS destination,
+       CASE WHEN w.held_by IS NULL THEN w.state ELSE 'held' END AS state, w.attempts, m.received_at,
+       CASE WHEN w.state = 'waiting' AND coalesce(w.cause, '') <> 'paused' THEN w.earliest_at END AS next_attempt_at,
+       CASE WHEN w.held_by IS NULL
+            THEN coalesce(min(w.schedule_ends_at, w.expires_at), w.schedule_ends_at, w.expires_at) END AS gives_up_at,
+       w.original_error, w.last_error,
+       max(0, unixepoch() - m.received_at / 1000) AS age_seconds,
+       w.cause,
+       CASE w.cause
+            WHEN 'held' THEN 'held by ' || CASE substr(w.held_by, 1, 1) WHEN '' THEN 'the operator'
+                   WHEN '#' THEN 'rule ' || substr(w.held_by, 2) ELSE 'processor ' || w.held_by END
+                             || coalesce(': ' || w.last_error, '')
+            WHEN 'paused' THEN 'destination paused by the operator'
+            WHEN 'failing' THEN 'destination failing (' || w.fault || '): '
+                 || CASE WHEN w.refusals > 1 THEN 'has refused the last ' || w.refusals || ' messages: ' ELSE '' END
+                 || w.destination_error || CASE w.is_partial WHEN 1 THEN ' (other mail gets through)' ELSE '' END
+            WHEN 'message' THEN 'deferred: ' || w.last_error || ' (the hop refuses this message, and takes others)'
+            WHEN 'kept' THEN 'kept: ' || w.last_error || ' (recipients kept for this reply: '
+                 || coalesce((SELECT t.recipients FROM spool_tally t WHERE t.processor = w.processor AND t.domain = w.domain
+                              AND t.class = 'kept ' || w.kept_for AND t.recipients > 0), 1)
+                 || '; wait for a probe to get through, run `respool destination retry` or `respool queue fail`,'
+                 || ' or add a `reply` rule)'
+            WHEN 'rate' THEN 'waiting for the rate limit of ' || w.rate
+            WHEN 'deferred' THEN 'deferred: ' || w.last_error END AS reason
+FROM spool_waits w
+JOIN spool_message m ON m.id = w.id;
+
+ALTER TABLE spool_recipient DROP COLUMN is_at_fault;
+ALTER TABLE spool_destination DROP COLUMN suspicion;
+ALTER TABLE spool_destination DROP COLUMN culprits;

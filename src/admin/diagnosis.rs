@@ -1,27 +1,26 @@
 //! What each symptom of a destination means, and what to look at.
 
-use crate::retry::{Suspicion, Symptom};
+use crate::retry::{RefusedMail, Symptom};
 
-/// For a pause that rests on refusals of mail.
-pub fn diagnose_suspicion(symptom: Symptom, suspicion: &Suspicion) -> (String, String) {
+/// For a pause that began with a refusal of mail.
+pub fn diagnose_refusals(symptom: Symptom, refused: &RefusedMail) -> (String, String) {
     let (what, check) = diagnose(symptom);
-    let sender = suspicion.only_sender().filter(|sender| !sender.is_empty());
+    let sender = refused.only_sender().filter(|sender| !sender.is_empty());
     let from = sender.map(|sender| format!(" from {sender}")).unwrap_or_default();
-    let what = match suspicion.refusals {
+    let what = match refused.refusals_in_a_row {
+        _ if refused.is_partial() => format!("refuses some mail{from}; {what}"),
         1 => format!("has refused the last message{from}; {what}"),
-        count => format!(
-            "has refused the last {count} messages{}; {what}",
-            sender.map_or(String::new(), |_| format!(", all{from}"))
-        ),
+        count if sender.is_some() => format!("has refused the last {count} messages, all{from}; {what}"),
+        count => format!("has refused the last {count} messages; {what}"),
     };
     // With a setup that has just worked, the words may well be about that mail alone.
     let check = match symptom {
-        Symptom::LoginRequired if suspicion.follows_success => {
-            "It took mail just before; ask its operator what it wants"
+        Symptom::LoginRequired if refused.follows_success || refused.is_partial() => {
+            "It has just taken other mail; ask its operator what it wants"
         }
         _ => check,
     };
-    (what, format!("Mail unlike the refused is still tried, and ends the pause if it gets through. {check}"))
+    (what, format!("Mail from other senders and to other domains is still being sent. {check}"))
 }
 
 /// The trouble in plain words, and what to look at.
@@ -33,10 +32,6 @@ pub fn diagnose(symptom: Symptom) -> (&'static str, &'static str) {
         Symptom::Throttled => ("throttling us", "This usually passes; if not, set a lower `rate`"),
         Symptom::Blocked => ("account blocked", "Ask the provider to let the account send"),
         Symptom::HangingUp => ("hanging up or timing out", "Check the host, and any firewall or proxy on the way"),
-        Symptom::Deferring => ("deferring everything", "This usually passes; if not, ask the hop's operator"),
-        Symptom::Refusing => {
-            ("refusing everything", "Ask the provider, or say what its words mean with a `reply` rule")
-        }
         Symptom::QuotaUsed => ("quota used up", "Wait for the provider's quota to renew, or raise it"),
         Symptom::TokenRefused => ("token refused", "Check the oauth2 settings"),
         Symptom::UntrustedCertificate => ("certificate not trusted", "Check the host name, `ca_file` or `fingerprint`"),

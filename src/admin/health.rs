@@ -89,7 +89,7 @@ pub fn blockages<'a>(census: &'a Census, silences: &[Silence], now: Timestamp) -
         let (mut unexplained, mut failing, mut failing_anew) = (0, 0, 0);
         for occupancy in own.filter(|occupancy| has_mail_to_send(occupancy)) {
             unexplained += u64::from(occupancy.trouble.is_none());
-            failing += u64::from(occupancy.trouble.is_some());
+            failing += u64::from(occupancy.trouble.is_some() && !occupancy.is_partly_paused);
             failing_anew += u64::from(occupancy.trouble.is_some_and(|(_, since)| since > pulse.delivered_at));
         }
         let streak = pulse.streak.as_deref();
@@ -157,12 +157,11 @@ fn cause_of(occupancy: &Occupancy, tally: &Tally, is_metered: bool) -> Option<Wa
     let waits_for_rate = is_metered && !tally.is_sending;
     match (tally.class, stoppage_of(occupancy)) {
         (Class::Held, _) => Some(WaitCause::Held),
+        (Class::Kept, None | Some(WaitCause::Failing)) => Some(WaitCause::Kept),
         (_, Some(stoppage)) => Some(stoppage),
         (Class::Untried | Class::Dead, _) => waits_for_rate.then_some(WaitCause::Rate),
         (Class::Deferred(deferral), _) if waits_for_rate && deferral.waits_for_recovery() => Some(WaitCause::Rate),
         (Class::Deferred(Deferral::Message), _) => Some(WaitCause::MessageRefused),
-        (Class::Deferred(Deferral::Sender), _) => Some(WaitCause::SenderRefused),
-        (Class::Deferred(Deferral::Domain), _) => Some(WaitCause::DomainRefused),
         (Class::Deferred(_), _) => Some(WaitCause::Deferred),
     }
 }
@@ -170,9 +169,13 @@ fn cause_of(occupancy: &Occupancy, tally: &Tally, is_metered: bool) -> Option<Wa
 fn weigh<'a>(mut group: Group<'a>, blockage: Blockage<'a>) -> Group<'a> {
     let is_gateway = group.members.iter().all(|(at, _)| at.is_gateway());
     let is_failing = group.cause == WaitCause::Failing;
-    group.streak = blockage
-        .streak
-        .filter(|streak| (is_failing && is_gateway) || (streak.is_deferral && group.cause == WaitCause::Deferred));
+    let explains = |streak: &&Streak| match group.cause {
+        WaitCause::Failing => is_gateway,
+        WaitCause::Deferred => streak.is_deferral,
+        WaitCause::Kept => !streak.is_deferral,
+        WaitCause::Held | WaitCause::Paused | WaitCause::Rate | WaitCause::MessageRefused => false,
+    };
+    group.streak = blockage.streak.filter(explains);
     if group.streak.is_some() || (is_failing && blockage.is_failing) {
         group.severity = Severity::Stuck;
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::diagnosis::{diagnose, diagnose_suspicion};
+use super::diagnosis::{diagnose, diagnose_refusals};
 use super::health::{Group, Severity};
 use crate::clock::Timestamp;
 use crate::queue::WaitCause;
@@ -42,6 +42,8 @@ pub struct Details {
     pub timer: Option<FailureTimer>,
     /// The reason of one of its recipients.
     pub example: Option<String>,
+    /// For kept mail: each reply with how many recipients are kept for it, the most first.
+    pub kept: Vec<(String, u64)>,
     /// `None` if they were too many to count.
     pub messages: Option<u64>,
     pub next_attempt_at: Option<Timestamp>,
@@ -159,7 +161,7 @@ impl Problem {
         };
         let cause = match (group.cause, group.symptom) {
             (_, Some(symptom)) => symptom.fault().as_str(),
-            (WaitCause::MessageRefused | WaitCause::SenderRefused | WaitCause::DomainRefused, _) => "deferred",
+            (WaitCause::MessageRefused, _) => "deferred",
             (cause, _) => cause.as_str(),
         };
         let place = if group.is_every_domain() { "every domain".into() } else { place(&details.labels, destinations) };
@@ -200,8 +202,8 @@ fn explain(group: &Group<'_>, details: &Details, now: Timestamp) -> (String, Str
             ("paused by the operator".into(), format!("Run `respool destination resume {selector}`."))
         }
         (WaitCause::Failing, Some(timer), _) => {
-            let (what, check) = match &timer.suspicion {
-                Some(suspicion) => diagnose_suspicion(timer.symptom, suspicion),
+            let (what, check) = match &timer.refused_mail {
+                Some(refused) => diagnose_refusals(timer.symptom, refused),
                 None => (diagnose(timer.symptom).0.into(), diagnose(timer.symptom).1.into()),
             };
             let lasted = roughly(now.since(group.failing_since.unwrap_or(now)));
@@ -211,8 +213,17 @@ fn explain(group: &Group<'_>, details: &Details, now: Timestamp) -> (String, Str
             );
             (format!("{what} for {lasted} ({})", timer.last_error), advice)
         }
+        (WaitCause::Kept, _, streak) => {
+            let advice = format!(
+                "One kept message is tried {next_try}, and the rest follow if it gets through. Once the cause is mended, \
+                 `respool destination retry {selector}` sends them at once. `respool queue fail --destination {selector} \
+                 --error kept:` returns them to their senders. If the reply is only about that mail, add a `reply` rule \
+                 that calls it `reject`."
+            );
+            (kept_in_words(&details.kept, streak.is_some()), advice)
+        }
         (_, _, Some(streak)) => (streak_in_words(streak), format!("Ask the hop's operator if it lasts. {retry}")),
-        (WaitCause::MessageRefused | WaitCause::SenderRefused | WaitCause::DomainRefused, ..) => {
+        (WaitCause::MessageRefused, ..) => {
             let advice = format!(
                 "Other mail gets through, so ask the hop's operator about this mail. The next try is {next_try}; \
                  `respool queue fail` returns it to its sender instead."
@@ -224,6 +235,22 @@ fn explain(group: &Group<'_>, details: &Details, now: Timestamp) -> (String, Str
         }
         (WaitCause::Deferred | WaitCause::Failing, ..) => (example, retry),
     }
+}
+
+fn kept_in_words(kept: &[(String, u64)], refuses_everything: bool) -> String {
+    const QUOTED: usize = 3;
+    let quote =
+        |(reply, recipients): &(String, u64)| format!("{} kept for \"{reply}\"", counted(*recipients, "recipient"));
+    let mut parts: Vec<String> = kept.iter().take(QUOTED).map(quote).collect();
+    if kept.len() > QUOTED {
+        parts.push("more for other replies".into());
+    }
+    let what = if refuses_everything {
+        format!("has refused the last {} messages, so the account may be blocked", Streak::LENGTH)
+    } else {
+        "has refused more mail in the same words than may bounce".into()
+    };
+    format!("{what} ({})", parts.join(", "))
 }
 
 fn streak_in_words(streak: &Streak) -> String {

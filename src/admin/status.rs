@@ -245,11 +245,27 @@ impl Admin {
         Ok(Details {
             labels: named.iter().map(|(at, _)| census.label(at)).collect(),
             timer,
+            kept: self.kept_by_reply(group, census).await?,
             example: samples.iter().filter_map(|sample| sample.reason.as_ref()).min().cloned(),
             messages,
             next_attempt_at: samples.iter().filter_map(|sample| sample.next_attempt_at).min(),
             gives_up_at: samples.iter().filter_map(|sample| sample.gives_up_at).min().filter(|_| has_all_destinations),
         })
+    }
+
+    async fn kept_by_reply(&self, group: &Group<'_>, census: &Census) -> repository::Result<Vec<(String, u64)>> {
+        if group.cause != WaitCause::Kept {
+            return Ok(Vec::new());
+        }
+        let replies = self.repository.unknown_replies().await?.remove(group.processor).unwrap_or_default();
+        let mut kept = Vec::new();
+        for (signature, reply) in replies.0 {
+            if let Some(recipients @ 1..) = census.kept.get(&(group.processor.clone(), signature)) {
+                kept.push((reply.text, recipients.unsigned_abs()));
+            }
+        }
+        kept.sort_by_key(|(_, recipients)| Reverse(*recipients));
+        Ok(kept)
     }
 }
 

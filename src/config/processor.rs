@@ -258,6 +258,7 @@ fn read_smtp(
         (_, Trust::Fingerprint(_)) => Some("with a fingerprint"),
         _ => None,
     };
+    let known_replies = named.map_or_else(|| provider::replies_at(&gateways), |named| named.replies);
     let smtp = Smtp {
         api_url,
         remakes_mail: preset.remakes_mail,
@@ -289,7 +290,7 @@ fn read_smtp(
         messages_per_connection: count("messages_per_connection", preset.messages_per_connection)?,
         vocabulary: Vocabulary {
             rules: table.list("reply", |value| reply_rule(value.table()?))?.unwrap_or_default(),
-            provider: preset.replies,
+            provider: known_replies,
         },
         policy,
     };

@@ -1,5 +1,8 @@
 //! Defaults for well-known providers, from their published limits. Any key overrides them.
 
+use wildmatch::WildMatch;
+
+use super::Gateway;
 use crate::retry::{Meaning, ProviderReply, Symptom};
 
 #[derive(Debug)]
@@ -41,6 +44,25 @@ pub const PROVIDERS: [(&str, &Provider); 6] = [
     ("ses", &SES),
     ("sendgrid", &SENDGRID),
 ];
+
+/// The replies of the provider that all these hosts belong to. A provider's words mean something else at any other host.
+pub fn replies_at(gateways: &[Gateway]) -> &'static [ProviderReply] {
+    let replies_of = |gateway: &Gateway| {
+        let has_host = |provider: &&Provider| {
+            let Some((host, _port)) = provider.gateway.and_then(|gateway| gateway.split_once(':')) else {
+                return false;
+            };
+            WildMatch::new_case_insensitive(&host.replace("{region}", "*")).matches(gateway.host.trim_end_matches('.'))
+        };
+        PROVIDERS
+            .into_iter()
+            .map(|(_, provider)| provider)
+            .find(has_host)
+            .map_or(NONE.replies, |provider| provider.replies)
+    };
+    let first = gateways.first().map_or(NONE.replies, replies_of);
+    if gateways.iter().all(|gateway| replies_of(gateway) == first) { first } else { NONE.replies }
+}
 
 pub const NONE: Provider = Provider {
     gateway: None,

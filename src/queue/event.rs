@@ -22,6 +22,11 @@ pub enum Event {
         policy: Name,
         next_at: Timestamp,
     },
+    /// It was rejected in words that have bounced enough mail for now.
+    Kept {
+        attempt: AttemptRecord,
+        attempts: u64,
+    },
     /// One host deferred it, and the next was tried within the same attempt.
     PassedOn {
         attempt: AttemptRecord,
@@ -55,7 +60,7 @@ impl Event {
     pub fn attempt(&self) -> Option<&AttemptRecord> {
         match self {
             Self::Delivered { attempt, .. } | Self::Deferred { attempt, .. } => Some(attempt),
-            Self::PassedOn { attempt } | Self::Void { attempt } => Some(attempt),
+            Self::Kept { attempt, .. } | Self::PassedOn { attempt } | Self::Void { attempt } => Some(attempt),
             Self::GivenUp { attempt, .. } => attempt.as_ref(),
             Self::Diverted { .. } | Self::Commanded(_) | Self::Notice(_) => None,
         }
@@ -65,7 +70,7 @@ impl Event {
     pub fn counts_as(&self) -> Option<Outcome> {
         match self {
             Self::Delivered { .. } => Some(Outcome::Delivered),
-            Self::Deferred { .. } | Self::PassedOn { .. } => Some(Outcome::Deferred),
+            Self::Deferred { .. } | Self::Kept { .. } | Self::PassedOn { .. } => Some(Outcome::Deferred),
             Self::GivenUp { fate: Fate::Fallback, attempt, .. } => attempt.as_ref().map(|_| Outcome::Deferred),
             Self::GivenUp { .. } => Some(Outcome::Failed),
             Self::Diverted { .. } | Self::Commanded(_) | Self::Void { .. } | Self::Notice(_) => None,

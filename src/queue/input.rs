@@ -4,7 +4,7 @@ use super::recipient::{Claim, Token};
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::mail::Message;
-use crate::retry::{Deferral, Destination, Name, Verdict};
+use crate::retry::{Deferral, Destination, Kept, Name, Verdict};
 use crate::words::words;
 
 /// What a transition depends on, beyond the row and the input.
@@ -23,14 +23,19 @@ pub enum Input {
         claim: Claim,
         destination_error: Option<String>,
     },
-    /// It may have expired, or be due a warning.
+    /// It may have expired, be due a warning, or have been kept to the end of its schedule.
     Alarm {
         destination_error: Option<String>,
+        /// For kept mail: when its gateway delivered other mail, as `UnknownReply` has it.
+        delivered_at: Option<Timestamp>,
     },
+    /// It is kept, and is to be offered again.
+    OfferAgain,
     /// A probe of its destination that began at `probed_at` has failed.
     ProbeFailed {
         destination: Destination,
         probed_at: Timestamp,
+        failing_since: Timestamp,
         error: String,
     },
     /// It has met this destination's failure timer, and another processor makes its retries.
@@ -55,6 +60,8 @@ pub struct AttemptResult {
     pub verdict: Verdict,
     /// Whose fault it is, if it was deferred.
     pub deferral: Deferral,
+    /// For a rejection that is not to bounce.
+    pub keep: Option<Kept>,
     /// For jitter, uniform in -1..=1. One draw for a whole delivery keeps its recipients together.
     pub chance: f64,
 }

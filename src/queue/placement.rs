@@ -6,7 +6,7 @@ use super::recipient::QueuedRecipient;
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::mail::{Address, Envelope};
-use crate::retry::Policy;
+use crate::retry::{Deferral, Policy};
 use crate::text::{hex, sha256};
 
 /// Where new mail starts.
@@ -38,12 +38,16 @@ pub(super) fn reroute(row: &QueuedRecipient, Context { config, message, now }: C
     // Mail at a fallback stays there, unless the routes have come to choose otherwise.
     let governing = config.smtp.get(&old.policy).filter(|_| *routed.name() == old.routed_to);
     let policy = &governing.unwrap_or(routed).policy;
-    let is_retry = old.attempts > 0 || old.destination.processor == policy.retry_processor;
+    let is_retry = (old.attempts > 0 && old.kept.is_none()) || old.destination.processor == policy.retry_processor;
     let sender = if is_retry { &policy.retry_processor } else { &policy.name };
 
     let mut new = old.clone();
     new.destination = config.smtp_or_outbound(sender).destination_of(recipient);
-    new.is_at_fault &= new.destination == old.destination;
+    if new.destination != old.destination {
+        new.kept = None;
+        new.due_at = old.due_at.min(now);
+        new.deferral = old.deferral.and(Some(Deferral::Own));
+    }
     new.routed_to = routed.name().clone();
     // These are in the future only if the clock has gone back.
     new.started_at = old.started_at.min(now);
@@ -56,7 +60,10 @@ pub(super) fn reroute(row: &QueuedRecipient, Context { config, message, now }: C
     };
     if latest < old.scheduled_at {
         new.scheduled_at = latest;
-        new.due_at = old.due_at.min(latest);
+    }
+    match &mut new.kept {
+        Some(kept) => kept.since = kept.since.min(now),
+        None => new.due_at = new.due_at.min(latest),
     }
     new.follow(policy);
     new

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::clock::{Timestamp, earliest};
-use crate::retry::{Deferral, Destination, Name, Policy, Record};
+use crate::retry::{Deferral, Destination, Kept, Name, Policy};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Progress {
@@ -27,8 +27,8 @@ pub struct Progress {
     pub is_warned: bool,
     /// `None` until a try has failed.
     pub deferral: Option<Deferral>,
-    /// Its destination has refused it while taking other mail, so it never pauses that again.
-    pub is_at_fault: bool,
+    /// A gateway has refused it in unknown words. It is then due only once it has been let go for another offer.
+    pub kept: Option<Kept>,
     pub original_error: Option<String>,
     pub last_error: Option<String>,
 }
@@ -49,7 +49,7 @@ impl Progress {
             warn_at: None,
             is_warned: false,
             deferral: None,
-            is_at_fault: false,
+            kept: None,
             original_error: None,
             last_error: None,
         };
@@ -74,7 +74,7 @@ impl Progress {
     pub fn start_over(&mut self, policy: &Policy, destination: Destination, now: Timestamp) {
         self.attempts = 0;
         self.failed_at = None;
-        self.is_at_fault = false;
+        self.kept = None;
         self.destination = destination;
         self.make_due(now);
         self.follow(policy);
@@ -86,19 +86,24 @@ impl Progress {
         self.deferral = Some(Deferral::Own);
     }
 
-    pub fn note_blame(&mut self, deferral: Deferral) {
-        self.is_at_fault |= deferral.is_proven_own();
-        // Mail that is at fault itself has had its free try.
-        let keeps_schedule = self.is_at_fault && deferral.waits_for_recovery();
-        self.deferral = Some(if keeps_schedule { Deferral::Own } else { deferral });
+    /// Takes it out of the due mail. Its schedule runs on.
+    pub fn keep(&mut self, kept: Kept, now: Timestamp) {
+        self.kept = Some(kept);
+        self.failed_at = Some(now);
+        self.due_at = Timestamp::MAX;
     }
 
-    pub fn record(&self) -> Record {
-        match self.deferral {
-            _ if self.is_at_fault => Record::AtFault,
-            Some(Deferral::Suspected) => Record::Suspected,
-            _ => Record::Clean,
-        }
+    /// For kept mail that has got another reply. It goes back to its schedule, and the try costs no attempt.
+    pub fn stop_keeping(&mut self, policy: &Policy, now: Timestamp) {
+        self.kept = None;
+        self.failed_at = Some(now);
+        self.make_due(now + policy.schedule.delay(self.attempts).unwrap_or_default());
+        self.follow(policy);
+    }
+
+    /// When kept mail is given up.
+    pub fn kept_until(&self) -> Option<Timestamp> {
+        self.kept.as_ref().and(self.gives_up_at)
     }
 
     /// Charges a failed attempt and gives the wait before the next, or `None` if there is none.
@@ -130,6 +135,6 @@ impl Progress {
 
     /// When it needs attention even if no attempt can be made.
     pub fn alarm_at(&self) -> Option<Timestamp> {
-        earliest(self.expires_at, self.warn_at)
+        earliest(earliest(self.expires_at, self.warn_at), self.kept_until())
     }
 }

@@ -58,10 +58,10 @@ words! {
         Paused = "paused",
         Failing = "failing",
         Rate = "rate",
-        /// The hop takes other mail, but not this message, this sender's, or this domain's.
+        /// A gateway has refused it in unknown words.
+        Kept = "kept",
+        /// The hop takes other mail, but not this message.
         MessageRefused = "message",
-        SenderRefused = "sender",
-        DomainRefused = "domain",
         Deferred = "deferred",
     }
 }

@@ -8,7 +8,7 @@ use super::*;
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::mail::{Address, Envelope, Message, QueueId, Recipient};
-use crate::retry::{Deferral, Disposition, Verdict};
+use crate::retry::{Deferral, Disposition, Kept, Pair, Verdict};
 
 const CONFIGS: [&str; 5] = [
     "[retry]\ndelay_time = '2*1m'",
@@ -27,6 +27,7 @@ enum Move {
     RelayDies,
     Recovery,
     Alarm,
+    OfferAgain,
     ProbeFails,
     Divert,
     Reload(usize),
@@ -41,7 +42,7 @@ fn moves() -> impl Strategy<Value = Move> {
         4 => Just(Move::Claim),
         5 => (any::<prop::sample::Index>(), dispositions).prop_map(|(claim, answer)| Move::Answer(claim, answer)),
         1 => any::<prop::sample::Index>().prop_map(Move::GiveBack),
-        4 => prop::sample::select(&[Move::RelayDies, Move::Recovery, Move::Alarm, Move::ProbeFails, Move::Divert][..]),
+        4 => prop::sample::select(&[Move::RelayDies, Move::Recovery, Move::Alarm, Move::OfferAgain, Move::ProbeFails, Move::Divert][..]),
         1 => (0..CONFIGS.len()).prop_map(Move::Reload),
         4 => prop::sample::select(&Command::ALL[..]).prop_map(Move::Operator),
         2 => (1..90u64).prop_map(Move::Wait),
@@ -89,7 +90,9 @@ impl Life {
                 let token = index.get(&self.claims).token;
                 let verdict = Verdict::new(*disposition, Some("said".into()));
                 let deferral = Deferral::Destination;
-                self.apply(&Input::Result(AttemptResult { token, destination, verdict, deferral, chance: 0.5 }));
+                let kept = Kept { reply: "DOT 554".into(), pair: Pair(1), since: self.now };
+                let keep = self.claims.len().is_multiple_of(2).then_some(kept);
+                self.apply(&Input::Result(AttemptResult { token, destination, verdict, deferral, keep, chance: 0.5 }));
             }
             Move::GiveBack(index) if !self.claims.is_empty() => {
                 self.apply(&Input::GiveBack { claim: *index.get(&self.claims), destination_error: None })
@@ -97,10 +100,14 @@ impl Life {
             Move::Answer(..) | Move::GiveBack(_) => {}
             Move::RelayDies => self.replace(self.queued().map(QueuedRecipient::abandoned)),
             Move::Recovery => self.replace(self.queued().and_then(|row| row.freed(self.now))),
-            Move::Alarm => self.apply(&Input::Alarm { destination_error: None }),
-            Move::ProbeFails => {
-                self.apply(&Input::ProbeFailed { destination, probed_at: self.now, error: "down".into() })
-            }
+            Move::Alarm => self.apply(&Input::Alarm { destination_error: None, delivered_at: None }),
+            Move::OfferAgain => self.apply(&Input::OfferAgain),
+            Move::ProbeFails => self.apply(&Input::ProbeFailed {
+                destination,
+                probed_at: self.now,
+                failing_since: Timestamp::MIN,
+                error: "down".into(),
+            }),
             Move::Divert => self.apply(&Input::Divert { from: destination, error: None }),
             Move::Reload(index) => {
                 self.config = Config::from_text(CONFIGS[*index]).unwrap();
@@ -180,7 +187,14 @@ fn a_hops_not_before_outlasts_the_schedule() {
     let verdict = Verdict { not_before: Some(wait), ..Verdict::new(Disposition::Deferred, Some("later".into())) };
     let (token, destination) = (life.claims[0].token, life.queued().unwrap().progress.destination.clone());
 
-    life.apply(&Input::Result(AttemptResult { token, destination, verdict, deferral: Deferral::Own, chance: 0.0 }));
+    life.apply(&Input::Result(AttemptResult {
+        token,
+        destination,
+        verdict,
+        deferral: Deferral::Own,
+        keep: None,
+        chance: 0.0,
+    }));
 
     let progress = &life.queued().unwrap().progress;
     assert_eq!(progress.due_at, life.now + wait);

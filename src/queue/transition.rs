@@ -1,13 +1,19 @@
 //! The one function that moves a recipient from state to state.
 
+use std::ops::Range;
+use std::time::Duration;
+
 use super::event::{AttemptRecord, Event, Fate, Notice, NoticeKind, Outcome};
 use super::input::{AttemptResult, Command, Context, Input};
 use super::placement::{is_misplaced, place, reroute};
-
+use super::progress::Progress;
 use super::recipient::{DeadLetter, GiveUp, Hold, QueuedRecipient, Row};
-use crate::clock::earliest;
+use crate::clock::{Timestamp, earliest};
 use crate::config::{Ending, EndingKind};
-use crate::retry::{Deferral, Destination, Disposition, Name, Policy, Verdict};
+use crate::retry::{Deferral, Destination, Disposition, Kept, Name, Policy, Verdict};
+
+/// An alarm that is this late shows that the relay was off, or that the clock has jumped.
+const MISSED_ALARM: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Transition {
@@ -26,12 +32,18 @@ pub fn transition(row: &Row, input: &Input, context: Context<'_>) -> Transition 
         (Row::Queued(row), Input::GiveBack { claim, destination_error }) if row.claim == Some(*claim) => {
             Some(step.give_back(row.clone(), destination_error.as_deref()))
         }
-        (Row::Queued(row), Input::Alarm { destination_error }) if row.is_waiting() => {
-            Some(step.expire_or_warn(row.clone(), destination_error.as_deref()))
+        (Row::Queued(row), Input::Alarm { destination_error, delivered_at }) if row.is_waiting() => {
+            Some(step.sound_alarm(row.clone(), destination_error.as_deref(), *delivered_at))
         }
-        (Row::Queued(row), Input::ProbeFailed { destination, probed_at, error }) if waits_at(row, destination) => {
+        (Row::Queued(row), Input::OfferAgain) if row.is_waiting() && row.progress.kept.is_some() => {
+            let progress = Progress { due_at: context.now, ..row.progress.clone() };
+            Some(Row::Queued(QueuedRecipient { progress, ..row.clone() }))
+        }
+        (Row::Queued(row), Input::ProbeFailed { destination, probed_at, failing_since, error })
+            if waits_at(row, destination) =>
+        {
             let is_over = row.progress.gives_up_at.is_some_and(|at| at < *probed_at);
-            is_over.then(|| step.exhaust(row.clone(), error))
+            is_over.then(|| step.exhaust(row.clone(), *failing_since..*probed_at, error))
         }
         (Row::Queued(row), Input::Divert { from, error }) if waits_at(row, from) => {
             Some(step.divert(row.clone(), error.as_deref()))
@@ -88,18 +100,15 @@ impl<'a> Step<'a> {
             Disposition::Delivered => self.deliver(&row, attempt, verdict.hop_reports),
             Disposition::Rejected => {
                 row.progress.note_error(&attempt.reply);
+                if let Some(kept) = &result.keep {
+                    return self.keep(row, kept, result, attempt);
+                }
                 row.progress.attempts += 1;
                 self.give_up(row, GiveUp::Rejected, Some(attempt))
             }
             Disposition::Deferred => {
                 row.progress.note_error(&attempt.reply);
-                let policy = self.policy(&row);
-                if row.progress.defer(policy, self.context.now, result.chance).is_none() {
-                    return self.give_up(row, GiveUp::Exhausted, Some(attempt));
-                }
-                let retrying = self.context.config.smtp_or_outbound(&policy.retry_processor);
-                row.progress.destination = retrying.destination_of(&row.recipient.address);
-                self.wait(row, result, Some(attempt))
+                self.defer(row, result, attempt)
             }
             Disposition::Untried if verdict.reply.is_some() => {
                 row.progress.note_error(&attempt.reply);
@@ -107,6 +116,37 @@ impl<'a> Step<'a> {
             }
             Disposition::Untried => self.wait(row, result, None),
         }
+    }
+
+    fn defer(&mut self, mut row: QueuedRecipient, result: &AttemptResult, attempt: AttemptRecord) -> Row {
+        let policy = self.policy(&row);
+        if row.progress.kept.is_some() {
+            row.progress.stop_keeping(policy, self.context.now);
+        } else if row.progress.defer(policy, self.context.now, result.chance).is_none() {
+            return self.give_up(row, GiveUp::Exhausted, Some(attempt));
+        }
+        row.progress.destination = self.place_of_retries(&row);
+        self.wait(row, result, Some(attempt))
+    }
+
+    fn keep(&mut self, mut row: QueuedRecipient, kept: &Kept, result: &AttemptResult, attempt: AttemptRecord) -> Row {
+        let attempt = AttemptRecord { outcome: Outcome::Deferred, ..attempt };
+        // Another processor makes its retries, so this gateway is not offered it again either.
+        if self.place_of_retries(&row) != row.progress.destination || is_misplaced(&row, self.context) {
+            return self.defer(row, result, attempt);
+        }
+        let policy = self.policy(&row);
+        let is_first_time = row.progress.kept.is_none();
+        if is_first_time && row.progress.defer(policy, self.context.now, result.chance).is_none() {
+            return self.give_up(row, GiveUp::Exhausted, Some(attempt));
+        }
+        row.progress.keep(kept.clone(), self.context.now);
+        self.events.push(Event::Kept { attempt, attempts: row.progress.attempts });
+        Row::Queued(row)
+    }
+
+    fn place_of_retries(&self, row: &QueuedRecipient) -> Destination {
+        self.context.config.smtp_or_outbound(&self.policy(row).retry_processor).destination_of(&row.recipient.address)
     }
 
     fn void(&mut self, result: &AttemptResult) -> Option<Row> {
@@ -148,7 +188,7 @@ impl<'a> Step<'a> {
     /// Puts a recipient back in the queue after an attempt.
     fn wait(&mut self, mut row: QueuedRecipient, result: &AttemptResult, attempt: Option<AttemptRecord>) -> Row {
         if attempt.is_some() && row.progress.destination == result.destination {
-            row.progress.note_blame(result.deferral);
+            row.progress.deferral = Some(result.deferral);
         }
         let not_before = result.verdict.not_before.map(|wait| self.context.now + wait);
         if let Some(at) = not_before.filter(|at| *at > row.progress.due_at) {
@@ -176,6 +216,24 @@ impl<'a> Step<'a> {
         if row.is_waiting() { self.expire_or_warn(row, destination_error) } else { Row::Queued(row) }
     }
 
+    fn sound_alarm(&mut self, mut row: QueuedRecipient, error: Option<&str>, delivered_at: Option<Timestamp>) -> Row {
+        let now = self.context.now;
+        let policy = self.policy(&row);
+        row.progress.follow(policy);
+        if let (Some(kept), Some(end)) = (&row.progress.kept, row.progress.kept_until())
+            && end <= now
+        {
+            if now.since(end) < MISSED_ALARM {
+                let has_other_mail_passed = delivered_at.is_some_and(|at| at >= kept.since);
+                let cause = if has_other_mail_passed { GiveUp::Rejected } else { GiveUp::Exhausted };
+                return self.give_up(row, cause, None);
+            }
+            // A week switched off must not empty the queue, so probes get some time first.
+            row.progress.scheduled_at = row.progress.scheduled_at + now.since(end) + policy.patience();
+        }
+        self.expire_or_warn(row, error)
+    }
+
     /// `destination_error` explains mail that only ever waited.
     fn expire_or_warn(&mut self, mut row: QueuedRecipient, destination_error: Option<&str>) -> Row {
         let policy = self.policy(&row);
@@ -196,18 +254,28 @@ impl<'a> Step<'a> {
         Row::Queued(row)
     }
 
-    fn exhaust(&mut self, mut row: QueuedRecipient, error: &str) -> Row {
+    /// The destination has been paused throughout `outage`.
+    fn exhaust(&mut self, mut row: QueuedRecipient, outage: Range<Timestamp>, error: &str) -> Row {
+        // Time that it spent waiting for its first turn, as behind a rate, is no part of its schedule.
+        if row.progress.attempts == 0 && row.progress.scheduled_at < outage.start {
+            let policy = self.policy(&row);
+            row.progress.scheduled_at = outage.start;
+            row.progress.follow(policy);
+            if row.progress.gives_up_at.is_none_or(|at| at >= outage.end) {
+                return Row::Queued(row);
+            }
+        }
         row.progress.note_error(error);
         self.give_up(row, GiveUp::Exhausted, None)
     }
 
     fn divert(&mut self, mut row: QueuedRecipient, error: Option<&str>) -> Row {
-        let retrying = self.context.config.smtp_or_outbound(&self.policy(&row).retry_processor);
-        row.progress.destination = retrying.destination_of(&row.recipient.address);
+        row.progress.destination = self.place_of_retries(&row);
+        row.progress.kept = None;
         if let Some(error) = error {
             row.progress.note_error(error);
         }
-        self.events.push(Event::Diverted { processor: retrying.name().clone() });
+        self.events.push(Event::Diverted { processor: row.progress.destination.processor.clone() });
         Row::Queued(row)
     }
 

@@ -8,10 +8,14 @@ use super::error::Result;
 use super::rows::{self, Key};
 use super::sql::{Fields, FromValue, Sql, Value, params};
 use super::streaks::{self, Pulse};
+use super::unknown_replies::{self, AllUnknownReplies};
 use crate::clock::{Timestamp, earliest};
 use crate::mail::QueueId;
 use crate::queue::WaitCause;
 use crate::retry::{Deferral, Destination, Name, Symptom};
+
+/// The class of kept mail is this and the reply's signature.
+const KEPT: &str = "kept ";
 
 #[derive(Debug, Default)]
 pub struct Census {
@@ -20,6 +24,8 @@ pub struct Census {
     pub dead_letters: u64,
     pub processors: Vec<ProcessorFacts>,
     pub pulses: HashMap<Name, Pulse>,
+    /// How many recipients are kept, by processor and the reply's signature.
+    pub kept: HashMap<(Name, Name), i64>,
 }
 
 #[derive(Debug, Default)]
@@ -27,6 +33,8 @@ pub struct Occupancy {
     pub is_paused: bool,
     /// If it is failing, how and since when.
     pub trouble: Option<(Symptom, Timestamp)>,
+    /// It is failing, but other mail gets through.
+    pub is_partly_paused: bool,
     pub tallies: Vec<Tally>,
 }
 
@@ -45,6 +53,7 @@ pub enum Class {
     Held,
     Untried,
     Deferred(Deferral),
+    Kept,
     Dead,
 }
 
@@ -69,6 +78,7 @@ impl FromValue for Class {
             Value::Text("held") => Some(Self::Held),
             Value::Text("untried") => Some(Self::Untried),
             Value::Text("dead") => Some(Self::Dead),
+            Value::Text(class) if class.starts_with(KEPT) => Some(Self::Kept),
             _ => Deferral::from_value(value).map(Self::Deferred),
         }
     }
@@ -118,32 +128,39 @@ impl Repository {
     pub async fn census(&self) -> Result<Census> {
         self.read(|sql| {
             let mut all: HashMap<Destination, Occupancy> = HashMap::new();
-            let tallies = "SELECT processor, domain, class, is_sending, recipients, further FROM spool_tallies";
+            let mut kept = HashMap::new();
+            let tallies = "SELECT processor, domain, class, class, is_sending, recipients, further FROM spool_tallies";
             sql.each(tallies, &[], &mut |row| {
-                let occupancy = all.entry(rows::destination(row)?).or_default();
-                occupancy.add(Tally {
-                    class: row.get()?,
-                    is_sending: row.get()?,
-                    recipients: row.get()?,
-                    further: row.get()?,
-                });
+                let at = rows::destination(row)?;
+                let class: String = row.get()?;
+                let tally =
+                    Tally { class: row.get()?, is_sending: row.get()?, recipients: row.get()?, further: row.get()? };
+                if let Some(signature) = class.strip_prefix(KEPT) {
+                    *kept.entry((at.processor.clone(), signature.into())).or_default() += tally.recipients;
+                }
+                all.entry(at).or_default().add(tally);
                 Ok(())
             })?;
             let dead_letters = all.remove(&Destination::default()).map_or(0, |dead| dead.queued());
             all.retain(|_, occupancy| occupancy.queued() > 0);
-            let troubles = "SELECT processor, domain, paused, symptom, failing_since FROM spool_destination
+            let troubles = "SELECT processor, domain, paused, symptom, failing_since, is_partial FROM spool_destination
                 WHERE paused = 1 OR fault IS NOT NULL";
             sql.each(troubles, &[], &mut |row| {
                 let occupancy = all.entry(rows::destination(row)?).or_default();
                 occupancy.is_paused = row.get()?;
                 occupancy.trouble = Option::zip(row.get()?, row.get()?);
+                occupancy.is_partly_paused = row.get()?;
                 Ok(())
             })?;
             spread_processors_pauses(&mut all);
             let (processors, pulses) = (destinations::processors(sql)?, streaks::pulses(sql)?);
-            Ok(Census { destinations: all, dead_letters, processors, pulses })
+            Ok(Census { destinations: all, dead_letters, processors, pulses, kept })
         })
         .await
+    }
+
+    pub async fn unknown_replies(&self) -> Result<AllUnknownReplies> {
+        self.read(unknown_replies::read_all).await
     }
 
     pub async fn state_of(&self, at: &Destination) -> Result<DestinationState> {

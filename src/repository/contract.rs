@@ -104,10 +104,17 @@ async fn take(repository: &Repository, rates: &[&str]) -> Taken {
 fn results(delivery: &Delivery, dispositions: &[Disposition]) -> Results {
     let input = |disposition: &Disposition| {
         let (token, verdict) = (delivery.claim.token, Verdict::new(*disposition, Some("said".into())));
-        Input::Result(AttemptResult { token, destination: gateway(), verdict, deferral: Deferral::Own, chance: 0.0 })
+        Input::Result(AttemptResult {
+            token,
+            destination: gateway(),
+            verdict,
+            deferral: Deferral::Own,
+            keep: None,
+            chance: 0.0,
+        })
     };
     let (inputs, at) = (dispositions.iter().map(input).collect(), delivery.message.received_at);
-    Results { delivery: delivery.clone(), inputs, at, health: None, pulse: None, rate_use: None }
+    Results { delivery: delivery.clone(), inputs, at, health: None, pulse: None, rate_use: None, offered_at: None }
 }
 
 async fn record(repository: &Repository, results: Results) -> Applied {

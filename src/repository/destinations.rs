@@ -9,13 +9,12 @@ use super::Repository;
 use super::error::Result;
 use super::rows::{self, destination};
 use super::sql::{Fields, Sql, params};
-use super::streaks;
 use super::survey::mark_changed;
+use super::{streaks, unknown_replies};
 use crate::clock::Timestamp;
 use crate::retry::{Destination, FailureTimer, Health, Name};
 
-pub const STATE: &str =
-    "paused, version, culprits, symptom, failures, failing_since, next_probe_at, last_error, suspicion";
+pub const STATE: &str = "paused, version, symptom, failures, failing_since, next_probe_at, last_error, refused_mail";
 
 #[derive(Debug, Default)]
 pub struct DestinationState {
@@ -51,7 +50,7 @@ impl Repository {
                 ),
                 DestinationChange::Retry => {
                     end_pause(sql, at, now)?;
-                    streaks::forget(sql, &at.processor)?;
+                    retry_refused_mail(sql, &at.processor, now)?;
                     free_backlog(sql, at, now)
                 }
             })
@@ -114,7 +113,6 @@ pub fn set(sql: &mut dyn Sql, name: &str, value: &str) -> Result<()> {
 
 pub fn state(row: &mut Fields<'_>) -> Result<DestinationState> {
     let (is_paused, version) = (row.get()?, row.get()?);
-    let culprits = from_json(row.get()?);
     let timer = match row.get()? {
         Some(symptom) => Some(FailureTimer {
             symptom,
@@ -122,11 +120,11 @@ pub fn state(row: &mut Fields<'_>) -> Result<DestinationState> {
             since: row.get()?,
             next_probe_at: row.get()?,
             last_error: row.get()?,
-            suspicion: from_json(row.get()?),
+            refused_mail: from_json(row.get()?),
         }),
         None => None,
     };
-    Ok(DestinationState { is_paused, health: Health { timer, culprits, version }, next_due: None })
+    Ok(DestinationState { is_paused, health: Health { timer, version }, next_due: None })
 }
 
 /// What cannot be read is forgotten, which costs only a few more tries.
@@ -156,10 +154,10 @@ pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: T
     sql.run(
         "INSERT INTO spool_destination AS d
              (processor, domain, version, fault, symptom, failures, failing_since, next_probe_at, last_error,
-              suspicion, refusals, culprits, changed_at)
+              refused_mail, refusals, is_partial, changed_at)
          VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13) ON CONFLICT (processor, domain) DO UPDATE
          SET version = ?3, fault = ?4, symptom = ?5, failures = ?6, failing_since = ?7, next_probe_at = ?8, last_error = ?9,
-             suspicion = ?10, refusals = ?11, culprits = ?12, changed_at = ?13
+             refused_mail = ?10, refusals = ?11, is_partial = ?12, changed_at = ?13
          WHERE d.version < ?3",
         params![
             at.processor,
@@ -171,9 +169,9 @@ pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: T
             timer.map(|timer| timer.since),
             timer.map(|timer| timer.next_probe_at),
             timer.map(|timer| &timer.last_error),
-            to_json(health.suspicion()),
-            health.suspicion().map_or(0, |suspicion| suspicion.refusals),
-            to_json(health.culprits.as_ref()),
+            to_json(health.refused_mail()),
+            health.refused_mail().map_or(0, |refused| refused.refusals_in_a_row),
+            health.is_partly_paused(),
             now,
         ],
     )?;
@@ -185,7 +183,7 @@ pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: T
 
 /// Makes due the mail whose last failure was the destination's fault.
 fn free_backlog(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<()> {
-    let rest = "INDEXED BY spool_by_blame WHERE deferral IN ('destination', 'suspected')
+    let rest = "INDEXED BY spool_by_blame WHERE deferral IN ('destination', 'refused')
                 AND processor = ?1 AND domain = ?2 AND due_at > ?3 /*pg FOR UPDATE */";
     for (id, row) in rows::all_queued(sql, rest, params![at.processor, at.domain, now])? {
         if let Some(freed) = row.freed(now) {
@@ -212,5 +210,11 @@ pub fn forgive(sql: &mut dyn Sql, processor: &Name, now: Timestamp) -> Result<()
         health.recover(now);
         write_health(sql, &at, &health, now)?;
     }
-    streaks::forget(sql, processor)
+    retry_refused_mail(sql, processor, now)
+}
+
+fn retry_refused_mail(sql: &mut dyn Sql, processor: &Name, now: Timestamp) -> Result<()> {
+    let has_kept_mail = unknown_replies::follow(sql, processor, now)?;
+    // Kept mail is about to show whether the refusals go on. With none, nothing would.
+    if has_kept_mail { Ok(()) } else { streaks::forget(sql, processor) }
 }

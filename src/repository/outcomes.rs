@@ -135,7 +135,7 @@ pub fn note(sql: &mut dyn Sql, context: Context<'_>, ordinal: u32, old: &Row, ev
     let waiting = if row.hold.is_some() { Standing::Held } else { Standing::Queued };
     let (outcome, attempts, last_error) = match event {
         Event::Delivered { .. } => (Standing::Delivered, row.progress.attempts + 1, &None),
-        Event::Deferred { attempts, .. } => (waiting, *attempts, &None),
+        Event::Deferred { attempts, .. } | Event::Kept { attempts, .. } => (waiting, *attempts, &None),
         Event::GivenUp { fate, attempts, last_error, .. } => match fate {
             Fate::Fallback => (waiting, *attempts, last_error),
             Fate::Held => (Standing::Held, *attempts, last_error),

@@ -78,7 +78,7 @@ impl Reporter<'_> {
             return self.send(sql, &all, applied);
         }
         let due_at = self.now + MAX_WAIT;
-        applied.report_due_at = earliest(applied.report_due_at, Some(due_at));
+        applied.alarm_at = earliest(applied.alarm_at, Some(due_at));
         notices.iter().try_for_each(|told| keep(sql, id, told, due_at))
     }
 

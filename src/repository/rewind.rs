@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::Repository;
 use super::error::Result;
 use super::sql::params;
+use super::{Repository, unknown_replies};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
 
@@ -41,6 +41,7 @@ impl Repository {
             sql.run(SENDS, params![now, Timestamp::MAX])?;
             sql.run("DELETE FROM spool_rate", &[])?;
             sql.run("UPDATE spool_processor SET rate_until = NULL", &[])?;
+            unknown_replies::rewind(sql, now)?;
             OTHER_TABLES.iter().try_for_each(|update| sql.run(update, params![now]))
         })
         .await

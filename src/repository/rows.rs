@@ -8,16 +8,17 @@ use tokio::time::Instant;
 use super::bodies::{self, Body};
 use super::error::Result;
 use super::sql::{Fields, Sql, Value, params};
+use crate::clock::Timestamp;
 use crate::mail::{Address, Envelope, Message, Notify, QueueId, Recipient, Return};
 use crate::queue::{Claim, DeadLetter, Hold, Progress, QueuedRecipient};
-use crate::retry::{Destination, Name};
+use crate::retry::{Destination, Kept, Name, Pair};
 
 pub const MESSAGE: &str = "m.id, m.sender, m.eight_bit, m.smtputf8, m.ret, m.envid, m.client, m.login, \
     m.subject, m.message_id, m.author, m.send_as, m.size, m.recipients, m.received_at, m.chunks";
 pub const QUEUED: &str = "r.ordinal, r.address, r.notify, r.orcpt, r.original, r.rules, r.priority, \
     r.token, r.node, r.claim, r.held_by, r.routed_to, \
     r.policy, r.processor, r.domain, r.attempts, r.started_at, r.failed_at, r.scheduled_at, r.due_at, r.gives_up_at, \
-    r.expires_at, r.warn_at, r.is_warned, r.deferral, r.is_at_fault, r.original_error, r.last_error";
+    r.expires_at, r.warn_at, r.is_warned, r.deferral, r.kept_for, r.kept_pair, r.kept_at, r.original_error, r.last_error";
 pub const DEAD: &str = "x.ordinal, x.address, x.notify, x.orcpt, x.original, x.rules, \
     x.processor, x.source_processor, x.domain, x.cause, \
     x.attempts, x.failed_at, x.original_error, x.last_error";
@@ -151,11 +152,18 @@ pub fn queued(row: &mut Fields<'_>) -> Result<QueuedRecipient> {
             warn_at: row.get()?,
             is_warned: row.get()?,
             deferral: row.get()?,
-            is_at_fault: row.get()?,
+            kept: kept(row)?,
             original_error: row.get()?,
             last_error: row.get()?,
         },
     })
+}
+
+fn kept(row: &mut Fields<'_>) -> Result<Option<Kept>> {
+    let reply: Option<Name> = row.get()?;
+    let pair: Option<i64> = row.get()?;
+    let since: Option<Timestamp> = row.get()?;
+    Ok(reply.map(|reply| Kept { reply, pair: Pair(pair.unwrap_or_default()), since: since.unwrap_or_default() }))
 }
 
 /// The rows `r` that `rest` selects, which begins after `FROM spool_recipient r`.
@@ -167,10 +175,10 @@ pub fn all_queued(sql: &mut dyn Sql, rest: &str, params: &[Value<'_>]) -> Result
 pub fn insert_queued(sql: &mut dyn Sql, id: &QueueId, row: &QueuedRecipient) -> Result<()> {
     const INSERT: &str = "INSERT INTO spool_recipient (token, state, node, claim, held_by, routed_to, policy,
             processor, domain, attempts, started_at, failed_at, scheduled_at, due_at, gives_up_at, expires_at,
-            warn_at, is_warned, deferral, original_error, last_error, alarm_at, is_at_fault,
+            warn_at, is_warned, deferral, original_error, last_error, alarm_at, kept_for, kept_pair, kept_at,
             id, ordinal, address, notify, orcpt, original, rules, priority)
         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22,
-            ?23, ?24, ?25, ?26, ?27, ?28, ?29, ?30, ?31)";
+            ?23, ?24, ?25, ?26, ?27, ?28, ?29, ?30, ?31, ?32, ?33)";
     let Recipient { address, notify, orcpt, original, rules } = &row.recipient;
     let notify = notify.map(|notify| notify.to_string());
     with_state(
@@ -185,8 +193,9 @@ pub fn update_queued(sql: &mut dyn Sql, id: &QueueId, old: &QueuedRecipient, new
     const UPDATE: &str = "UPDATE spool_recipient SET token = ?1, state = ?2, node = ?3, claim = ?4, held_by = ?5,
             routed_to = ?6, policy = ?7, processor = ?8, domain = ?9, attempts = ?10, started_at = ?11,
             failed_at = ?12, scheduled_at = ?13, due_at = ?14, gives_up_at = ?15, expires_at = ?16, warn_at = ?17,
-            is_warned = ?18, deferral = ?19, original_error = ?20, last_error = ?21, alarm_at = ?22, is_at_fault = ?23
-        WHERE id = ?24 AND ordinal = ?25 AND token = ?26 AND claim IS NOT DISTINCT FROM ?27";
+            is_warned = ?18, deferral = ?19, original_error = ?20, last_error = ?21, alarm_at = ?22,
+            kept_for = ?23, kept_pair = ?24, kept_at = ?25
+        WHERE id = ?26 AND ordinal = ?27 AND token = ?28 AND claim IS NOT DISTINCT FROM ?29";
     let claim = old.claim.map(|claim| claim.token);
     with_state(new, params![id, old.ordinal, old.version, claim], |values| sql.run_on_one(UPDATE, values))
 }
@@ -209,7 +218,7 @@ pub fn delete_queued(sql: &mut dyn Sql, id: &QueueId, old: &QueuedRecipient) -> 
     )
 }
 
-/// Gives `run` the 23 values of a row that can change, and then `rest`.
+/// Gives `run` the 25 values of a row that can change, and then `rest`.
 fn with_state(row: &QueuedRecipient, rest: &[Value<'_>], run: impl FnOnce(&[Value<'_>]) -> Result<()>) -> Result<()> {
     let state = match (&row.claim, &row.hold) {
         (Some(_), _) => "sending",
@@ -224,11 +233,14 @@ fn with_state(row: &QueuedRecipient, rest: &[Value<'_>], run: impl FnOnce(&[Valu
     let (node, claim) = row.claim.map(|claim| (claim.node, claim.token)).unzip();
     let p = &row.progress;
     let alarm_at = p.alarm_at();
+    let kept_for = p.kept.as_ref().map(|kept| &kept.reply);
+    let kept_pair = p.kept.as_ref().map(|kept| kept.pair.0);
+    let kept_at = p.kept.as_ref().map(|kept| kept.since);
     #[rustfmt::skip]
     let values: &[Value<'_>] = params![
         row.version, state, node, claim, held_by, p.routed_to, p.policy, p.destination.processor, p.destination.domain,
         p.attempts, p.started_at, p.failed_at, p.scheduled_at, p.due_at, p.gives_up_at, p.expires_at, p.warn_at,
-        p.is_warned, p.deferral, p.original_error, p.last_error, alarm_at, p.is_at_fault
+        p.is_warned, p.deferral, p.original_error, p.last_error, alarm_at, kept_for, kept_pair, kept_at
     ];
     run(&[values, rest].concat())
 }

@@ -152,7 +152,9 @@ impl Sqlite {
         let (mut owner, mut version) = (number("PRAGMA application_id")?, number("PRAGMA user_version")?);
         // A file that was rebuilt from a dump has lost both. Each format has a table that the last one lacks.
         if owner == 0 && version == 0 {
-            version = number("SELECT count(*) FROM sqlite_schema WHERE name IN ('spool_recipient', 'spool_command')")?;
+            version = number(
+                "SELECT count(*) FROM sqlite_schema WHERE name IN ('spool_recipient', 'spool_command', 'spool_unknown_reply')",
+            )?;
             owner = if version > 0 { APPLICATION_ID } else { 0 };
         }
         let is_blank = owner == 0 && version == 0 && number("SELECT count(*) FROM sqlite_schema")? == 0;

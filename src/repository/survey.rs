@@ -8,6 +8,7 @@ use super::destinations::{DestinationState, STATE, state};
 use super::error::Result;
 use super::rows::destination;
 use super::sql::{Fields, Sql, params};
+use super::unknown_replies::{self, AllUnknownReplies};
 use crate::clock::{Timestamp, earliest};
 use crate::retry::Destination;
 
@@ -28,6 +29,7 @@ pub struct Survey {
     /// In a cluster: where mail has lately fallen due that no relay has got round to.
     pub fallen_due: Vec<(Destination, Timestamp)>,
     pub next_alarm: Option<Timestamp>,
+    pub unknown_replies: AllUnknownReplies,
 }
 
 impl Survey {
@@ -41,7 +43,11 @@ impl Repository {
     pub async fn survey(&self, scope: Scope) -> Result<Survey> {
         let (now, is_shared, exclusion) = (self.clock.now(), self.is_shared(), self.damage.exclusion());
         self.read(move |sql| {
-            let mut survey = Survey { next_alarm: next_alarm(sql, &exclusion)?, ..Survey::default() };
+            let mut survey = Survey {
+                next_alarm: next_alarm(sql, &exclusion)?,
+                unknown_replies: unknown_replies::read_all(sql)?,
+                ..Survey::default()
+            };
             match scope {
                 Scope::Everything => {
                     survey.destinations = changed_since(sql, Timestamp::MIN)?;
@@ -128,5 +134,6 @@ fn next_alarm(sql: &mut dyn Sql, exclusion: &str) -> Result<Option<Timestamp>> {
         "SELECT alarm_at FROM spool_recipient INDEXED BY spool_by_alarm
          WHERE state = 'waiting' AND alarm_at IS NOT NULL{exclusion} ORDER BY alarm_at LIMIT 1"
     );
-    Ok(earliest(sql.value(&query, &[])?, super::reports::next_due(sql)?))
+    let of_mail = earliest(sql.value(&query, &[])?, super::reports::next_due(sql)?);
+    Ok(earliest(of_mail, unknown_replies::next_wake(sql)?))
 }

@@ -7,10 +7,10 @@ use tokio::time::Instant;
 
 use super::destinations::{is_paused, read_state};
 use super::error::{Error, Result};
+use super::passing::{self, Position};
 use super::rates::{self, Allowance, RateRoom};
 use super::rows::{self, Delivery, Key};
 use super::sql::{Sql, ToValue, Value, params};
-use super::witnesses::{self, Position};
 use super::{Repository, bodies};
 use crate::clock::Timestamp;
 use crate::mail::{Priority, QueueId};
@@ -35,7 +35,7 @@ pub struct Wanted {
     pub is_ranked: bool,
     pub claim: Claim,
     pub asked_at: Instant,
-    /// Where to look for a witness, if the destination is in a suspected pause.
+    /// Where to look for mail that the destination's pause does not hold.
     pub search_from: Option<Position>,
 }
 
@@ -47,7 +47,7 @@ pub struct Taken {
     /// Asking again before this would be in vain.
     pub not_before: Option<Timestamp>,
     pub rate_room: RateRoom,
-    /// Where to look for a witness next time.
+    /// Where to look for such mail next time.
     pub search_from: Option<Position>,
     pub health: Health,
 }
@@ -85,7 +85,10 @@ impl Repository {
         self.write(move |sql| {
             let taken = take(sql, &wanted, &source, &exclusion, clock.now())?;
             // A relay on its own knows of its probe.
-            if let Some(probe) = taken.deliveries.first().filter(|_| is_shared && taken.health.timer.is_some()) {
+            if let Some(probe) = taken.deliveries.first()
+                && is_shared
+                && taken.health.sends_one_at_a_time(clock.now())
+            {
                 note_probe(sql, probe)?;
             }
             Ok(taken)
@@ -194,11 +197,11 @@ fn take(sql: &mut dyn Sql, wanted: &Wanted, source: &Source, exclusion: &str, no
     let at = &wanted.destination;
     let stored = read_state(sql, &wanted.destination)?;
     let health = if stored.health.version > wanted.health.version { stored.health } else { wanted.health.clone() };
-    let is_probe = health.timer.is_some();
+    let is_probe = health.sends_one_at_a_time(now);
     let search_from = wanted.search_from.clone().filter(|_| matches!(source, Source::AllMail));
     let mut taken = Taken { search_from: search_from.clone(), ..Taken::default() };
     let is_in_pause = health.paused_until(now).is_some();
-    let search = health.suspicion().zip(search_from.as_ref()).filter(|_| is_in_pause);
+    let search = health.refused_mail().zip(search_from.as_ref()).filter(|_| is_in_pause);
     if is_paused(sql, at)? || (is_probe && is_being_probed(sql, &wanted.destination)?) {
         taken.not_before = Some(now + Duration::from_millis(if search.is_some() { 100 } else { 500 }));
     } else if !is_in_pause || search.is_some() {
@@ -208,16 +211,16 @@ fn take(sql: &mut dyn Sql, wanted: &Wanted, source: &Source, exclusion: &str, no
             _ if allowance.is_spent() => Vec::new(),
             (Source::Nothing, _) => Vec::new(),
             (Source::Only(id), _) => vec![Choice::Message(id.clone())],
-            (Source::AllMail, Some((suspicion, from))) => {
-                let search = witnesses::find_witness(sql, at, suspicion, from, exclusion, now)?;
+            (Source::AllMail, Some((refused, from))) => {
+                let search = passing::find_passing(sql, at, refused, from, exclusion, now)?;
                 taken.search_from = search.resume_at;
-                search.found.map(Choice::Message).into_iter().collect()
+                search.found.into_iter().take(room as usize).map(Choice::Message).collect()
             }
-            (Source::AllMail, None) if wanted.is_ranked && health.suspicion().is_none() => {
+            (Source::AllMail, None) if wanted.is_ranked && health.refused_mail().is_none() => {
                 by_priority(sql, at, exclusion, room, now)?
             }
             (Source::AllMail, None) if is_probe => {
-                witnesses::find_probe(sql, at, exclusion, now)?.map(Choice::Message).into_iter().collect()
+                passing::find_probe(sql, at, exclusion, now)?.map(Choice::Message).into_iter().collect()
             }
             (Source::AllMail, None) => vec![Choice::LongestDue(room)],
         };

@@ -21,7 +21,8 @@ const BY_MESSAGE: [&str; 9] = [
     "spool_command",
     "spool_send",
 ];
-const WHOLE: [&str; 8] = [
+const WHOLE: [&str; 9] = [
+    "spool_unknown_reply",
     "spool_count",
     "spool_policy",
     "spool_hook",

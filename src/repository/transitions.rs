@@ -12,12 +12,12 @@ use super::rows::{self, Delivery, Key};
 use super::sql::{Sql, params};
 use super::streaks::{self, PulseChange};
 use super::writer::Urgency;
-use super::{Repository, destinations, history, outcomes, survey};
+use super::{Repository, destinations, history, keeping, outcomes, survey};
 use crate::clock::{Timestamp, earliest};
 use crate::config::Config;
 use crate::mail::{Address, Message, QueueId};
 use crate::queue::{Command, Context, Event, Input, Notice, QueuedRecipient, Row, Transition, transition};
-use crate::retry::{Disposition, Health};
+use crate::retry::{Disposition, Health, Name, UnknownReplies};
 
 /// What transitions go by.
 #[derive(Clone)]
@@ -51,6 +51,8 @@ pub struct Results {
     pub pulse: Option<PulseChange>,
     /// For a processor with a rate, once the claim is over.
     pub rate_use: Option<RateUse>,
+    /// When the attempt began, if its results bear on the gateway's unknown replies.
+    pub offered_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -78,8 +80,10 @@ pub struct Applied {
     pub waiting: Vec<QueuedRecipient>,
     /// Each with the id of the message that it is about.
     pub reports: Vec<(QueueId, Arc<Message>, Address)>,
-    /// When a report that waits for more to tell must be sent.
-    pub report_due_at: Option<Timestamp>,
+    /// When a report that waits for more to tell must be sent, or kept mail be looked at.
+    pub alarm_at: Option<Timestamp>,
+    /// Those of each processor whose unknown replies were looked at.
+    pub unknown_replies: Vec<(Name, UnknownReplies)>,
     pub changed: Vec<Key>,
     /// Of those changed, how many were being sent.
     pub in_flight: u64,
@@ -191,11 +195,12 @@ impl Repository {
 }
 
 impl Applied {
-    fn add(&mut self, more: Self) {
+    pub(super) fn add(&mut self, more: Self) {
         self.events.extend(more.events);
         self.waiting.extend(more.waiting);
         self.reports.extend(more.reports);
-        self.report_due_at = earliest(self.report_due_at, more.report_due_at);
+        self.alarm_at = earliest(self.alarm_at, more.alarm_at);
+        self.unknown_replies.extend(more.unknown_replies);
         self.changed.extend(more.changed);
         self.in_flight += more.in_flight;
     }
@@ -238,8 +243,15 @@ fn record(
     if let Some(rate_use) = results.rate_use {
         rates::settle(sql, &results.delivery, rate_use, now)?;
     }
+    let mut judged = None;
+    if let Some(began_at) = results.offered_at {
+        let offer = keeping::judge(sql, &results.delivery, &results.inputs, began_at, &terms.config, results.at)?;
+        applied.alarm_at = earliest(applied.alarm_at, offer.wake_at);
+        applied.unknown_replies.push((destination.processor.clone(), offer.replies));
+        judged = Some(offer.inputs);
+    }
     let mut change = MessageChange::new(message, body, terms, results.at);
-    for (claimed, input) in recipients.iter().zip(&results.inputs) {
+    for (claimed, input) in recipients.iter().zip(judged.as_ref().unwrap_or(&results.inputs)) {
         let row = match source {
             Rows::AsClaimed => Some(claimed.clone()),
             Rows::ReadAgain => {
@@ -253,7 +265,7 @@ fn record(
     change.finish(sql, applied)
 }
 
-fn revise(sql: &mut dyn Sql, revision: &Revision, terms: &Terms, now: Timestamp) -> Result<Applied> {
+pub fn revise(sql: &mut dyn Sql, revision: &Revision, terms: &Terms, now: Timestamp) -> Result<Applied> {
     let (mut applied, mut claimed_at) = (Applied::default(), Vec::new());
     for keys in revision.keys.chunk_by(|a, b| a.id == b.id) {
         let Some((message, body, rows)) = read_rows(sql, revision.store, keys, LOCK)? else { continue };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Backoff, Culprits, Fault, Suspicion, Symptom};
+use super::{Backoff, Fault, RefusedMail, Symptom};
 use crate::clock::Timestamp;
 
 /// The pauses for one class of fault.
@@ -34,15 +34,14 @@ pub struct FailureTimer {
     pub since: Timestamp,
     pub next_probe_at: Timestamp,
     pub last_error: String,
-    /// `None` if the fault is the destination's for sure.
-    pub suspicion: Option<Arc<Suspicion>>,
+    /// `None` if the pause holds all mail.
+    pub refused_mail: Option<Arc<RefusedMail>>,
 }
 
 /// Whether a destination works. Of two copies, the one with the higher version is right.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {
     pub timer: Option<FailureTimer>,
-    pub culprits: Option<Arc<Culprits>>,
     pub version: i64,
 }
 
@@ -57,7 +56,7 @@ impl Health {
         let since = running.map_or(now, |old| old.since);
         let last_error = error.to_owned();
         let next_probe_at = now + pause;
-        self.timer = Some(FailureTimer { symptom, failures, since, next_probe_at, last_error, suspicion: None });
+        self.timer = Some(FailureTimer { symptom, failures, since, next_probe_at, last_error, refused_mail: None });
         self.touch(now);
     }
 
@@ -66,20 +65,25 @@ impl Health {
         self.touch(now);
     }
 
-    pub fn revise_suspicion(&mut self, suspicion: Suspicion, now: Timestamp) {
+    pub fn set_refused_mail(&mut self, refused: RefusedMail, now: Timestamp) {
         if let Some(timer) = &mut self.timer {
-            timer.suspicion = Some(Arc::new(suspicion));
+            timer.refused_mail = Some(Arc::new(refused));
         }
         self.touch(now);
     }
 
-    pub fn revise_culprits(&mut self, culprits: Option<Arc<Culprits>>, now: Timestamp) {
-        self.culprits = culprits;
-        self.touch(now);
+    pub fn refused_mail(&self) -> Option<&RefusedMail> {
+        self.timer.as_ref()?.refused_mail.as_deref()
     }
 
-    pub fn suspicion(&self) -> Option<&Suspicion> {
-        self.timer.as_ref()?.suspicion.as_deref()
+    /// Whether other mail is getting through during its pause.
+    pub fn is_partly_paused(&self) -> bool {
+        self.refused_mail().is_some_and(RefusedMail::is_partial)
+    }
+
+    /// Whether it is failing, and no other mail is known to get through meanwhile.
+    pub fn sends_one_at_a_time(&self, now: Timestamp) -> bool {
+        self.timer.is_some() && !(self.is_partly_paused() && self.paused_until(now).is_some())
     }
 
     /// Tells one pause from another, by when it ends.

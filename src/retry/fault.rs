@@ -38,10 +38,8 @@ words! {
         Throttled = "throttled",
         /// The account is suspended, or may not send.
         Blocked = "blocked",
-        /// These three are known only from a run of messages that all met the same end.
+        /// It has hung up or timed out in the middle of several messages in a row.
         HangingUp = "hanging_up",
-        Deferring = "deferring",
-        Refusing = "refusing",
     }
 }
 
@@ -49,7 +47,7 @@ impl Symptom {
     pub fn fault(self) -> Fault {
         match self {
             Self::NotInDns | Self::Unreachable | Self::HangingUp => Fault::Network,
-            Self::TurnedAway | Self::Throttled | Self::Deferring | Self::Refusing => Fault::Busy,
+            Self::TurnedAway | Self::Throttled => Fault::Busy,
             Self::NoTls | Self::UntrustedCertificate | Self::Blocked => Fault::Setup,
             Self::LoginRequired | Self::LoginRefused | Self::TokenRefused => Fault::Setup,
             Self::OldTls | Self::HostnameRefused | Self::NoMechanism => Fault::Setup,

@@ -1,10 +1,12 @@
 //! What a transport finds out, in terms that do not depend on its protocol.
 
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Symptom;
+use crate::mail::Reply;
 use crate::words::words;
 
 /// What a next hop did with a recipient.
@@ -31,6 +33,8 @@ pub struct Verdict {
     pub not_before: Option<Duration>,
     /// This failure is the one that the attempt's evidence is about, and not the recipient's own.
     pub is_evidence: bool,
+    /// For a rejection in unknown words, which may be a block of the whole account.
+    pub unknown_reply: Option<Signature>,
     /// The hop sends success notices itself.
     pub hop_reports: bool,
     /// The deferrals of the hosts that were tried first.
@@ -46,6 +50,7 @@ impl Verdict {
             tls: None,
             not_before: None,
             is_evidence: false,
+            unknown_reply: None,
             hop_reports: false,
             earlier: Vec::new(),
         }
@@ -58,7 +63,7 @@ pub enum Evidence {
     Nothing,
     /// It took the mail.
     Works,
-    /// It got as far as this stage, where it refused the mail for a reason that is plainly the mail's.
+    /// It got as far as this stage, where it deferred or rejected the mail in words that pause nothing.
     Answers(Stage),
     /// It takes no more connections than this many, which are open and working.
     Crowded(usize),
@@ -77,24 +82,52 @@ pub enum Stage {
     Message,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// Known words about the account, or a hang-up.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Refusal {
     pub stage: Stage,
-    pub kind: RefusalKind,
-    /// The same for two refusals that differ only in ids and addresses.
-    pub gist: String,
+    pub symptom: Symptom,
 }
 
+/// What a hop was answering.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum RefusalKind {
-    /// Its words are those of an account.
-    Account(Symptom),
-    /// A permanent refusal in words that we do not know.
-    Unexplained,
-    /// A temporary one.
-    Later,
-    /// A time-out, or a lost connection.
-    HangUp,
+pub enum SmtpStep {
+    Mail,
+    Rcpt,
+    Data,
+    Dot,
+}
+
+/// Two replies are the same if this is. Their words may differ, since they often hold ids and addresses.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Signature {
+    step: SmtpStep,
+    code: u16,
+    status: Option<String>,
+}
+
+impl Signature {
+    pub fn of(step: SmtpStep, reply: &Reply) -> Self {
+        Self { step, code: reply.code, status: reply.status().map(str::to_owned) }
+    }
+
+    pub fn is_at_rcpt(&self) -> bool {
+        self.step == SmtpStep::Rcpt
+    }
+}
+
+/// As it is stored, such as `RCPT 554 5.7.1`.
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let step = match self.step {
+            SmtpStep::Mail => "MAIL",
+            SmtpStep::Rcpt => "RCPT",
+            SmtpStep::Data => "DATA",
+            SmtpStep::Dot => "DOT",
+        };
+        write!(f, "{step} {}", self.code)?;
+        self.status.iter().try_for_each(|status| write!(f, " {status}"))
+    }
 }
 
 words! {
@@ -104,20 +137,15 @@ words! {
         Own = "own",
         /// With these two, it gets a free try as soon as the destination recovers.
         Destination = "destination",
-        Suspected = "suspected",
-        /// With these three, the hop refuses it while it takes other mail. It keeps its schedule.
+        /// The hop refused this very mail, and that began or met a pause.
+        Refused = "refused",
+        /// The hop refuses it while it takes other mail. It keeps its schedule, and pauses nothing.
         Message = "message",
-        Sender = "sender",
-        Domain = "domain",
     }
 }
 
 impl Deferral {
     pub fn waits_for_recovery(self) -> bool {
-        matches!(self, Self::Destination | Self::Suspected)
-    }
-
-    pub fn is_proven_own(self) -> bool {
-        matches!(self, Self::Message | Self::Sender | Self::Domain)
+        matches!(self, Self::Destination | Self::Refused)
     }
 }

@@ -1,4 +1,4 @@
-//! Reading a refusal's words. They give a suspicion at most: see `blame` for the proof.
+//! Reading a refusal's words. `blame` and `unknown_replies` decide what follows from them.
 
 use std::fmt;
 
@@ -121,7 +121,9 @@ const QUOTA: &[&str] = &[
     "sender throttled",
 ];
 const LIMIT: &[&str] = &["limit", "quota", "max", "exceed", "too many"];
-const PERIOD: &[&str] = &["hour", "daily", "per day", "/day", "a day", "today"];
+const PERIOD: &[&str] = &["hour", "daily", "per day", "/day", "a day", "today", "per month", "monthly"];
+/// A limit that is said with no word for it, as in "Your package permits 500 messages per day".
+const ALLOWANCE: &[&str] = &["messages per", "mails per", "recipients per", "messages a day", "mails a day"];
 const RATE: &[&str] =
     &["sending rate", "rate limit", "rate-limit", "ratelimit", "rate exceeded", "throttl", "too fast"];
 const BAD_NAME: &[&str] = &["qualified", "fqdn", "rejected", "invalid", "resolve", "bad "];
@@ -150,7 +152,7 @@ fn general_form(reply: &Reply, text: &str, stage: Option<Stage>) -> Meaning {
     let knows_recipient = stage >= Some(Stage::Recipient);
     let is_cap = says(TOO_MANY_RECIPIENTS) || (status == ".5.3" && matches!(reply.code, 452 | 552));
     let is_session = says(&["session", "connection"]) && says(&["too many messages", "too many mail", "messages per"]);
-
+    let is_microsofts_block = says(&["bad outbound sender"]) || [".7.705", ".7.708"].contains(&status);
     let is_our_name = (says(&[" helo", " ehlo"]) && says(BAD_NAME)) || says(&["qualified hostname", "qualified host name"]);
     match reply.code {
         _ if is_our_name && stage != Some(Stage::Message)            => Account(HostnameRefused),
@@ -159,8 +161,9 @@ fn general_form(reply: &Reply, text: &str, stage: Option<Stage>) -> Meaning {
         530 | 534 | 535 | 538 if !says(QUOTA) && stage.is_none()     => Account(LoginRefused),
         530 | 534 | 535 | 538 if !says(QUOTA)                        => Account(LoginRequired),
         _ if says(QUOTA)                                             => Account(QuotaUsed),
+        _ if is_microsofts_block                                     => Account(Blocked),
         _ if knows_recipient && says(MAILBOX)                        => Ordinary,
-        _ if says(LIMIT) && says(PERIOD)                             => Account(QuotaUsed),
+        _ if (says(LIMIT) || says(ALLOWANCE)) && says(PERIOD)        => Account(QuotaUsed),
         _ if is_about_mailbox(status, stage) || status == ".3.4"     => Ordinary,
         _ if says(RATE)                                              => Account(Throttled),
         _ if says(STOPPED) && says(&["account", "sending"])          => Account(Blocked),
@@ -182,15 +185,6 @@ fn is_about_mailbox(status: &str, stage: Option<Stage>) -> bool {
         Some(Stage::Message) => [".1.1", ".2.1", ".2.2", ".2.3"].contains(&status),
         Some(Stage::Sender) | None => false,
     }
-}
-
-/// The code and the first few plain words, which leaves out ids, counts, hosts and addresses.
-pub fn gist(reply: &Reply) -> String {
-    let text = without_quotes(&without_addresses(reply));
-    let words = text.split(' ').map(|word| word.trim_end_matches([',', '.', ':', ';', '!']));
-    let plain = words.filter(|word| (1..=16).contains(&word.len()) && word.chars().all(char::is_alphabetic));
-    let start = format!("{} {}", reply.code, reply.status().unwrap_or_default());
-    plain.take(4).fold(start, |gist, word| gist + " " + word)
 }
 
 /// One line in lower case. An echoed address is the sender's text, and must not pass for the hop's.
@@ -253,6 +247,10 @@ mod tests {
             ),
             ("554 5.7.1 <a@b.test>: Sender address rejected: hour limit reached", Account(QuotaUsed)),
             ("550 5.2.253 Sender throttled due to continuous invalid recipients errors", Account(QuotaUsed)),
+            ("550 Your package permits 500 messages per day", Account(QuotaUsed)),
+            ("550 5.1.8 Access denied, bad outbound sender", Account(Blocked)),
+            ("550 5.7.708 Service unavailable. Traffic not accepted from this IP", Account(Blocked)),
+            ("554 5.7.1 Access denied", Unknown),
             ("554 Sending paused for this account", Account(Blocked)),
             ("550 Your sending rate is too high", Account(Throttled)),
             ("550 Please try again later", Account(Throttled)),
@@ -270,14 +268,5 @@ mod tests {
         ] {
             assert_eq!(Vocabulary::default().read(&reply(text), Some(Stage::Recipient)), meaning, "{text}");
         }
-    }
-
-    #[test]
-    fn the_gist_leaves_out_ids_and_addresses() {
-        let gists = [
-            "554 5.7.0 <a@b.test> No more mail, id=QxZ 4fa2.12 - mx",
-            "554 5.7.0 c@d.test No more mail, id=Rrt 9b1.3 - mx",
-        ];
-        assert_eq!(gists.map(|text| gist(&reply(text))), ["554 5.7.0 no more mail mx"; 2]);
     }
 }

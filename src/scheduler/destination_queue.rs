@@ -11,7 +11,7 @@ use super::window::Window;
 use crate::clock::{Moment, Timestamp, earliest};
 use crate::config::Config;
 use crate::repository::{Delivery, DestinationState, Position, RateRoom, Taken};
-use crate::retry::{Blame, Case, Destination, Errand, Evidence, Health, HealthChange, Judgement};
+use crate::retry::{Blame, Case, Deferral, Destination, Errand, Evidence, Health, HealthChange, Judgement};
 
 /// The wall clock has jumped if it strays this far from the steady one.
 const JUMP: Duration = Duration::from_secs(60);
@@ -79,11 +79,13 @@ pub struct Turn {
     pub health: Health,
     pub started: Moment,
     pub errand: Errand,
+    /// No other mail goes to its destination meanwhile.
+    pub is_alone: bool,
     pub thread: ThreadId,
 }
 
 impl Turn {
-    /// Whether it is a probe or a witness.
+    /// Whether it goes to a failing destination.
     pub fn is_test(&self) -> bool {
         self.errand != Errand::Normal
     }
@@ -118,7 +120,7 @@ pub struct DestinationQueue {
     due: Option<Timestamp>,
     not_before: Option<Timestamp>,
     pub rate: RateStanding,
-    /// During a suspected pause, no mail before this can be a witness. `None` if none can at all.
+    /// During a pause that holds only some mail: it holds all mail before this. `None` if it holds all that is queued.
     search_from: Option<Position>,
     /// Claimed mail, straight from a client or out of the repository. The two take turns.
     fresh: VecDeque<Delivery>,
@@ -156,11 +158,18 @@ impl DestinationQueue {
     pub fn turn(&self, destination: &Destination, now: Moment) -> Turn {
         let errand = match self.health().pause() {
             None => Errand::Normal,
-            Some(until) if until > now.wall => Errand::Witness,
+            Some(until) if until > now.wall => Errand::Passing,
             Some(_) => Errand::Probe,
         };
         let (destination, health) = (destination.clone(), self.health().clone());
-        Turn { destination, health, started: now, errand, thread: ThreadId::default() }
+        Turn {
+            destination,
+            health,
+            started: now,
+            errand,
+            is_alone: self.health().sends_one_at_a_time(now.wall),
+            thread: ThreadId::default(),
+        }
     }
 
     /// Whether its hop has lately taken mail without keeping us waiting.
@@ -193,12 +202,11 @@ impl DestinationQueue {
     pub fn may_be_forgotten(&self, now: Timestamp) -> bool {
         let is_at_work = self.claimed_ahead() + self.sending > 0 || self.is_taking || self.is_sweeping;
         let has_failed_lately = self.health().pause().is_some_and(|at| now.since(at) < Duration::from_hours(24));
-        let knows_of_refusals = self.blame.knows_of_refusals(now);
-        !is_at_work && !has_failed_lately && !knows_of_refusals && !self.is_paused_itself && self.due.is_none()
+        !is_at_work && !has_failed_lately && !self.is_paused_itself && self.due.is_none()
     }
 
-    fn free_connections(&self) -> usize {
-        if self.is_failing() {
+    fn free_connections(&self, now: Timestamp) -> usize {
+        if self.health().sends_one_at_a_time(now) {
             usize::from(!self.is_probing && self.sending < self.settings.connections)
         } else {
             self.window.deliveries(self.settings.connections).saturating_sub(self.sending)
@@ -207,7 +215,11 @@ impl DestinationQueue {
 
     /// How much mail to claim before a connection is free for it.
     fn read_ahead(&self, now: Timestamp) -> usize {
-        if self.is_clear_of_rate(now) { self.window.read_ahead(self.settings.connections) } else { 0 }
+        if self.is_clear_of_rate(now) && !self.health().sends_one_at_a_time(now) {
+            self.window.read_ahead(self.settings.connections)
+        } else {
+            0
+        }
     }
 
     pub fn want(&self, now: Timestamp) -> Want {
@@ -215,24 +227,26 @@ impl DestinationQueue {
         if self.is_paused() {
             return Want::Nothing;
         }
-        let witness_at = self.search_from.as_ref().map(|position| position.due_at);
-        let is_suspected = self.health().suspicion().is_some();
-        let may_be_cleared = is_suspected && (self.is_probing || witness_at.is_some_and(|at| at <= now));
-        let is_blocked = (paused_until.is_some() || self.is_probing) && !may_be_cleared && self.backlog.is_empty();
+        let passing_at = self.search_from.as_ref().map(|position| position.due_at);
+        let lets_some_pass = self.health().refused_mail().is_some();
+        let has_passing_mail = lets_some_pass && (self.is_probing || passing_at.is_some_and(|at| at <= now));
+        let is_blocked = (paused_until.is_some() || self.is_probing) && !has_passing_mail && self.backlog.is_empty();
         if self.settings.diverts && is_blocked && self.may_have_mail_to_divert && !self.is_taking {
             return Want::Divert;
         }
-        let unfilled = self.free_connections().saturating_sub(self.fresh.len());
+        let unfilled = self.free_connections(now).saturating_sub(self.fresh.len());
         let wanted = (unfilled + self.read_ahead(now)).saturating_sub(self.backlog.len());
         // Waiting until half is gone makes for fewer, larger claims.
         let is_low = self.backlog.len() <= self.read_ahead(now) / 2;
         let may_take = wanted > 0 && is_low && !self.is_taking && self.rate != RateStanding::Waiting;
-        let due_at = earliest(self.due.and(self.due.max(paused_until)), witness_at.filter(|_| paused_until.is_some()));
+        let due_at = earliest(self.due.and(self.due.max(paused_until)), passing_at.filter(|_| paused_until.is_some()));
         let take_at = due_at.filter(|_| may_take).and(due_at.max(self.not_before));
         let has_claimed = !self.fresh.is_empty() || !self.backlog.is_empty();
         match take_at {
             Some(at) if at <= now => Want::Take(wanted),
-            _ if has_claimed && self.free_connections() > 0 && (paused_until.is_none() || is_suspected) => Want::Send,
+            _ if has_claimed && self.free_connections(now) > 0 && (paused_until.is_none() || lets_some_pass) => {
+                Want::Send
+            }
             Some(at) => Want::WakeAt(at),
             None => Want::Nothing,
         }
@@ -267,7 +281,9 @@ impl DestinationQueue {
 
     fn search_also_from(&mut self, position: Option<Position>) {
         let earliest = self.search_from.take().into_iter().chain(position).min();
-        self.search_from = earliest.filter(|_| self.health().suspicion().is_some());
+        if self.health().refused_mail().is_some() {
+            self.search_from = earliest;
+        }
     }
 
     /// Whether new mail may skip the repository's queue, and so any backlog in it. If so, `arrive` must follow.
@@ -278,14 +294,14 @@ impl DestinationQueue {
     }
 
     pub fn is_clear(&self, now: Timestamp) -> bool {
-        self.claimed_ahead() < self.free_connections() && !self.is_taking && self.due.is_none_or(|due| due > now)
+        self.claimed_ahead() < self.free_connections(now) && !self.is_taking && self.due.is_none_or(|due| due > now)
     }
 
     pub fn has_room(&self, now: Timestamp) -> bool {
         // Behind a backlog, new mail has a little room even while every connection is in use.
         let is_behind = self.due.is_some_and(|due| now.since(due) > BEHIND);
         let waiting_room = BURST * self.read_ahead(now).max(usize::from(is_behind));
-        self.fresh.len() + self.promised < self.free_connections() + waiting_room
+        self.fresh.len() + self.promised < self.free_connections(now) + waiting_room
     }
 
     /// `None` if the admitted mail could not be stored. Gives back mail that may not be sent after all.
@@ -301,7 +317,7 @@ impl DestinationQueue {
         None
     }
 
-    /// Gives where to look for a witness.
+    /// Gives where to look for mail that the pause does not hold.
     pub fn start_claim(&mut self) -> Option<Position> {
         self.is_taking = true;
         self.due = None;
@@ -329,7 +345,7 @@ impl DestinationQueue {
         self.fresh.drain(..).chain(self.backlog.drain(..)).collect()
     }
 
-    pub fn start_send(&mut self) -> Option<Delivery> {
+    pub fn start_send(&mut self, turn: &Turn) -> Option<Delivery> {
         let is_clients_turn = self.last_source == Source::Repository || self.backlog.is_empty();
         let delivery = if is_clients_turn && !self.fresh.is_empty() {
             self.last_source = Source::Client;
@@ -339,13 +355,13 @@ impl DestinationQueue {
             self.backlog.pop_front()
         }?;
         self.sending += 1;
-        self.is_probing |= self.is_failing();
+        self.is_probing |= turn.is_alone;
         Some(delivery)
     }
 
     pub fn finish_send(&mut self, turn: &Turn) {
         self.sending -= 1;
-        if turn.is_test() {
+        if turn.is_alone {
             self.is_probing = false;
         }
     }
@@ -378,9 +394,9 @@ impl DestinationQueue {
                 // A probe has no connection to give up, and must not be repeated in a tight loop.
                 self.not_before = self.is_failing().then(|| now.wall + Duration::from_secs(1));
             }
-            _ if self.is_failing() => {}
+            _ if self.health().sends_one_at_a_time(now.wall) => self.window.reset(),
             Evidence::Works | Evidence::Answers(_) => self.window.grow(self.settings.connections, took, now.wall),
-            Evidence::Refusal(_) if judgement.deferral.is_proven_own() || !case.is_gateway => {
+            Evidence::Refusal(_) if judgement.deferral == Deferral::Message => {
                 self.window.grow(self.settings.connections, took, now.wall)
             }
             Evidence::Nothing | Evidence::Fault(_) | Evidence::Refusal(_) => {}
@@ -397,8 +413,9 @@ impl DestinationQueue {
     }
 
     fn follow_health(&mut self, before: &Health) {
-        let round = |health: &Health| health.suspicion().map(|suspicion| suspicion.round_began_at);
-        if round(self.health()) != round(before) {
+        let list =
+            |health: &Health| health.refused_mail().map(|refused| (refused.first_refused_at, refused.generation));
+        if list(self.health()) != list(before) {
             self.search_also_from(Some(Position::at(Timestamp::MIN)));
         }
         if self.health().pause() != before.pause() {

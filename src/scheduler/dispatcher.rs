@@ -17,7 +17,7 @@ use crate::clock::{Moment, Timestamp, earliest};
 use crate::config::Config;
 use crate::queue::Progress;
 use crate::repository::{Delivery, Position, RateRoom, Survey, Taken};
-use crate::retry::{Case, Destination, HealthChange, Name};
+use crate::retry::{Case, Deferral, Destination, FailureTimer, HealthChange, Name};
 
 /// The most deliveries to hold in memory ahead of their turn, and of those, with large bodies.
 const MAX_AHEAD: usize = 1024;
@@ -57,7 +57,7 @@ pub struct Dispatcher {
     behind_until: Option<Instant>,
     claimed_ahead: usize,
     unwanted: Vec<Delivery>,
-    /// When some mail expires or is due a warning, or a report has waited long enough.
+    /// When some mail expires or is due a warning, a report has waited long enough, or kept mail is due a look.
     alarm: Option<Timestamp>,
     is_expiring: bool,
     /// While any result cannot be recorded, nothing more is sent.
@@ -274,7 +274,8 @@ impl Dispatcher {
     pub fn judge(&mut self, turn: &Turn, case: &Case<'_>, now: Moment) -> Sequel {
         let took = now.steady - turn.started.steady;
         let sequel = self.change(&turn.destination, now, |queue| queue.judge(case, took, now));
-        if sequel.judgement.change == Some(HealthChange::Failed) {
+        // Mail that is claimed ahead may be like the mail that has just been refused.
+        if sequel.judgement.change == Some(HealthChange::Failed) || sequel.judgement.deferral == Deferral::Refused {
             self.give_back(&turn.destination, now);
         }
         sequel
@@ -299,9 +300,9 @@ impl Dispatcher {
         self.alarm = earliest(self.alarm, next_alarm);
     }
 
-    /// The destination's error, while it is failing.
-    pub fn error_of(&self, destination: &Destination) -> Option<String> {
-        Some(self.destinations.get(destination)?.queue.health().timer.as_ref()?.last_error.clone())
+    /// `None` unless the destination is failing.
+    pub fn timer_of(&self, destination: &Destination) -> Option<&FailureTimer> {
+        self.destinations.get(destination)?.queue.health().timer.as_ref()
     }
 
     /// When `next` may have something to say although nothing else happens.
@@ -387,7 +388,7 @@ impl Dispatcher {
                     let search_from = queue.start_claim();
                     Some(Job::Take { turn, count: count.min(room), search_from })
                 }
-                Want::Send => queue.start_send().map(|delivery| Job::Send(turn, delivery)),
+                Want::Send => queue.start_send(&turn).map(|delivery| Job::Send(turn, delivery)),
                 Want::Divert => {
                     queue.start_diverting();
                     Some(Job::Divert(turn.destination))

@@ -7,9 +7,9 @@ use super::Scheduler;
 use super::destination_queue::Turn;
 use crate::config::Config;
 use crate::mail::QueueId;
-use crate::queue::{Input, Row, placement_signature};
+use crate::queue::{Input, QueuedRecipient, Row, placement_signature};
 use crate::repository::{self, Pick, Revision, Store};
-use crate::retry::Destination;
+use crate::retry::{Destination, FailureTimer};
 use crate::spool;
 
 /// The setting that names the config by which the whole queue is placed.
@@ -20,14 +20,10 @@ impl Scheduler {
     /// Also behind a failure timer or a pause.
     pub(super) async fn expire_and_warn(self: Arc<Self>, config: Arc<Config>) {
         let scheduler = self.clone();
-        let alarm = move |row: &Row| Input::Alarm {
-            destination_error: match row {
-                Row::Queued(row) => scheduler.error_of(&row.progress.destination),
-                Row::Dead(_) | Row::Gone => None,
-            },
-        };
         let next = async {
-            self.revise(&config, Pick::Alarms, alarm).await?;
+            self.revise(&config, Pick::Alarms, move |row| scheduler.alarm_for(row)).await?;
+            let released = self.repository.tend_kept_mail(&spool::terms(config.clone())).await;
+            self.note(&released.inspect_err(|_| self.repository.note_doubt())?, &config);
             let reported = self.repository.send_due_reports(&spool::terms(config.clone())).await;
             self.note(&reported.inspect_err(|_| self.repository.note_doubt())?, &config);
             self.repository.next_alarm().await
@@ -47,8 +43,9 @@ impl Scheduler {
         for policy in config.smtp.values().map(|smtp| &smtp.policy).filter(|policy| watched >= policy.patience()) {
             let pick =
                 Pick::GivenUp { destination: destination.clone(), policy: policy.name.clone(), before: probed_at };
-            while let Some(error) = self.error_of(destination) {
-                let input = Input::ProbeFailed { destination: destination.clone(), probed_at, error };
+            let timer = || self.state.lock().dispatcher.timer_of(destination).cloned();
+            while let Some(FailureTimer { since: failing_since, last_error: error, .. }) = timer() {
+                let input = Input::ProbeFailed { destination: destination.clone(), probed_at, failing_since, error };
                 // After an error, the next failed probe sweeps again.
                 if !matches!(self.revise(&config, pick.clone(), move |_| input.clone()).await, Ok(Some(_))) {
                     break;
@@ -119,7 +116,17 @@ impl Scheduler {
     }
 
     pub(super) fn error_of(&self, destination: &Destination) -> Option<String> {
-        self.state.lock().dispatcher.error_of(destination)
+        Some(self.state.lock().dispatcher.timer_of(destination)?.last_error.clone())
+    }
+
+    fn alarm_for(&self, row: &Row) -> Input {
+        let Row::Queued(QueuedRecipient { progress, .. }) = row else {
+            return Input::Alarm { destination_error: None, delivered_at: None };
+        };
+        let delivered_at = progress.kept.as_ref().and_then(|kept| {
+            Some(self.unknown_replies.lock().get(&progress.destination.processor)?.0.get(&kept.reply)?.delivered_at)
+        });
+        Input::Alarm { destination_error: self.error_of(&progress.destination), delivered_at }
     }
 
     /// Gives one batch its input. Gives its last message, or `None` if there is no more to do.

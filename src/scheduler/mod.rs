@@ -32,7 +32,7 @@ use crate::config::Config;
 use crate::journal::Journal;
 use crate::outbound::Transport;
 use crate::queue::Claim;
-use crate::repository::{self, Applied, ProcessorFacts, Repository, Scope, Silence};
+use crate::repository::{self, AllUnknownReplies, Applied, ProcessorFacts, Repository, Scope, Silence};
 use dispatcher::{Dispatcher, Job};
 use receipts::ChangeSignals;
 use watch::Watch;
@@ -49,6 +49,8 @@ pub struct Scheduler {
     watch: Mutex<Watch>,
     timer: Notify,
     change_signals: ChangeSignals,
+    /// As the repository last had them. They tell which deliveries it must hear of when it records them.
+    unknown_replies: Mutex<AllUnknownReplies>,
     /// The dispatcher knows of every change that the operator made before this.
     caught_up_at: Mutex<Instant>,
     repository: Arc<Repository>,
@@ -85,6 +87,7 @@ impl Scheduler {
             watch: Mutex::default(),
             timer: Notify::new(),
             change_signals: ChangeSignals::default(),
+            unknown_replies: Mutex::default(),
             caught_up_at: Mutex::new(Instant::now()),
             clock: repository.clock().clone(),
             repository,
@@ -120,7 +123,8 @@ impl Scheduler {
 
     /// Catches up with changes that others made to the repository.
     pub async fn refresh(self: &Arc<Self>, scope: Scope) -> repository::Result<()> {
-        let survey = self.repository.survey(scope).await?;
+        let mut survey = self.repository.survey(scope).await?;
+        *self.unknown_replies.lock() = std::mem::take(&mut survey.unknown_replies);
         self.change_signals.signal(|at| survey.concerns(at));
         self.update(|dispatcher, now| dispatcher.surveyed(survey, now));
         Ok(())
@@ -215,8 +219,11 @@ impl Scheduler {
     /// Logs and counts what was stored, and tells the dispatcher what waits because of it.
     fn note(self: &Arc<Self>, applied: &Applied, config: &Config) {
         self.journal.note(applied, config);
-        if applied.report_due_at.is_some() {
-            self.update(|dispatcher, _| dispatcher.note_alarm(applied.report_due_at));
+        if !applied.unknown_replies.is_empty() {
+            self.unknown_replies.lock().extend(applied.unknown_replies.iter().cloned());
+        }
+        if applied.alarm_at.is_some() {
+            self.update(|dispatcher, _| dispatcher.note_alarm(applied.alarm_at));
         }
         if !applied.waiting.is_empty() {
             self.update(|dispatcher, now| applied.waiting.iter().for_each(|row| dispatcher.note(&row.progress, now)));

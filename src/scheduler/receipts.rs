@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Scheduler;
 use super::results::results_of;
+use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::outbound::Receipts;
 use crate::repository::Delivery;
@@ -44,14 +45,27 @@ pub struct AttemptReceipts<'a> {
     scheduler: &'a Arc<Scheduler>,
     config: &'a Arc<Config>,
     delivery: &'a Delivery,
+    began_at: Timestamp,
     /// The indexes of the recipients that are done with.
     recorded: Mutex<Vec<usize>>,
     checked_at: Mutex<Instant>,
 }
 
 impl<'a> AttemptReceipts<'a> {
-    pub fn new(scheduler: &'a Arc<Scheduler>, config: &'a Arc<Config>, delivery: &'a Delivery) -> Self {
-        Self { scheduler, config, delivery, recorded: Mutex::default(), checked_at: Mutex::new(delivery.checked_at) }
+    pub fn new(
+        scheduler: &'a Arc<Scheduler>,
+        config: &'a Arc<Config>,
+        delivery: &'a Delivery,
+        began_at: Timestamp,
+    ) -> Self {
+        Self {
+            scheduler,
+            config,
+            delivery,
+            began_at,
+            recorded: Mutex::default(),
+            checked_at: Mutex::new(delivery.checked_at),
+        }
     }
 
     pub fn into_recorded(self) -> Vec<usize> {
@@ -81,7 +95,7 @@ impl Receipts for AttemptReceipts<'_> {
         self.recorded.lock().extend(verdicts.iter().map(|(index, _)| index));
         let now = self.scheduler.clock.now();
         let results = results_of(self.delivery, verdicts.into_iter(), Judgement::blaming(Deferral::Own), 0.0, now);
-        self.scheduler.record(self.config, vec![results]).await;
+        self.scheduler.record_offer(self.config, results, self.began_at).await;
     }
 
     async fn is_recalled(&self) -> bool {

@@ -16,11 +16,18 @@ pub fn results_of(
     let Delivery { message, body, destination, claim, checked_at, .. } = delivery;
     let result = |(index, verdict): (usize, Verdict)| {
         let (verdict, deferral) = judgement.weigh(verdict);
-        let result = AttemptResult { token: claim.token, destination: destination.clone(), verdict, deferral, chance };
+        let result = AttemptResult {
+            token: claim.token,
+            destination: destination.clone(),
+            verdict,
+            deferral,
+            keep: None,
+            chance,
+        };
         Some((delivery.recipients.get(index)?.clone(), Input::Result(result)))
     };
     let (recipients, inputs) = verdicts.filter_map(result).unzip();
     let (message, body, destination) = (message.clone(), body.clone(), destination.clone());
     let delivery = Delivery { message, body, destination, claim: *claim, checked_at: *checked_at, recipients };
-    Results { delivery, inputs, at, health: None, pulse: None, rate_use: None }
+    Results { delivery, inputs, at, health: None, pulse: None, rate_use: None, offered_at: None }
 }

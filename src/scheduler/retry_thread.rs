@@ -16,7 +16,7 @@ use crate::outbound::{Attempt, Receipts};
 use crate::queue::{Context, Input, QueuedRecipient, may_send};
 use crate::repository::{self, Delivery, Position, RateUse, Results, Taken, Wanted};
 use crate::retry::{Case, Destination, Disposition, Evidence, Fault, Health, HealthChange};
-use crate::retry::{Parties, Record, Verdict};
+use crate::retry::{Names, Pair, Verdict};
 use crate::spool;
 
 impl Scheduler {
@@ -66,6 +66,7 @@ impl Scheduler {
             health: None,
             pulse: None,
             rate_use,
+            offered_at: None,
         }
     }
 
@@ -82,7 +83,7 @@ impl Scheduler {
         if delivery.recipients.is_empty() {
             return;
         }
-        let receipts = AttemptReceipts::new(self, config, &delivery);
+        let receipts = AttemptReceipts::new(self, config, &delivery, turn.started.wall);
         self.watch.lock().begin(&delivery, self.clock.now());
         let mut attempt = self.attempt(&delivery, &receipts).await;
         let recorded = receipts.into_recorded();
@@ -94,7 +95,8 @@ impl Scheduler {
         let verdicts = std::mem::take(&mut attempt.verdicts).into_iter().enumerate();
         let unrecorded = verdicts.filter(|(index, _)| !recorded.contains(index));
         let results = results_of(&delivery, unrecorded, judgement, chance, at);
-        self.record(&config, vec![Results { health: health.clone(), pulse, rate_use, ..results }]).await;
+        self.record_offer(&config, Results { health: health.clone(), pulse, rate_use, ..results }, turn.started.wall)
+            .await;
         drop(attempt.lease);
 
         if let Some(health) = health.filter(|_| judgement.change != Some(HealthChange::Noted)) {
@@ -146,8 +148,9 @@ impl Scheduler {
         };
         let rows = delivery.recipients.iter().zip(&attempt.verdicts);
         let concerned = rows.filter(|(_, verdict)| is_concerned(verdict)).map(|(row, _)| row);
-        let parties = || Parties::of(&delivery.message, concerned.clone().map(|row| &row.recipient.address));
-        let record = concerned.clone().map(|row| row.progress.record()).min().unwrap_or(Record::Clean);
+        let names = || Names::of(&delivery.message, concerned.clone().map(|row| &row.recipient.address));
+        let mut deferrals = concerned.clone().map(|row| row.progress.deferral);
+        let last_deferral = deferrals.next().flatten().filter(|first| deferrals.all(|other| other == Some(*first)));
         self.update(|dispatcher, now| {
             let config = dispatcher.config().clone();
             let progress = delivery.recipients.first().map(|row| &row.progress);
@@ -160,9 +163,8 @@ impl Scheduler {
                 errand: turn.errand,
                 began_at: turn.started.wall,
                 health: &turn.health,
-                parties: &parties,
-                record,
-                is_gateway: turn.destination.is_gateway(),
+                names: &names,
+                last_deferral,
                 policy,
                 delay,
                 retry_after: attempt.verdicts.iter().filter_map(|verdict| verdict.not_before).max(),
@@ -173,8 +175,43 @@ impl Scheduler {
         })
     }
 
+    /// Stores what a hop has said in an attempt that began at `began_at`.
+    pub(super) async fn record_offer(
+        self: &Arc<Self>,
+        config: &Arc<Config>,
+        mut results: Results,
+        began_at: Timestamp,
+    ) {
+        if self.bears_on_unknown_replies(&results) {
+            results.offered_at = Some(began_at);
+        }
+        self.record(config, vec![results]).await;
+    }
+
+    /// Under MX delivery, and for our own bounces, every rejection stands.
+    fn bears_on_unknown_replies(&self, Results { delivery, inputs, .. }: &Results) -> bool {
+        let envelope = &delivery.message.envelope;
+        if !delivery.destination.is_gateway() || envelope.is_report() {
+            return false;
+        }
+        let mut delivered = Vec::new();
+        for (row, input) in delivery.recipients.iter().zip(inputs) {
+            let Input::Result(result) = input else { continue };
+            if result.verdict.unknown_reply.is_some() || row.progress.kept.is_some() {
+                return true;
+            }
+            if result.verdict.disposition == Disposition::Delivered {
+                delivered.push(&row.recipient.address);
+            }
+        }
+        let pairs = delivered.iter().map(|to| Pair::of(envelope.sender_text(), to));
+        let known = self.unknown_replies.lock();
+        !delivered.is_empty()
+            && known.get(&delivery.destination.processor).is_some_and(|replies| replies.awaits_delivery(pairs))
+    }
+
     /// Stores results, however long that takes.
-    pub(super) async fn record(self: &Arc<Self>, config: &Arc<Config>, results: Vec<Results>) {
+    async fn record(self: &Arc<Self>, config: &Arc<Config>, results: Vec<Results>) {
         let (results, terms) = (Arc::<[Results]>::from(results), spool::terms(config.clone()));
         let applied = self.persist(|| self.repository.record(results.clone(), &terms)).await;
         self.note(&applied, config);

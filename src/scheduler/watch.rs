@@ -56,9 +56,13 @@ impl Watch {
         }
         let recent = self.processors.entry(delivery.destination.processor.clone()).or_default();
         let change = if verdicts.iter().any(|verdict| verdict.disposition == Disposition::Delivered) {
+            // A gateway that has stopped relaying for us may still take our bounces, which go to our own domain.
+            if delivery.message.envelope.is_report() && delivery.destination.is_gateway() {
+                return None;
+            }
             recent.refused.clear();
             PulseChange::Delivered
-        } else if blamed.is_proven_own() {
+        } else if blamed == Deferral::Message {
             // Other mail has been seen to get through.
             return None;
         } else {
@@ -94,8 +98,8 @@ impl Recent {
         // With no remote the hop was not asked, and its failure timer tells of that.
         let is_answer = |verdict: &Verdict| verdict.remote.is_some() && verdict.disposition != Disposition::Untried;
         let (verdict, row) = verdicts.iter().zip(recipients).find(|(verdict, _)| is_answer(verdict))?;
-        // Reports go to senders that may not exist, as a printer's, while the hop is well.
-        if message.envelope.is_report() {
+        // Reports go to senders that may not exist, as a printer's, while the hop is well. Kept mail has had its say.
+        if message.envelope.is_report() || row.progress.kept.is_some() {
             return None;
         }
         self.refused.retain(|(id, domain, _)| (id, domain) != (&message.id, &destination.domain));

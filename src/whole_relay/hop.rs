@@ -17,15 +17,22 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::ledger::{Observer, Transaction};
 use super::scenario::{STORM, body_of, pick};
 
+/// The words of a block, and of the rejection of a campaign.
+pub const BLOCKED: &str = "the moon is in the wrong house";
+pub const NOT_WANTED: &str = "550 5.7.1 the content is not wanted here";
+
 #[derive(Clone, Debug)]
 pub struct Habits {
     round_trip: Duration,
     pipelines: bool,
     max_recipients: usize,
-    /// Where it defers mail that it has not seen before.
+    /// Where it defers mail that it has not seen before, and how the names of that mail's recipients begin.
     greylists_at: Option<Step>,
+    greylisted_names: &'static str,
     /// While it hangs up on every new connection.
     outage: Range<Duration>,
+    /// Where and while it rejects all mail, in words that the relay does not know.
+    block: Option<(Step, Range<Duration>)>,
     mischief: Vec<Mischief>,
     /// It misbehaves at one step in so many.
     rarity: u32,
@@ -56,15 +63,20 @@ enum Mischief {
 }
 
 impl Habits {
-    pub const STEADY: Self = Self {
-        round_trip: Duration::from_millis(1),
-        pipelines: true,
-        max_recipients: usize::MAX,
-        greylists_at: None,
-        outage: Duration::ZERO..Duration::ZERO,
-        mischief: Vec::new(),
-        rarity: 1,
-    };
+    /// It takes all good mail at once. It greylists only those whose names ask for that.
+    pub fn steady(random: &mut Rng) -> Self {
+        Self {
+            round_trip: Duration::from_millis(1),
+            pipelines: true,
+            max_recipients: usize::MAX,
+            greylists_at: Some(pick(random, &[Step::Rcpt, Step::Data, Step::Dot])),
+            greylisted_names: "grey",
+            outage: Duration::ZERO..Duration::ZERO,
+            block: None,
+            mischief: Vec::new(),
+            rarity: 1,
+        }
+    }
 
     pub fn draw(random: &mut Rng) -> Self {
         use Mischief::*;
@@ -73,12 +85,17 @@ impl Habits {
         random.shuffle(&mut mischief);
         mischief.truncate(random.usize(..4));
         let outage_start = STORM.mul_f64(random.f64());
+        let block_start = STORM.mul_f64(random.f64() / 2.0);
+        let blocks_at =
+            if random.u8(..3) == 0 { random.choice([Step::Mail, Step::Rcpt, Step::Data, Step::Dot]) } else { None };
         let outage_length = Duration::from_secs(pick(random, &[0, 0, 3, 15]));
         Self {
             round_trip: Duration::from_millis(pick(random, &[1, 20, 80])),
             pipelines: random.u8(..4) > 0,
             max_recipients: pick(random, &[2, 1000, 1000]),
             greylists_at: pick(random, &[None, None, None, None, Some(Step::Rcpt), Some(Step::Data), Some(Step::Dot)]),
+            greylisted_names: "",
+            block: blocks_at.map(|step| (step, block_start..STORM.min(block_start + Duration::from_secs(20)))),
             outage: outage_start..STORM.min(outage_start + outage_length),
             mischief,
             rarity: pick(random, &[3, 10, 30]),
@@ -269,7 +286,7 @@ impl Session {
         self.has_sender = false;
         let reply = if subject.starts_with("spam") {
             self.note(|transaction| transaction.rejected.extend(recipients));
-            "550 5.7.1 the content is not wanted here"
+            NOT_WANTED
         } else if self.greylists(Step::Dot, &recipients) {
             "451 4.7.1 greylisted"
         } else {
@@ -303,10 +320,23 @@ impl Session {
         if self.hop.habits.greylists_at != Some(step) {
             return false;
         }
+        if !recipients.iter().any(|name| name.starts_with(self.hop.habits.greylisted_names)) {
+            return false;
+        }
         let mut known = self.hop.known.lock();
         let known_before = known.len();
         known.extend(recipients.iter().cloned());
         known.len() > known_before
+    }
+
+    /// Each hop and step has a reply of its own.
+    fn block_at(&self, step: Step) -> Option<String> {
+        let (blocked_step, during) = self.hop.habits.block.as_ref()?;
+        if *blocked_step != step || !during.contains(&self.observer.now()) {
+            return None;
+        }
+        self.note(|transaction| transaction.is_blocked = true);
+        Some(format!("554 5.7.9{} {BLOCKED} at {step:?}", self.hop.number))
     }
 
     fn draw_mischief(&self, step: Step) -> Option<Mischief> {
@@ -324,6 +354,8 @@ impl Session {
 
     /// Gives the reply that is due, unless it misbehaves. True if it has accepted the step.
     async fn answer(&mut self, step: Step, due_reply: &str) -> io::Result<bool> {
+        let block = self.block_at(step);
+        let due_reply = block.as_deref().unwrap_or(due_reply);
         let mischief = self.draw_mischief(step);
         let reply = match mischief {
             Some(Mischief::Defer) => "451 4.3.0 not just now",

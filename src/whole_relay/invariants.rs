@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::configs::TIMEOUT;
 use super::ledger::{Ledger, Observer, Target, Transaction};
-use super::log;
 use super::scenario::{STEADY_DOMAIN, Scenario};
+use super::{log, refusals};
 use crate::admin::{Admin, Severity};
 use crate::repository::{Cell, Selection, View, ViewRow};
 use crate::retry::{Rate, RateUnit};
@@ -15,6 +15,8 @@ use crate::retry::{Rate, RateUnit};
 pub const MAX_DRAIN: Duration = Duration::from_mins(2);
 /// Mail for a hop that works leaves within this time, however other mail fares.
 const MAX_STEADY_DELAY: Duration = Duration::from_secs(5);
+/// Greylisted mail takes one retry longer.
+const LONGEST_FIRST_DELAY: Duration = Duration::from_millis(2400);
 /// A hop takes a message at most this long before the relay has recorded it.
 const MAX_UNRECORDED: Duration = TIMEOUT.saturating_mul(3);
 
@@ -40,7 +42,7 @@ pub async fn check(admin: &Admin, scenario: &Scenario, observer: &Observer) -> V
     breaches.extend(queued.iter().map(|row| format!("still queued at the end: {}", serde_json::json!(row))));
     breaches.extend(unaccounted_recipients(&ledger, &history));
     breaches.extend(untrue_outcomes(&ledger, &history));
-    breaches.extend(untrue_rejections(&ledger, &dead));
+    breaches.extend(refusals::check(&ledger, scenario, &dead, &history));
     breaches.extend(needless_duplicates(&ledger));
     breaches.extend(late_steady_mail(&ledger));
     breaches.extend(broken_embargoes(&ledger));
@@ -124,13 +126,6 @@ fn untrue_outcomes(ledger: &Ledger, history: &[ViewRow]) -> Vec<String> {
     breaches
 }
 
-fn untrue_rejections(ledger: &Ledger, dead: &[ViewRow]) -> Vec<String> {
-    let rejected: BTreeSet<&str> =
-        ledger.transactions.iter().flat_map(|one| &one.rejected).map(String::as_str).collect();
-    let untrue = dead.iter().filter(|row| row.text("cause") == "rejected" && !rejected.contains(row.text("recipient")));
-    untrue.map(|row| format!("{} is recorded as rejected, but no hop rejected it", row.text("recipient"))).collect()
-}
-
 /// A duplicate needs a crash or a lost reply.
 fn needless_duplicates(ledger: &Ledger) -> Vec<String> {
     let mut breaches = Vec::new();
@@ -152,11 +147,17 @@ fn late_steady_mail(ledger: &Ledger) -> Vec<String> {
     let copies = taken_copies(ledger);
     let mut breaches = Vec::new();
     for mail in ledger.acknowledged.iter().filter(|mail| mail.recipient.ends_with(STEADY_DOMAIN)) {
-        let deadline = mail.at + MAX_STEADY_DELAY;
+        if mail.subject.starts_with("spam") {
+            continue;
+        }
+        let retries = if mail.recipient.starts_with("grey") { LONGEST_FIRST_DELAY } else { Duration::ZERO };
+        let deadline = mail.at + MAX_STEADY_DELAY + retries;
         let may_wait = ledger.standstills.iter().any(|during| during.start <= deadline && during.end >= mail.at);
         let taken_at =
             copies.get(&(&*mail.subject, &*mail.recipient)).and_then(|transactions| transactions[0].taken_at);
-        if !may_wait && taken_at.is_none_or(|at| at > deadline) {
+        // A clock that jumps ahead expires the mail that is waiting.
+        let may_expire = ledger.clock_jumps.iter().any(|jump| (mail.at..deadline).contains(jump)) && taken_at.is_none();
+        if !may_wait && !may_expire && taken_at.is_none_or(|at| at > deadline) {
             breaches.push(format!(
                 "{} came at {:?} for a hop that works, and left at {taken_at:?}",
                 mail.recipient, mail.at
@@ -236,6 +237,7 @@ async fn compare_views(admin: &Admin) -> Result<(), String> {
     ];
     if status.problems_left_out == 0 {
         comparisons.push(("`status` and `stuck_mail` on held mail", in_status("held"), in_view("held")));
+        comparisons.push(("`status` and `stuck_mail` on kept mail", in_status("kept"), in_view("kept")));
         comparisons.push((
             "`status` and `stuck_mail` on paused mail",
             in_status("paused"),
@@ -245,8 +247,9 @@ async fn compare_views(admin: &Admin) -> Result<(), String> {
     if let Some((what, one, other)) = comparisons.into_iter().find(|(_, one, other)| one != other) {
         return Err(format!("{what} disagree: {one} against {other}"));
     }
-    let is_stuck =
-        |row: &&ViewRow| ["held", "destination", "deferred"].iter().any(|start| row.text("reason").starts_with(start));
+    let is_stuck = |row: &&ViewRow| {
+        ["held", "destination", "deferred", "kept"].iter().any(|start| row.text("reason").starts_with(start))
+    };
     match queued.iter().find(is_stuck) {
         Some(row) if status.health == Severity::Ok => {
             Err(format!("`status` is ok, but mail waits: {}", row.text("reason")))

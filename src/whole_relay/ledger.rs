@@ -45,8 +45,10 @@ pub struct Transaction {
     pub sender: String,
     pub named: Vec<String>,
     pub accepted: Vec<String>,
-    /// The recipients that got a 5xx. One to MAIL, DATA or the dot is for all that were named.
+    /// The recipients that got a 5xx for their name or for the content.
     pub rejected: Vec<String>,
+    /// It got a 5xx for a block, perhaps before it had named anyone.
+    pub is_blocked: bool,
     pub subject: String,
     pub taken_at: Option<Duration>,
     /// The hop lost or muddled a reply that the relay needed to be sure of this one.

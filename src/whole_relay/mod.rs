@@ -18,6 +18,7 @@ mod log;
 #[expect(dead_code, reason = "the scenario tests use the rest")]
 mod nameserver;
 mod operator;
+mod refusals;
 mod scenario;
 mod world;
 

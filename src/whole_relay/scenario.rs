@@ -14,7 +14,7 @@ pub const STORM: Duration = Duration::from_secs(40);
 
 /// Their mail goes by the drawn routes. The first two share an MX host, and the third has two.
 pub const DOMAINS: [&str; 4] = ["a.test", "b.test", "c.test", "d.test"];
-/// Its mail has a processor with no rate, and a hop that always works.
+/// Its mail has a processor with no rate, and a hop that always takes good mail.
 pub const STEADY_DOMAIN: &str = "steady.test";
 const SENDERS: [&str; 4] = ["shop@home.test", "news@home.test", "urgent@home.test", "cron@home.test"];
 
@@ -78,7 +78,7 @@ impl Scenario {
         let rates = Rates::draw(random);
         let configs = (0..2).map(|_| configs::draw(random, addresses, &rates)).collect();
         let mut hops: Vec<Habits> = addresses.hops.iter().map(|_| Habits::draw(random)).collect();
-        hops[configs::STEADY_HOP] = Habits::STEADY;
+        hops[configs::STEADY_HOP] = Habits::steady(random);
 
         let mut steps = Vec::new();
         let mut letters = 0;
@@ -102,7 +102,8 @@ fn draw_step(random: &mut Rng, letters: &mut u32) -> Step {
     let filters = [Filter::All, Filter::Sender(pick(random, &SENDERS)), Filter::Domain(pick(random, &DOMAINS))];
     let mail = pick(random, &filters);
     match random.u8(..42) {
-        0..20 => Step::Send(draw_burst(random, letters)),
+        0..17 => Step::Send(draw_burst(random, letters)),
+        17..20 => Step::Send(draw_campaign(random, letters)),
         20..22 => Step::Change { command: Command::Hold, mail, by },
         22..25 => Step::Change { command: Command::Release, mail: Filter::All, by },
         25..29 => Step::Change { command: pick(random, &Command::ALL), mail, by },
@@ -131,6 +132,20 @@ fn draw_burst(random: &mut Rng, letters: &mut u32) -> Vec<Letter> {
         recipients: vec![format!("plain{letters}@{STEADY_DOMAIN}")],
         is_by_sendmail: random.bool(),
     });
+    burst
+}
+
+/// Many messages that a hop rejects or greylists, and then a good one with the same sender and domain.
+fn draw_campaign(random: &mut Rng, letters: &mut u32) -> Vec<Letter> {
+    let domain = pick(random, &[STEADY_DOMAIN, STEADY_DOMAIN, DOMAINS[0], DOMAINS[3]]);
+    let sender = pick(random, &SENDERS);
+    let unwelcome = pick(random, &[("spam", "reader"), ("letter", "grey")]);
+    let mut burst = Vec::new();
+    for (topic, name) in std::iter::repeat_n(unwelcome, 14).chain([("letter", "plain")]) {
+        *letters += 1;
+        let recipients = vec![format!("{name}{letters}@{domain}")];
+        burst.push(Letter { subject: format!("{topic} {letters}"), sender, recipients, is_by_sendmail: false });
+    }
     burst
 }
 

@@ -4,25 +4,25 @@ use futures_util::future::join_all;
 
 use crate::support::*;
 
-const STEPS: [&str; 4] = ["MAIL", "RCPT", "DATA", "DOT"];
+pub const STEPS: [&str; 4] = ["MAIL", "RCPT", "DATA", "DOT"];
 const KNOWN: &str = "550 5.4.5 Daily sending quota exceeded";
-const UNKNOWN: &str = "554 5.7.9 The moon is in the wrong house";
+pub const UNKNOWN: &str = "554 5.7.9 The moon is in the wrong house";
 /// With pauses this long, mail that arrives has not waited for a probe.
-const LONG_PAUSES: &str = "[retry.failure_timer]\ninitial = '1h'\nmax = '1h'";
+pub const LONG_PAUSES: &str = "[retry.failure_timer]\ninitial = '1h'\nmax = '1h'";
 
 fn each_step_and_wording() -> impl Iterator<Item = (&'static str, &'static str)> {
     STEPS.into_iter().flat_map(|step| [(step, KNOWN), (step, UNKNOWN)])
 }
 
 /// Refuses, at `step`, whatever has the word "bad" in what it has seen of it by then.
-fn picky(step: &'static str, reply: &'static str) -> Hop {
+pub fn picky(step: &'static str, reply: &'static str) -> Hop {
     Hop::start().script(move |event, mail| {
         let is_bad = [event, &mail.from, &mail.to.concat(), &mail.data].iter().any(|text| text.contains("bad"));
         (event.starts_with(step) && is_bad).then(|| reply.into())
     })
 }
 
-async fn paused_relay(hop: &Hop, reports: &Hop) -> Relay {
+pub async fn paused_relay(hop: &Hop, reports: &Hop) -> Relay {
     let relay = Relay::to(hop).more(LONG_PAUSES).reports_to(reports).start().await;
     relay.run("destination pause outbound").await.ok();
     relay
@@ -83,20 +83,19 @@ async fn long_queue(hop: &Hop, reports: &Hop) -> Relay {
 }
 
 #[tokio::test]
-async fn a_blocked_account_bounces_at_most_five_and_is_not_hammered() {
-    let case = async |(step, reply): (&'static str, &'static str)| {
-        let (hop, reports) = (Hop::start().on(step, reply), Hop::start());
+async fn a_block_in_known_words_bounces_nothing_and_is_not_hammered() {
+    let case = async |step: &'static str| {
+        let (hop, reports) = (Hop::start().on(step, KNOWN), Hop::start());
         let relay = long_queue(&hop, &reports).await;
 
         relay.run("destination resume outbound").await.ok();
         relay.shows("select refusals >= 10 from spool_destination where processor = 'outbound'", &["1"]).await;
         hop.falls_quiet().await;
 
-        let bounced = relay.sql("select id from dead_letters").len();
-        assert!(bounced <= if reply == KNOWN { 0 } else { 5 }, "{step} {reply}: {bounced}");
-        assert!(hop.heard("MAIL").len() <= 40, "{step} {reply}: {} tries", hop.heard("MAIL").len());
+        assert_eq!(relay.sql("select count(*) from dead_letters"), ["0"], "{step}");
+        assert!(hop.heard("MAIL").len() <= 40, "{step}: {} tries", hop.heard("MAIL").len());
         let status = relay.run("status").await.out;
-        assert_has(&status, reply);
+        assert_has(&status, KNOWN);
         assert_has(&status, "has refused the last");
         assert_has(&relay.sql("select reason from stuck_mail limit 1")[0], "has refused the last");
 
@@ -104,34 +103,61 @@ async fn a_blocked_account_bounces_at_most_five_and_is_not_hammered() {
         relay.run("destination retry outbound").await.ok();
         hop.mails(50).await;
     };
-    join_all(each_step_and_wording().map(case)).await;
+    join_all(STEPS.map(case)).await;
 }
 
 #[tokio::test]
-async fn mail_that_is_refused_while_other_mail_passes_bears_its_own_fault() {
-    let case = async |(step, reply): (&'static str, &'static str)| {
-        let (hop, reports) = (picky(step, reply), Hop::start());
+async fn other_mail_passes_known_words_however_many_senders_have_had_them() {
+    let case = async |step: &'static str| {
+        let (hop, reports) = (picky(step, KNOWN), Hop::start());
         let relay = paused_relay(&hop, &reports).await;
-        for number in 0..12 {
-            relay.send("bad@example.test", &[&format!("r@d{number}.test")], MESSAGE).await;
+        let mut client = relay.client().await;
+        for number in 0..80 {
+            client.send(&format!("bad{}@example.test", number % 40), &["r@example.test"], MESSAGE).await.unwrap();
         }
-        relay.submit(&["good@example.test"]).await;
-
         relay.run("destination resume outbound").await.ok();
-        if reply == UNKNOWN {
-            relay.shows("select count(*), cause from dead_letters", &["12|rejected"]).await;
-        } else {
-            let own = "select count(*) from stuck_mail where reason like '%(the hop refuses mail %'";
-            relay.shows(own, &["12"]).await;
-            assert_has(relay.run("status").await.out, "refuses mail from this sender");
-            relay.run("queue retry --all").await.ok();
-            relay.shows("select min(attempts) >= 2 from queue", &["1"]).await;
-        }
+        hop.hears("MAIL", 40).await;
 
-        assert_eq!(relay.log().matches("destination failing").count(), 1, "{step} {reply}");
-        assert_eq!(hop.recipients_of(1).await, ["good@example.test"]);
+        relay.submit_many(20, "example.test").await;
+
+        hop.mails(20).await;
+        hop.falls_quiet().await;
+        relay.submit(&["last@example.test"]).await;
+        assert_has(relay.says("status", "refuses some mail").await, "Mail is flowing, but some of it waits.");
+        assert_eq!(relay.sql("select count(*) from dead_letters"), ["0"], "{step}");
+        assert_eq!(relay.log().matches("destination failing").count(), 1, "{step}");
     };
-    join_all(each_step_and_wording().map(case)).await;
+    join_all(STEPS.map(case)).await;
+}
+
+#[tokio::test]
+async fn one_message_that_always_gets_known_words_pauses_the_gateway_only_once() {
+    let hop = picky("DOT", KNOWN);
+    let relay = Relay::to(&hop).more(LONG_PAUSES).start().await;
+    relay.send("ann@example.test", &["b@example.test"], &MESSAGE.replace("Hello", "bad")).await;
+    relay.logs("destination failing").await;
+
+    relay.submit_many(5, "example.test").await;
+
+    relay.shows("select reason like '%refuses this message, and takes others%' from stuck_mail", &["1"]).await;
+    assert_eq!(relay.log().matches("destination failing").count(), 1);
+}
+
+#[tokio::test]
+async fn a_providers_words_count_only_at_that_providers_host() {
+    let hop = Hop::start().on("DOT", "554 Access denied: not for this user");
+    let dns = Nameserver::start("* A 127.0.0.1").await;
+    for (host, query) in [
+        ("email-smtp.eu-west-1.amazonaws.com", "select count(*) from destinations where fault = 'setup'"),
+        ("postfix.test", "select count(*) from dead_letters"),
+    ] {
+        let plan = Relay::through(&format!("'{host}:{}'", hop.address.port())).nameserver(dns.port);
+        let relay = plan.more("[processor.error]\nbounce = false").start().await;
+
+        relay.submit(&["b@example.test"]).await;
+
+        relay.shows(query, &["1"]).await;
+    }
 }
 
 #[tokio::test]

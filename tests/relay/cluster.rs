@@ -228,7 +228,7 @@ async fn the_servers_certificate_is_verified_on_request() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
-async fn nodes_share_a_suspicion_and_its_witnesses() {
+async fn nodes_share_a_pause_that_lets_other_mail_pass() {
     let server = Postgres::start("", &[]);
     let hop = Hop::start().on("MAIL FROM:<bad", "550 5.4.5 Daily sending quota exceeded");
     let nodes = nodes(2, Relay::to(&hop), &server).await;
@@ -241,5 +241,22 @@ async fn nodes_share_a_suspicion_and_its_witnesses() {
 
     nodes[1].submit(&["good@example.test"]).await;
     assert_eq!(hop.recipients_of(1).await, ["good@example.test"]);
-    shows(&server, "select count(*) from stuck_mail where reason like '%from this sender%'", &["40"]).await;
+    shows(&server, "select count(*) from stuck_mail where reason like '%other mail gets through%'", &["40"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn nodes_bounce_five_together_and_share_the_kept_mail() {
+    let server = Postgres::start("", &[]);
+    let hop = Hop::start().on("RCPT", crate::blame::UNKNOWN);
+    let plan = Relay::to(&hop).more(crate::blame::LONG_PAUSES).more("[processor.error]\nbounce = false");
+    let nodes = nodes(2, plan, &server).await;
+
+    tokio::join!(nodes[0].submit_many(30, "a.test"), nodes[1].submit_many(30, "b.test"));
+
+    shows(&server, "select count(*) from stuck_mail where reason like 'kept:%reply: 55;%'", &["55"]).await;
+    assert_eq!(server.psql("select count(*) from dead_letters"), ["5"]);
+    hop.behave();
+    nodes[1].run("destination retry outbound").await.ok();
+    assert_eq!(hop.mails(55).await.len(), 55);
 }

@@ -26,6 +26,7 @@ mod http;
 mod import;
 mod import_safety;
 mod intake;
+mod kept_mail;
 mod life;
 mod limits;
 mod manual;

@@ -1,4 +1,4 @@
-//! Repositories that earlier releases wrote. format1/README.md says what they hold.
+//! Repositories that earlier releases wrote. The README.md beside each says what it holds.
 
 use std::fs;
 
@@ -126,4 +126,70 @@ async fn a_database_of_format_1_is_upgraded_whole_once_no_older_node_runs() {
     server.psql("update spool_node set seen_at = 0");
     relay.start().await;
     every_byte_is_delivered(&mut relay, &hop, |_, query| server.psql(query)).await;
+}
+
+fn plan_for_format_2(hop: &Hop, endpoint: &Endpoint) -> Plan {
+    let mut plan = Relay::to(hop).delay_time("3*100 years").retry("history = '100 years'");
+    plan =
+        plan.more("[processor.error]\nbounce = false\nkeep = '100 years'").more(&endpoint.hook("events = 'delivered'"));
+    plan = plan.more("[[rule]]\nname = 'urgent'\nrecipient = 'late@*'\npriority = 'high'");
+    for name in ["paused", "blocked"] {
+        plan = plan.more(&format!("[[route]]\nrecipient = '*@{name}.test'\nprocessor = '{name}'")).processor(name, hop);
+    }
+    plan
+}
+
+fn hop_that_still_blocks() -> Hop {
+    let is_blocked = |event: &str, mail: &Mail| event == "DOT" && mail.to[0].contains("blocked");
+    Hop::start().script(move |event, mail| is_blocked(event, mail).then(|| "554 5.7.9 Other words now".into()))
+}
+
+/// `query` gives rows of the repository that `relay` has just upgraded.
+async fn the_block_bounces_nothing_and_every_byte_is_delivered(
+    relay: &Relay,
+    hop: &Hop,
+    endpoint: &Endpoint,
+    query: impl Fn(&Relay, &str) -> Vec<String>,
+) {
+    assert_eq!(endpoint.events(1).await[0]["data"]["recipient"], "done@example.test");
+    relay.run("queue retry --destination blocked").await.ok();
+    let kept = "select count(*) from stuck_mail where reason like 'kept: %'";
+    until("the blocked mail to be kept", || query(relay, kept) == ["15"]).await;
+    assert_eq!(query(relay, "select count(*) from dead_letters"), ["6"]);
+    assert_eq!(query(relay, "select reason from stuck_mail where state = 'held'"), ["held by rule review"]);
+    assert_eq!(query(relay, "select outcome from history where recipient like 'done@%'"), ["delivered"]);
+
+    hop.behave();
+    for command in ["queue release --all", "queue retry --all", "dead replay --all", "destination resume --all"] {
+        relay.run(command).await.ok();
+    }
+
+    for mail in hop.mails(25).await {
+        assert!(mail.below_received() == message_for(mail.recipients()[0]), "{:?} was damaged", mail.to);
+    }
+    until("an empty queue", || query(relay, "select count(*) from queue") == ["0"]).await;
+    assert_eq!(hop.state().mails.len(), 25);
+}
+
+#[tokio::test]
+async fn a_sqlite_file_of_format_2_is_upgraded_whole_in_the_middle_of_a_block() {
+    let (hop, endpoint) = (hop_that_still_blocks(), Endpoint::start().await);
+    let mut relay = plan_for_format_2(&hop, &endpoint).prepare();
+    fs::write(relay.path("respool.db"), include_bytes!("format2/respool.db")).unwrap();
+
+    relay.start().await;
+
+    the_block_bounces_nothing_and_every_byte_is_delivered(&relay, &hop, &endpoint, Relay::sql).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_database_of_format_2_is_upgraded_whole_in_the_middle_of_a_block() {
+    let (server, hop, endpoint) = (Postgres::start("", &[]), hop_that_still_blocks(), Endpoint::start().await);
+    server.restore(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/relay/format2/postgres.sql"));
+    server.psql("create view operators_own as select * from stuck_mail");
+
+    let relay = plan_for_format_2(&hop, &endpoint).retry(&format!("repository = '{}'", server.url)).start().await;
+
+    the_block_bounces_nothing_and_every_byte_is_delivered(&relay, &hop, &endpoint, |_, query| server.psql(query)).await;
 }

@@ -86,6 +86,7 @@ function remedy(problem) {
   };
   if (problem.cause === "paused") return button("Resume", changeDestination("resume", problem));
   if (FAULTS.includes(problem.cause)) return button("Retry now", changeDestination("retry", problem));
+  if (problem.cause === "kept") return button("Retry now", changeDestination("retry", problem));
   if (problem.cause === "refusing") return button("Show mail", show("dead"));
   if (problem.cause === "silent") return button("Show mail", show("queue"));
   return problem.recipients > 0 && button("Show mail", show("stuck"));

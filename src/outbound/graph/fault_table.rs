@@ -5,13 +5,20 @@ use std::time::Duration;
 use super::api::{Failure, Purpose};
 use crate::mail::Reply;
 use crate::outbound::trouble::{BREATH, Setback, Trouble};
-use crate::retry::{Disposition, Evidence, Meaning, Refusal, RefusalKind, Stage, Symptom, Verdict, Vocabulary, gist};
+use crate::retry::{Disposition, Evidence, Meaning, Refusal, Signature, SmtpStep, Stage, Symptom, Verdict, Vocabulary};
+
+const TOO_LARGE: u16 = 413;
 
 /// `has_one_mailbox`: all mail goes from the same one, so what is said of it holds for all.
 pub fn judge(failure: &Failure, vocabulary: &Vocabulary, has_one_mailbox: bool) -> (Verdict, Evidence) {
+    let mut unknown_reply = None;
     let ((disposition, evidence), text, not_before) = match failure {
         Failure::Refused { purpose, reply, retry_after } => {
-            let ruling = table(*purpose, reply, *retry_after, vocabulary.look_up(reply), has_one_mailbox);
+            let words = vocabulary.look_up(reply);
+            let ruling = table(*purpose, reply, *retry_after, words, has_one_mailbox);
+            if ruling.0 == Disposition::Rejected && words.is_none() && reply.code != TOO_LARGE {
+                unknown_reply = Some(Signature::of(SmtpStep::Dot, reply));
+            }
             let text = format!("HTTP {reply}{}", addition(*purpose, reply.code, &ruling.1));
             (ruling, text, *retry_after)
         }
@@ -19,7 +26,7 @@ pub fn judge(failure: &Failure, vocabulary: &Vocabulary, has_one_mailbox: bool) 
             ((Disposition::Untried, Evidence::Nothing), format!("HTTP {reply}"), Some(*wait))
         }
         Failure::Unanswered(setback) => {
-            ((Disposition::Deferred, refusal(RefusalKind::HangUp, String::new())), setback.text.clone(), None)
+            ((Disposition::Deferred, refusal(Symptom::HangingUp)), setback.text.clone(), None)
         }
         Failure::Unasked(Setback { trouble: Trouble::Interrupted, .. }) => {
             return (Verdict::new(Disposition::Untried, None), Evidence::Nothing);
@@ -29,11 +36,11 @@ pub fn judge(failure: &Failure, vocabulary: &Vocabulary, has_one_mailbox: bool) 
         }
     };
     let is_evidence = matches!(evidence, Evidence::Fault(_) | Evidence::Refusal(_));
-    (Verdict { not_before, is_evidence, ..Verdict::new(disposition, Some(text)) }, evidence)
+    (Verdict { not_before, is_evidence, unknown_reply, ..Verdict::new(disposition, Some(text)) }, evidence)
 }
 
-fn refusal(kind: RefusalKind, gist: String) -> Evidence {
-    Evidence::Refusal(Refusal { stage: Stage::Message, kind, gist })
+fn refusal(symptom: Symptom) -> Evidence {
+    Evidence::Refusal(Refusal { stage: Stage::Message, symptom })
 }
 
 fn unasked(trouble: &Trouble) -> (Disposition, Evidence) {
@@ -51,9 +58,9 @@ fn unasked(trouble: &Trouble) -> (Disposition, Evidence) {
 /// The first row that matches decides. When in doubt, defer.
 #[rustfmt::skip]
 fn table(purpose: Purpose, reply: &Reply, retry_after: Option<Duration>, words: Option<Meaning>, has_one_mailbox: bool) -> (Disposition, Evidence) {
-    use {Disposition::*, RefusalKind::{Later, Unexplained}, Symptom::*};
+    use {Disposition::*, Symptom::*};
 
-    let account = |symptom: Symptom| (Deferred, refusal(RefusalKind::Account(symptom), gist(reply)));
+    let account = |symptom: Symptom| (Deferred, refusal(symptom));
     let answer = Evidence::Answers(Stage::Message);
     let is_first_step = purpose.begins_a_message();
     let symptom = if let Some(Meaning::Account(symptom)) = words { symptom } else { Throttled };
@@ -63,23 +70,23 @@ fn table(purpose: Purpose, reply: &Reply, retry_after: Option<Duration>, words: 
         _ if retry_after.is_some()                       => (Deferred, Evidence::Nothing),
         (_, Some(Meaning::Account(symptom)))             => account(symptom),
         (_, Some(Meaning::Defer))                        => (Deferred, answer),
-        (_, Some(Meaning::Reject)) | (413, _)            => (Rejected, answer),
+        (_, Some(Meaning::Reject)) | (TOO_LARGE, _)      => (Rejected, answer),
         (429, _)                                         => account(Throttled),
-        (401 | 403, _) if purpose == Purpose::Upload     => (Deferred, refusal(Later, gist(reply))),
+        (401 | 403, _) if purpose == Purpose::Upload     => (Deferred, answer),
         (401, _)                                         => (Deferred, Evidence::Fault(TokenRefused)),
-        // Only a suspicion, since small mail, or another mailbox's, may need nothing more.
+        // This pauses only mail that is like it, since small mail, or another mailbox's, may need nothing more.
         (403, _)                                         => account(NoPermission),
         (404, _) if is_first_step && has_one_mailbox     => (Deferred, Evidence::Fault(NoMailbox)),
-        (400 | 404, _) if is_first_step                  => (Rejected, refusal(Unexplained, gist(reply))),
-        (400, _) if purpose != Purpose::Upload           => (Rejected, refusal(Unexplained, gist(reply))),
-        _                                                => (Deferred, refusal(Later, gist(reply))),
+        (400 | 404, _) if is_first_step                  => (Rejected, answer),
+        (400, _) if purpose != Purpose::Upload           => (Rejected, answer),
+        _                                                => (Deferred, answer),
     }
 }
 
 /// What Graph's own words leave out.
 fn addition(purpose: Purpose, code: u16, evidence: &Evidence) -> &'static str {
     match evidence {
-        Evidence::Refusal(Refusal { kind: RefusalKind::Account(Symptom::NoPermission), .. }) => match purpose.sends() {
+        Evidence::Refusal(Refusal { symptom: Symptom::NoPermission, .. }) => match purpose.sends() {
             true => " (it needs the permission Mail.Send for this mailbox)",
             false => " (mail over 3 MB needs the permission Mail.ReadWrite for this mailbox)",
         },

@@ -3,8 +3,8 @@
 
 use super::failure::{Failure, Step};
 use crate::outbound::trouble::{BREATH, Trouble};
-use crate::retry::{Disposition, Evidence, Fault, Meaning, Refusal, RefusalKind, Stage, Symptom};
-use crate::retry::{Verdict, Vocabulary, gist};
+use crate::retry::{Disposition, Evidence, Fault, Meaning, Refusal, Signature, SmtpStep, Stage, Symptom};
+use crate::retry::{Verdict, Vocabulary};
 
 #[derive(Clone, Debug)]
 pub struct Ruling {
@@ -24,13 +24,32 @@ pub struct Circumstances {
 }
 
 pub fn judge(failure: &Failure, vocabulary: &Vocabulary, around: Circumstances) -> Ruling {
-    let (disposition, evidence) = table(failure, vocabulary, around);
+    let stage = stage_of(failure.step);
+    let refusal = if let Trouble::Refused(reply) = &failure.trouble { Some(reply) } else { None };
+    let words = refusal.map_or(Meaning::Unknown, |reply| vocabulary.read(reply, stage));
+    let (disposition, evidence) = table(failure, words, around);
+    let unknown_reply = match (refusal, smtp_step(failure.step)) {
+        (Some(reply), Some(step)) if disposition == Disposition::Rejected && words == Meaning::Unknown => {
+            Some(Signature::of(step, reply))
+        }
+        _ => None,
+    };
     let is_ours = failure.trouble == Trouble::Unreadable;
     // A stale connection or a crowded host is no news about the mail.
     let reply = (disposition != Disposition::Untried || is_ours).then(|| failure.text.clone());
     let is_evidence = matches!(evidence, Evidence::Fault(_) | Evidence::Refusal(_));
     let not_before = is_ours.then_some(BREATH);
-    Ruling { verdict: Verdict { not_before, is_evidence, ..Verdict::new(disposition, reply) }, evidence }
+    Ruling { verdict: Verdict { not_before, is_evidence, unknown_reply, ..Verdict::new(disposition, reply) }, evidence }
+}
+
+fn smtp_step(step: Step) -> Option<SmtpStep> {
+    match step {
+        Step::Mail => Some(SmtpStep::Mail),
+        Step::Rcpt => Some(SmtpStep::Rcpt),
+        Step::Data => Some(SmtpStep::Data),
+        Step::Dot => Some(SmtpStep::Dot),
+        Step::Dns | Step::Connect | Step::Greeting | Step::Hello | Step::Tls | Step::Login => None,
+    }
 }
 
 fn stage_of(step: Step) -> Option<Stage> {
@@ -44,13 +63,11 @@ fn stage_of(step: Step) -> Option<Stage> {
 
 /// The first row that matches decides. When in doubt, defer.
 #[rustfmt::skip]
-fn table(failure: &Failure, vocabulary: &Vocabulary, around: Circumstances) -> (Disposition, Evidence) {
+fn table(failure: &Failure, words: Meaning, around: Circumstances) -> (Disposition, Evidence) {
     use {Disposition::*, Meaning::*, Step::*, Symptom::*, Trouble::*};
     let Failure { step, trouble, .. } = failure;
-    let stage = stage_of(*step);
     let reply = if let Refused(reply) = trouble { Some(reply) } else { None };
     let code = reply.map_or(0, |reply| reply.code);
-    let words = reply.map_or(Unknown, |reply| vocabulary.read(reply, stage));
 
     let is_crowded = around.others_open > 0 && !around.is_reused;
     let crowded = (Untried, Evidence::Crowded(around.others_open));
@@ -58,8 +75,8 @@ fn table(failure: &Failure, vocabulary: &Vocabulary, around: Circumstances) -> (
         Fault::Network | Fault::Busy if is_crowded => crowded.clone(),
         _ => (Deferred, Evidence::Fault(symptom)),
     };
-    let stage = stage.unwrap_or(Stage::Sender);
-    let refusal = |kind: RefusalKind| Evidence::Refusal(Refusal { stage, kind, gist: reply.map(gist).unwrap_or_default() });
+    let stage = stage_of(*step).unwrap_or(Stage::Sender);
+    let refusal = |symptom: Symptom| Evidence::Refusal(Refusal { stage, symptom });
     let answer = Evidence::Answers(stage);
     // RFC 5321 §4.5.3.1.10: old servers say 552 where they mean 452, and neither need have a status.
     let is_bare_cap = matches!(code, 452 | 552) && reply.is_some_and(|reply| reply.status().is_none());
@@ -87,17 +104,15 @@ fn table(failure: &Failure, vocabulary: &Vocabulary, around: Circumstances) -> (
             if around.has_carried_mail                         => (Untried,  Evidence::Nothing),
         (Mail, _, 421, _) if is_crowded                        => crowded,
 
-        (_, _, _, Account(symptom))                            => (Deferred, refusal(RefusalKind::Account(symptom))),
+        (_, _, _, Account(symptom))                            => (Deferred, refusal(symptom)),
         (_, _, _, Defer)                                       => (Deferred, answer),
         (_, _, _, Reject)                                      => (Rejected, answer),
-        (Mail, _, 421, _)                                      => (Deferred, refusal(RefusalKind::Account(TurnedAway))),
-        (_, TimedOut | Broken, ..) | (_, _, 421, _)            => (Deferred, refusal(RefusalKind::HangUp)),
+        (Mail, _, 421, _)                                      => (Deferred, refusal(TurnedAway)),
+        (_, TimedOut | Broken, ..) | (_, _, 421, _)            => (Deferred, refusal(HangingUp)),
         (_, _, _, TooManyRecipients) if has_room_for_fewer     => (Untried,  answer),
         (Rcpt, ..) if is_bare_cap && has_room_for_fewer        => (Untried,  answer),
         (_, _, _, TooManyRecipients | SessionFull)             => (Deferred, answer),
-        (_, _, 500.., Ordinary)                                => (Rejected, answer),
-        (_, _, 500.., _)                                       => (Rejected, refusal(RefusalKind::Unexplained)),
-        (Rcpt, ..) | (_, _, _, Ordinary)                       => (Deferred, answer),
-        (Mail | Data | Dot, ..)                                => (Deferred, refusal(RefusalKind::Later)),
+        (_, _, 500.., _)                                       => (Rejected, answer),
+        (Mail | Rcpt | Data | Dot, ..)                         => (Deferred, answer),
     }
 }

@@ -20,7 +20,7 @@ use crate::outbound::content::Outgoing;
 use crate::outbound::transport::{Attempt, Receipts};
 use crate::outbound::trouble::{Setback, Trouble};
 use crate::repository::RateUse;
-use crate::retry::{Disposition, Evidence, RefusalKind, Stage, Symptom, Verdict};
+use crate::retry::{Disposition, Evidence, Stage, Symptom, Verdict};
 
 /// Commands sent before any reply is read. With many more, both sides could block on writing
 /// (RFC 2920 §3.1).
@@ -258,8 +258,7 @@ impl Transaction<'_> {
             ruling.verdict.disposition != Disposition::Untried && account_symptom(&ruling.evidence).is_none();
         self.counted += u32::from(is_considered);
         self.verdicts[command.recipient] = Some(ruling.verdict.clone());
-        let weight = |ruling: &Ruling| (account_symptom(&ruling.evidence).is_some(), ruling.verdict.is_evidence);
-        if self.weightiest.as_ref().is_none_or(|known| weight(&ruling) > weight(known)) {
+        if self.weightiest.as_ref().is_none_or(|known| ruling.verdict.is_evidence && !known.verdict.is_evidence) {
             self.weightiest = Some(ruling);
         }
         Ok(())
@@ -357,7 +356,7 @@ fn is_answer(failure: &Failure) -> bool {
 
 fn account_symptom(evidence: &Evidence) -> Option<Symptom> {
     let Evidence::Refusal(refusal) = evidence else { return None };
-    if let RefusalKind::Account(symptom) = refusal.kind { Some(symptom) } else { None }
+    Some(refusal.symptom).filter(|symptom| *symptom != Symptom::HangingUp)
 }
 
 fn sequel_of(failure: &Failure, ruling: &Ruling) -> Sequel {

@@ -21,7 +21,7 @@ fn connections_grow_with_each_success_and_shrink_when_the_host_is_crowded() {
     let turn = turn(&queue, at(0));
     let mut after = |evidence: Evidence, now: Moment| {
         observe(&mut queue, &turn, evidence, now);
-        queue.free_connections()
+        queue.free_connections(now.wall)
     };
 
     assert_eq!([0; 5].map(|_| after(Evidence::Works, at(0))), [2, 3, 4, 4, 4]);
@@ -56,7 +56,7 @@ fn fresh_mail_and_the_backlog_take_turns() {
         queue.arrive(Some(delivery(&domain("new"))));
     }
 
-    let order: Vec<_> = std::iter::from_fn(|| queue.start_send()).map(|next| next.destination.domain).collect();
+    let order: Vec<_> = std::iter::from_fn(|| queue.start_send(&turn)).map(|next| next.destination.domain).collect();
 
     assert_eq!(order.join(" "), "new old new old old");
 }

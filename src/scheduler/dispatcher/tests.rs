@@ -2,7 +2,7 @@ use super::*;
 use crate::mail::{Envelope, Message, QueueId};
 use crate::queue::{Claim, NodeId, Token};
 use crate::repository::Body;
-use crate::retry::{Evidence, Parties, Policy, Record, Symptom};
+use crate::retry::{Evidence, Policy, Symptom};
 
 pub fn at(seconds: u64) -> Moment {
     static START: std::sync::LazyLock<Instant> = std::sync::LazyLock::new(Instant::now);
@@ -54,9 +54,8 @@ pub fn case<'a>(turn: &'a Turn, evidence: &'a Evidence, policy: &'a Policy) -> C
         errand: turn.errand,
         began_at: turn.started.wall,
         health: &turn.health,
-        parties: &Parties::default,
-        record: Record::Clean,
-        is_gateway: true,
+        names: &Vec::new,
+        last_deferral: None,
         policy,
         delay: Duration::MAX,
     }

@@ -1,21 +1,20 @@
 //! Bad senders, bad domains and blocks of the whole account, mixed with good mail at one gateway.
 
+use super::network::Words;
 use super::*;
-use crate::retry::{Refusal, RefusalKind, Stage, Symptom};
+use crate::retry::SmtpStep;
 
 const GATEWAY: &str = "[processor.outbound]\ngateway = 'hop.test'\n[processor.error]\nbounce = false";
-const KNOWN: RefusalKind = RefusalKind::Account(Symptom::QuotaUsed);
 /// A delivery takes this long on the simulated network.
 const SEND: Duration = Duration::from_millis(200);
 
-fn cases() -> impl Iterator<Item = (u64, Stage, RefusalKind)> {
-    let stages = [Stage::Sender, Stage::Recipient, Stage::Message].into_iter();
-    let cases = stages.flat_map(|stage| [(stage, KNOWN), (stage, RefusalKind::Unexplained)]);
-    (1..).zip(cases).map(|(seed, (stage, kind))| (seed, stage, kind))
+fn cases() -> impl Iterator<Item = (u64, (SmtpStep, Words))> {
+    let steps = [SmtpStep::Mail, SmtpStep::Rcpt, SmtpStep::Dot].into_iter();
+    (1..).zip(steps.flat_map(|step| [(step, Words::Known), (step, Words::Unknown)]))
 }
 
-fn refuse(world: &World, part: &'static str, stage: Stage, kind: RefusalKind) {
-    world.network.state.lock().refusals.push((part, Refusal { stage, kind, gist: format!("550 no {part}") }));
+fn refuse(world: &World, part: &'static str, step: SmtpStep, words: Words) {
+    world.network.state.lock().refusals.push((part, step, words));
 }
 
 /// Ten minutes of good mail, with bursts from a bad sender and to a bad domain. Gives when each good one came.
@@ -46,25 +45,29 @@ fn assert_prompt(world: &World, good: &[(String, Instant)], case: &str) {
 
 #[tokio::test(start_paused = true)]
 async fn good_mail_does_not_wait_for_bad_and_a_block_is_neither_hammered_nor_bounced() {
-    for (seed, stage, kind) in cases() {
+    for (seed, (step, words)) in cases() {
         let (world, mut random) = (World::start(GATEWAY).await, fastrand::Rng::with_seed(seed));
-        let case = format!("{stage:?} {kind:?}");
-        refuse(&world, "spammer", stage, kind);
-        refuse(&world, "shunned", Stage::Recipient, kind);
+        let case = format!("{step:?} {words:?}");
+        refuse(&world, "spammer", step, words);
+        refuse(&world, "shunned", SmtpStep::Rcpt, words);
         assert_prompt(&world, &mixed_traffic(&world, &mut random, 0).await, &case);
 
-        refuse(&world, "@", stage, kind);
+        refuse(&world, "@", step, words);
         for number in 0..300 {
             let to = format!("blocked{number}@d{}.test", number % 10);
             world.submit_from(&format!("s{}@home.test", number / 10 % 10), &[&to]).await;
             sleep(Duration::from_millis(60)).await;
         }
         let tries = world.network.state.lock().tries.iter().filter(|(to, _)| to.starts_with("blocked")).count();
-        assert!(tries <= 40, "{case}: {tries} tries");
+        assert!(words == Words::Unknown || tries <= 40, "{case}: {tries} tries");
         sleep(Duration::from_hours(2)).await;
+        let all_tries = world.network.state.lock().tries.clone();
+        let retries: usize =
+            all_tries.iter().filter(|(to, _)| to.starts_with("blocked")).map(|(_, at)| at.len() - 1).sum();
+        assert!(retries <= 15, "{case}: {retries} retries");
         let dead = world.rows(View::Dead).await;
         let bounced = dead.iter().filter(|row| row.text("recipient").starts_with("blocked")).count();
-        assert!(bounced <= if kind == KNOWN { 0 } else { 5 }, "{case}: {bounced} bounced");
+        assert!(bounced <= if words == Words::Known { 0 } else { 5 }, "{case}: {bounced} bounced");
 
         world.network.state.lock().refusals.pop();
         sleep(Duration::from_mins(61)).await;
@@ -75,6 +78,38 @@ async fn good_mail_does_not_wait_for_bad_and_a_block_is_neither_hammered_nor_bou
         let waiting = world.rows(View::Queue).await;
         assert!(waiting.iter().all(|row| row.text("recipient").starts_with("bad")), "{case}");
         let has_rejected = world.rows(View::Dead).await.iter().any(|row| row.text("recipient").starts_with("bad"));
-        assert_eq!((has_rejected, waiting.is_empty()), (kind != KNOWN, kind != KNOWN), "{case}");
+        assert_eq!(has_rejected, words == Words::Unknown, "{case}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn kept_mail_outlasts_a_week_switched_off() {
+    let mut world = World::start(GATEWAY).await;
+    refuse(&world, "@", SmtpStep::Dot, Words::Unknown);
+    for number in 0..30 {
+        world.submit(&[&format!("n{number}@a.test")]).await;
+    }
+    sleep(Duration::from_secs(10)).await;
+
+    world.network.state.lock().refusals.clear();
+    world.switch_off_for(Duration::from_hours(7 * 24)).await;
+    sleep(Duration::from_mins(1)).await;
+
+    assert_eq!(world.network.state.lock().deliveries.len(), 25);
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiting_for_a_rate_and_then_a_short_outage_use_up_no_schedule() {
+    let config = "[retry]\ndelay_time = '2*10m'\n[processor.outbound]\ngateway = 'hop.test'\nrate = '1/minute'";
+    let world = World::start(config).await;
+    for number in 0..60 {
+        world.submit(&[&format!("n{number}@a.test")]).await;
+    }
+    sleep(Duration::from_mins(30)).await;
+
+    world.take_down("", Duration::from_mins(17));
+    sleep(Duration::from_hours(2)).await;
+
+    let tries = world.network.state.lock().tries.clone();
+    assert!((0..60).all(|number| tries.contains_key(&format!("n{number}@a.test"))));
 }

@@ -11,9 +11,10 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::clock::{Clock, Moment, Timestamp};
+use crate::mail::Reply;
 use crate::outbound::{Attempt, Receipts, Transport};
 use crate::repository::{Delivery, RateUse, Repository};
-use crate::retry::{Disposition, Evidence, Refusal, Symptom, Verdict};
+use crate::retry::{Disposition, Evidence, Refusal, Signature, SmtpStep, Stage, Symptom, Verdict};
 
 /// The failure timer that `State::pauses` expects.
 pub const TIMER: &str = "[retry.failure_timer]\ninitial = '2m'\nmax = '32m'\n";
@@ -38,7 +39,13 @@ pub struct State {
     /// When each message reached a gateway.
     pub gateway_messages: Vec<Timestamp>,
     /// Mail is refused so if its sender or first recipient has this in it. The first match counts.
-    pub refusals: Vec<(&'static str, Refusal)>,
+    pub refusals: Vec<(&'static str, SmtpStep, Words)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Words {
+    Known,
+    Unknown,
 }
 
 #[derive(Clone, Copy)]
@@ -53,10 +60,24 @@ impl Network {
         Self { clock: Clock::simulated(Timestamp::from_millis(1_800_000_000_000)), state: Mutex::default() }
     }
 
-    fn refusal_of(&self, sender: &str, recipient: &str) -> Option<Refusal> {
+    fn refusal_of(&self, sender: &str, recipient: &str) -> Option<(Verdict, Evidence)> {
         let state = self.state.lock();
-        let found = state.refusals.iter().find(|(part, _)| sender.contains(part) || recipient.contains(part));
-        found.map(|(_, refusal)| refusal.clone())
+        let (part, step, words) =
+            *state.refusals.iter().find(|(part, ..)| sender.contains(part) || recipient.contains(part))?;
+        let stage = match step {
+            SmtpStep::Mail => Stage::Sender,
+            SmtpStep::Rcpt => Stage::Recipient,
+            SmtpStep::Data | SmtpStep::Dot => Stage::Message,
+        };
+        if words == Words::Known {
+            return Some((
+                said(Disposition::Deferred),
+                Evidence::Refusal(Refusal { stage, symptom: Symptom::QuotaUsed }),
+            ));
+        }
+        let reply = Reply { code: 554, lines: vec![format!("5.7.{} no", part.len())] };
+        let unknown_reply = Some(Signature::of(step, &reply));
+        Some((Verdict { unknown_reply, ..said(Disposition::Rejected) }, Evidence::Answers(stage)))
     }
 
     async fn read_report(&self, delivery: &Delivery) {
@@ -75,11 +96,9 @@ impl Transport for Network {
         let addresses: Vec<&str> = delivery.recipients.iter().map(|row| row.recipient.address.as_str()).collect();
         assert!(!addresses[0].starts_with("poison"), "this message is meant to panic");
         let mut attempt = self.state.lock().begin(domain, &addresses, self.clock.moment());
-        if let Some(refusal) = self.refusal_of(delivery.message.envelope.sender_text(), addresses[0]) {
+        if let Some((verdict, evidence)) = self.refusal_of(delivery.message.envelope.sender_text(), addresses[0]) {
             sleep(Duration::from_millis(50)).await;
-            let is_known = refusal.kind != crate::retry::RefusalKind::Unexplained;
-            let verdict = said(if is_known { Disposition::Deferred } else { Disposition::Rejected });
-            return Attempt::uniform(addresses.len(), verdict, Evidence::Refusal(refusal));
+            return Attempt::uniform(addresses.len(), verdict, evidence);
         }
         sleep(if domain == "slow.test" { Duration::from_mins(9) } else { Duration::from_millis(200) }).await;
 

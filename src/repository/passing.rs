@@ -1,10 +1,12 @@
-//! Choosing the mail that tests a failing destination.
+//! Choosing the mail that goes to a failing destination: the probe, and mail that its pause does not hold.
+
+use std::cmp::Reverse;
 
 use super::error::Result;
 use super::sql::{Fields, Sql, params};
 use crate::clock::Timestamp;
-use crate::mail::{Address, QueueId};
-use crate::retry::{Deferral, Destination, Parties, Suspicion};
+use crate::mail::{Address, Priority, QueueId};
+use crate::retry::{Deferral, Destination, Names, RefusedMail};
 
 /// How many recipients are looked at in one go.
 const BATCH: u32 = 1000;
@@ -25,23 +27,23 @@ impl Position {
     }
 }
 
-#[derive(Default)]
 pub struct Search {
-    pub found: Option<QueueId>,
-    /// Where to go on. No mail before it can be a witness in this round.
+    /// The likeliest to get through come first.
+    pub found: Vec<QueueId>,
+    /// Where to go on. The pause holds all mail before it.
     pub resume_at: Option<Position>,
 }
 
 struct Candidate {
     position: Position,
     deferral: Option<Deferral>,
-    is_at_fault: bool,
-    parties: Parties,
+    priority: Option<Priority>,
+    names: Names,
 }
 
 impl Candidate {
     fn was_refused(&self) -> bool {
-        self.is_at_fault || self.deferral == Some(Deferral::Suspected)
+        matches!(self.deferral, Some(Deferral::Refused | Deferral::Message))
     }
 }
 
@@ -53,32 +55,31 @@ pub fn find_probe(sql: &mut dyn Sql, at: &Destination, exclusion: &str, now: Tim
     Ok(chosen.map(|candidate| candidate.position.id.clone()))
 }
 
-/// Looks at one batch, so that a whole round reads the queue once.
-pub fn find_witness(
+/// Looks at one batch, so that the queue is read once for each list of refused mail.
+pub fn find_passing(
     sql: &mut dyn Sql,
     at: &Destination,
-    suspicion: &Suspicion,
+    refused: &RefusedMail,
     from: &Position,
     exclusion: &str,
     now: Timestamp,
 ) -> Result<Search> {
     let batch = candidates(sql, at, from, exclusion, BATCH)?;
     let is_due = |candidate: &&Candidate| candidate.position.due_at <= now;
-    let eligible = batch.iter().filter(is_due).filter(|candidate| !candidate.was_refused());
-    let witnesses: Vec<(usize, &Position)> = eligible
-        .filter_map(|one| Some((suspicion.worth_as_witness(&one.parties, one.deferral.is_some())?, &one.position)))
-        .collect();
-    let best = witnesses.iter().min_by_key(|(worth, _)| std::cmp::Reverse(*worth));
+    let may_pass =
+        |candidate: &&Candidate| candidate.deferral != Some(Deferral::Refused) && !refused.holds(&candidate.names);
+    let mut passing: Vec<&Candidate> = batch.iter().filter(is_due).filter(may_pass).collect();
 
-    let first_witness = witnesses.first().map(|(_, position)| *position);
+    let first_passing = passing.first().map(|candidate| &candidate.position);
     let first_not_due = batch.iter().find(|candidate| !is_due(candidate)).map(|candidate| &candidate.position);
     let end_of_batch = batch
         .get(BATCH as usize - 1)
         .map(|last| Position { ordinal: last.position.ordinal + 1, ..last.position.clone() });
-    Ok(Search {
-        found: best.map(|(_, position)| position.id.clone()),
-        resume_at: first_witness.or(first_not_due).cloned().or(end_of_batch),
-    })
+    let resume_at = first_passing.or(first_not_due).cloned().or(end_of_batch);
+    passing.sort_by_cached_key(|candidate| {
+        (candidate.priority != Some(Priority::High), Reverse(refused.new_names(&candidate.names)))
+    });
+    Ok(Search { found: passing.into_iter().map(|candidate| candidate.position.id.clone()).collect(), resume_at })
 }
 
 fn candidates(
@@ -89,8 +90,8 @@ fn candidates(
     limit: u32,
 ) -> Result<Vec<Candidate>> {
     let query = &format!(
-        "SELECT r.due_at, r.id, r.ordinal, r.deferral, r.is_at_fault, m.sender, m.author, r.address
-                 FROM (SELECT due_at, id, ordinal, deferral, is_at_fault, address
+        "SELECT r.due_at, r.id, r.ordinal, r.deferral, r.priority, m.sender, m.author, r.address
+                 FROM (SELECT due_at, id, ordinal, deferral, priority, address
                        FROM spool_recipient INDEXED BY spool_by_due
                        WHERE state = 'waiting' AND processor = ?1 AND domain = ?2
                            AND (due_at, id) >= (?3, ?4) AND NOT (due_at = ?3 AND id = ?4 AND ordinal < ?5){exclusion}
@@ -99,10 +100,12 @@ fn candidates(
     );
     let read = |row: &mut Fields<'_>| {
         let position = Position { due_at: row.get()?, id: row.get()?, ordinal: row.get()? };
-        let (deferral, is_at_fault) = (row.get()?, row.get()?);
-        let (sender, author): (String, Option<String>) = (row.get()?, row.get()?);
-        let parties = Parties::new(&sender, author.as_deref(), [&Address::stored(row.get()?)]);
-        Ok(Candidate { position, deferral, is_at_fault, parties })
+        let deferral = row.get()?;
+        let priority = row.get()?;
+        let sender: String = row.get()?;
+        let author: Option<String> = row.get()?;
+        let names = Names::new(&sender, author.as_deref(), &Address::stored(row.get()?));
+        Ok(Candidate { position, deferral, priority, names })
     };
     sql.all(query, params![at.processor, at.domain, from.due_at, from.id, from.ordinal, limit], read)
 }
