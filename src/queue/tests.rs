@@ -149,7 +149,8 @@ impl Life {
         if let (Some(before), Some(Row::Queued(after))) = (&before, &row) {
             assert!(after.version > before.version);
             assert!(is_by_claimant || after.claim == before.claim, "{input:?} ended a claim");
-            assert!(after.progress.gives_up_at.is_none_or(|at| at >= after.progress.due_at) || after.hold.is_some());
+            let is_set_aside = after.hold.is_some() || after.progress.kept.is_some();
+            assert!(is_set_aside || after.progress.gives_up_at.is_none_or(|at| at >= after.progress.due_at));
         }
         self.row = row.unwrap_or_else(|| self.row.clone());
     }

@@ -271,7 +271,10 @@ impl<'a> Step<'a> {
 
     fn divert(&mut self, mut row: QueuedRecipient, error: Option<&str>) -> Row {
         row.progress.destination = self.place_of_retries(&row);
-        row.progress.kept = None;
+        if row.progress.kept.take().is_some() {
+            row.progress.make_due(self.context.now);
+            row.progress.follow(self.policy(&row));
+        }
         if let Some(error) = error {
             row.progress.note_error(error);
         }

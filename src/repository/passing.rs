@@ -66,8 +66,10 @@ pub fn find_passing(
 ) -> Result<Search> {
     let batch = candidates(sql, at, from, exclusion, BATCH)?;
     let is_due = |candidate: &&Candidate| candidate.position.due_at <= now;
-    let may_pass =
-        |candidate: &&Candidate| candidate.deferral != Some(Deferral::Refused) && !refused.holds(&candidate.names);
+    let may_pass = |candidate: &&Candidate| match candidate.deferral {
+        Some(Deferral::Refused) => !refused.holds_refused(&candidate.names),
+        _ => !refused.holds(&candidate.names),
+    };
     let mut passing: Vec<&Candidate> = batch.iter().filter(is_due).filter(may_pass).collect();
 
     let first_passing = passing.first().map(|candidate| &candidate.position);

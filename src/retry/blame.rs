@@ -142,11 +142,13 @@ impl Blame {
         self.pause(case, refusal.symptom, Some(refused), now)
     }
 
-    /// A message that is refused again, although other mail has ended its pause, does not begin another.
+    /// A message that is refused again, although other mail gets through, says nothing about the hop.
     fn is_messages_own_fault(&self, case: &Case<'_>) -> bool {
         match case.last_deferral {
             Some(Deferral::Message) => true,
-            Some(Deferral::Refused) => self.has_worked && self.health.timer.is_none(),
+            Some(Deferral::Refused) => {
+                case.errand == Errand::Passing || (self.has_worked && self.health.timer.is_none())
+            }
             Some(Deferral::Own | Deferral::Destination) | None => false,
         }
     }

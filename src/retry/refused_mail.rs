@@ -83,6 +83,7 @@ pub struct RefusedMail {
     /// The same, but only since the list was begun.
     listed_in_a_row: u64,
     has_any_passed: bool,
+    has_passed_since_listed: bool,
     #[serde(with = "as_millis")]
     listed_since: Timestamp,
     /// Goes up whenever mail that was held may no longer be.
@@ -100,6 +101,7 @@ impl RefusedMail {
             refusals_in_a_row: 0,
             listed_in_a_row: 0,
             has_any_passed: false,
+            has_passed_since_listed: false,
             listed_since: now,
             generation: 0,
             entries: Vec::new(),
@@ -134,12 +136,13 @@ impl RefusedMail {
             passed.iter().any(|names| entry.names.has_source_of(names) && entry.names.covers_domain_of(names))
         };
         self.entries.retain(|entry| !is_disproved(entry));
-        if self.listed_in_a_row >= FREE_TRIES {
+        if self.listed_in_a_row >= FREE_TRIES || !self.has_passed_since_listed {
             self.generation += 1;
         }
         self.refusals_in_a_row = 0;
         self.listed_in_a_row = 0;
         self.has_any_passed = true;
+        self.has_passed_since_listed = true;
     }
 
     /// For when a probe has failed.
@@ -148,6 +151,7 @@ impl RefusedMail {
         if !(self.listed_since..self.listed_since + SHORTEST_ROUND).contains(&now) {
             self.entries.clear();
             self.listed_in_a_row = 0;
+            self.has_passed_since_listed = false;
             self.listed_since = now;
             self.generation += 1;
         }
@@ -161,13 +165,22 @@ impl RefusedMail {
             || (self.listed_in_a_row >= FREE_TRIES && self.new_names(names) == 0)
     }
 
+    /// For mail that was itself refused. A block of the whole account may have been lifted, while
+    /// the pause goes on for one sender.
+    pub fn holds_refused(&self, names: &Names) -> bool {
+        let is_like = |entry: &Entry| entry.names.has_source_of(names) && entry.names.covers_domain_of(names);
+        !self.has_passed_since_listed || self.entries.iter().any(is_like) || self.holds(names)
+    }
+
     /// How many of its three names have not been refused. The more, the likelier it is to get through.
     pub fn new_names(&self, names: &Names) -> usize {
         let refused = || self.entries.iter().map(|entry| &entry.names);
+        let covers_domain =
+            |other: &Names| other.domain == names.domain || (other.domain.is_empty() && other.sender == names.sender);
         let is_new = [
             refused().all(|other| other.sender != names.sender),
             refused().all(|other| other.author != names.author),
-            !refused().any(|other| other.covers_domain_of(names)) && !self.has_many_domains(),
+            !refused().any(covers_domain) && !self.has_many_domains(),
         ];
         is_new.into_iter().map(usize::from).sum()
     }

@@ -95,12 +95,7 @@ async fn silence_times_out_at_every_step() {
 
 #[tokio::test]
 async fn trouble_inside_a_transaction_is_the_destinations_only_when_it_repeats() {
-    for (step, answer, count, fault) in [
-        ("RCPT", CLOSE, 3, "network"),
-        ("DOT", "421 4.3.0 oops", 3, "network"),
-        ("MAIL", "451 4.3.0 oops", 10, "busy"),
-        ("DOT", "452 4.3.1 full", 10, "busy"),
-    ] {
+    for (step, answer, count, fault) in [("RCPT", CLOSE, 3, "network"), ("DOT", "421 4.3.0 oops", 3, "network")] {
         let hop = Hop::start().on(step, answer);
         let relay = Relay::to(&hop).delay_time("1h").start().await;
 
@@ -112,14 +107,16 @@ async fn trouble_inside_a_transaction_is_the_destinations_only_when_it_repeats()
 }
 
 #[tokio::test]
-async fn deferred_recipients_never_pause_a_destination() {
-    let hop = Hop::start().on("RCPT", "450 4.2.0 greylisted");
-    let relay = Relay::to(&hop).start().await;
+async fn plain_deferrals_never_pause_a_destination() {
+    for (step, answer) in [("MAIL", "451 4.3.0 oops"), ("RCPT", "450 4.2.0 greylisted"), ("DOT", "452 4.3.1 full")] {
+        let hop = Hop::start().on(step, answer);
+        let relay = Relay::to(&hop).start().await;
 
-    relay.submit_many(15, "example.test").await;
+        relay.submit_many(15, "example.test").await;
 
-    relay.shows("select sum(attempts) from queue", &["15"]).await;
-    assert_eq!(relay.sql("select state from destinations"), ["up"]);
+        relay.shows("select sum(attempts) from queue", &["15"]).await;
+        assert_eq!(relay.sql("select state from destinations"), ["up"]);
+    }
 }
 
 #[tokio::test]

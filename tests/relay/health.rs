@@ -52,8 +52,8 @@ async fn each_fault_of_a_gateway_is_stuck_and_its_advice_mends_it() {
         ("DOT", "550 5.4.5 Daily sending quota exceeded", 1, "quota", "quota used up"),
         ("DOT", "454 Throttling failure", 1, "busy", "throttling us"),
         ("DOT", CLOSE, 3, "network", "hanging up"),
-        ("DOT", "451 4.3.0 later", 10, "busy", "deferring everything"),
-        ("DOT", "554 5.0.0 no", 6, "busy", "refusing everything"),
+        ("DOT", "451 4.3.0 later", 5, "deferred", "has deferred the last 5 messages"),
+        ("DOT", "554 5.0.0 no", 6, "kept", "has refused the last 5 messages"),
         ("RCPT", "450 4.2.0 greylisted", 5, "deferred", "has deferred the last 5 messages"),
         ("RCPT", "550 5.1.1 no such user", 5, "refusing", "has refused the last 5 messages"),
     ];

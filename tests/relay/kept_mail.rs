@@ -11,6 +11,11 @@ const KEPT: &str = "select count(*) from stuck_mail where reason like 'kept: %' 
 const BOUNCED: &str = "select count(distinct id) from dead_letters where sender <> ''";
 const QUICK_PROBES: &str = "[retry.failure_timer]\ninitial = '200ms'\nmax = '200ms'";
 
+/// It has no PIPELINING. A message that is refused with an envelope behind its dot goes again, and would be counted twice.
+fn plain_hop() -> Hop {
+    Hop::start().offering(&[])
+}
+
 /// Each is from a sender of its own, which tells it apart at any step.
 async fn submit_from_many(relay: &Relay, name: &str, count: usize) {
     let mut client = relay.client().await;
@@ -22,7 +27,7 @@ async fn submit_from_many(relay: &Relay, name: &str, count: usize) {
 #[tokio::test]
 async fn a_block_bounces_five_and_keeps_the_rest_until_the_operator_retries() {
     let case = async |step: &'static str| {
-        let (hop, reports) = (Hop::start().on(step, UNKNOWN), Hop::start());
+        let (hop, reports) = (plain_hop().on(step, UNKNOWN), Hop::start());
         let mut relay = paused_relay(&hop, &reports).await;
         submit_from_many(&relay, "s", 60).await;
 
@@ -60,7 +65,7 @@ async fn a_block_bounces_five_and_keeps_the_rest_until_the_operator_retries() {
 #[tokio::test]
 async fn each_probe_is_another_message_and_the_rest_follow_one_that_gets_through() {
     let case = async |step: &'static str| {
-        let (hop, reports) = (Hop::start().on(step, UNKNOWN), Hop::start());
+        let (hop, reports) = (plain_hop().on(step, UNKNOWN), Hop::start());
         let relay = Relay::to(&hop).more(QUICK_PROBES).reports_to(&reports).start().await;
         submit_from_many(&relay, "s", 35).await;
         relay.shows("select count(*) from queue where attempts = 1", &["30"]).await;
@@ -115,7 +120,7 @@ async fn our_own_bounces_prove_nothing_and_are_never_kept() {
 #[tokio::test]
 async fn a_message_counts_once_however_many_transactions_it_has() {
     let case = async |step: &'static str| {
-        let (hop, reports) = (Hop::start().on(step, UNKNOWN), Hop::start());
+        let (hop, reports) = (plain_hop().on(step, UNKNOWN), Hop::start());
         let relay = Relay::to(&hop).outbound("recipients_per_message = 2").reports_to(&reports).start().await;
 
         for _ in 0..7 {
@@ -171,7 +176,7 @@ async fn kept_mail_ends_with_its_schedule_as_rejected_only_if_other_mail_was_del
 #[tokio::test]
 async fn a_reply_rule_that_is_added_later_settles_the_kept_mail() {
     let case = async |step: &'static str| {
-        let (hop, reports) = (Hop::start().on(step, UNKNOWN), Hop::start());
+        let (hop, reports) = (plain_hop().on(step, UNKNOWN), Hop::start());
         let mut relay = Relay::to(&hop).more(LONG_PAUSES).reports_to(&reports).start().await;
         submit_from_many(&relay, "s", 20).await;
         relay.shows(KEPT, &["15"]).await;
@@ -202,7 +207,7 @@ async fn under_mx_delivery_and_for_the_size_every_rejection_bounces() {
 async fn greylisting_at_any_step_costs_each_message_one_retry() {
     let case = async |step: &'static str| {
         let mut seen = BTreeSet::new();
-        let hop = Hop::start().script(move |event, mail| {
+        let hop = plain_hop().script(move |event, mail| {
             let sender = event.strip_prefix("MAIL FROM:").unwrap_or(&mail.from).to_owned();
             (event.starts_with(step) && seen.insert(sender)).then(|| "451 4.7.1 Greylisted".into())
         });
@@ -211,7 +216,8 @@ async fn greylisting_at_any_step_costs_each_message_one_retry() {
         submit_from_many(&relay, "s", 50).await;
 
         relay.drained().await;
-        assert_eq!((hop.state().mails.len(), hop.heard("MAIL").len()), (50, 100), "{step}");
+        assert_eq!(hop.state().mails.len(), 50, "{step}");
+        assert_eq!(hop.heard("MAIL").len(), 100, "{step}");
     };
     join_all(STEPS.map(case)).await;
 }
