@@ -147,3 +147,28 @@ async fn an_odd_file_gives_a_config_that_works_or_an_error_that_names_the_cause(
         in_folder("m.xml", &mailets("<mailet class='RemoteDelivery'><gateway>${env:HOP}</gateway></mailet>"));
     assert_has(unknown_gateway.run("import james m.xml").await.failed(2), "gateway is not a list of hosts");
 }
+
+#[tokio::test]
+async fn mail_that_postfix_would_not_send_as_addressed_is_held() {
+    let files = [
+        ("virtual", "list@a.test gone@null.test\nboth@a.test gone@null.test, ok@b.test\n"),
+        ("transport", "null.test discard:\n"),
+        ("all", "/^(.*)@.*$/ $1@qa.test\n"),
+        ("senders", "ann@x.test discard:\n"),
+    ];
+    let aliases = "virtual_alias_maps = hash:/etc/postfix/virtual\ntransport_maps = hash:/etc/postfix/transport";
+    for main in [
+        aliases,
+        "virtual_alias_maps = regexp:/etc/postfix/all",
+        "recipient_canonical_maps = regexp:/etc/postfix/all",
+        "defer_transports = smtp",
+        "sender_dependent_default_transport_maps = hash:/etc/postfix/senders",
+    ] {
+        let (config, _) = postfix(&format!("relayhost = [hop.test]\n{main}"), &files).await;
+
+        assert_has(explain(&config, "--sender ann@x.test --recipient list@a.test").await, "held");
+    }
+    let (config, _) = postfix(aliases, &files).await;
+    assert_has(&config, "redirect = [\"ok@b.test\"]");
+    assert_lacks(&config, "\"gone@null.test\"");
+}

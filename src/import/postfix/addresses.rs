@@ -21,6 +21,18 @@ struct Map {
     pattern_places: Vec<usize>,
 }
 
+/// Where an address leads once it is expanded, sorted by what Postfix's transports do there.
+#[derive(Default)]
+struct Targets {
+    sent: Vec<String>,
+    /// Postfix delivers to these in a way that a relay cannot.
+    held: Vec<String>,
+    /// A mailbox, a file or a command.
+    has_local: bool,
+    /// An address whose mail Postfix discards or rejects.
+    has_dropped: bool,
+}
+
 pub struct Site {
     /// Completes bare names in respool.
     hostname: String,
@@ -47,7 +59,7 @@ impl Site {
             hostname,
             destinations,
             transports: Vec::new(),
-            virtuals: Map::of(maps::read(settings, "virtual_alias_maps", sheet)),
+            virtuals: Map::of(maps::read_for_recipients(settings, "virtual_alias_maps", sheet)),
             aliases: Map::of(maps::read(settings, "alias_maps", sheet)),
             generic: Map::of(maps::read(settings, "smtp_generic_maps", sheet)),
             canonical: Map::of(maps::read(settings, "sender_canonical_maps", sheet)),
@@ -73,7 +85,13 @@ impl Site {
         let redirected = self.add_redirects(sheet);
         self.add_endings(settings, &redirected, sheet);
         if let Some(address) = settings.take("always_bcc", |text| Some(self.completed(text))) {
-            sheet.add_if_valid(&rule("always_bcc").with("copy", self.final_recipients(&address)), "always_bcc");
+            let Targets { sent, held, .. } = self.targets_of(&address);
+            if sent.is_empty() || !held.is_empty() {
+                sheet.demand(format!("Replace always_bcc = {address}, as far as Postfix does not relay it."));
+            }
+            if !sent.is_empty() {
+                sheet.add_if_valid(&rule("always_bcc").with("copy", sent), "always_bcc");
+            }
         }
     }
 }
@@ -226,9 +244,20 @@ impl Site {
         found
     }
 
-    fn final_recipients(&self, address: &str) -> Vec<String> {
-        let is_relayed = |target: &String| !is_program(target) && !self.is_local(target);
-        self.expand(address).into_iter().filter(is_relayed).map(|target| self.as_sent(target)).collect()
+    fn targets_of(&self, address: &str) -> Targets {
+        let mut targets = Targets::default();
+        for target in self.expand(address) {
+            if is_program(&target) || self.is_local(&target) {
+                targets.has_local = true;
+                continue;
+            }
+            match transport_of(&self.transports, &target).map(|transport| &transport.fate) {
+                Some(Fate::Rejected(_) | Fate::Discarded) => targets.has_dropped = true,
+                Some(Fate::Held) => targets.held.push(self.as_sent(target)),
+                Some(Fate::Usual | Fate::Sent(_)) | None => targets.sent.push(self.as_sent(target)),
+            }
+        }
+        targets
     }
 
     /// Gives the patterns of the recipients that are redirected.
@@ -263,13 +292,15 @@ impl Site {
                 Some((local, _)) => format!("{local}@{}", self.origin),
                 None => first.clone(),
             };
-            let recipients = self.final_recipients(&example);
-            if self.expand(&example).len() > recipients.len() {
+            let Targets { sent, held, has_local, has_dropped } = self.targets_of(&example);
+            let must_hold = !held.is_empty() || (has_dropped && sent.is_empty());
+            let recipients = [sent, held].concat();
+            if has_local {
                 sheet.leave_out(&format!("{}, as far as it leads to a mailbox, a file or a command", entry.origin), "");
             }
             if entry.is_pattern && entry.is_in_doubt {
                 sheet.advise(format!(
-                    "A rule holds the mail for {}, since something before it cannot be read.",
+                    "A rule holds the mail for {}, since it or a line before it cannot be read.",
                     entry.origin
                 ));
                 sheet.add_if_valid(
@@ -278,11 +309,17 @@ impl Site {
                 );
                 continue;
             }
+            let mut redirect = rule(&entry.origin).with("recipient", patterns.clone());
             if !recipients.is_empty() {
-                sheet.add_if_valid(
-                    &rule(&entry.origin).with("recipient", patterns.clone()).with("redirect", recipients.clone()),
-                    &entry.origin,
-                );
+                redirect.set("redirect", recipients.clone());
+            }
+            if must_hold {
+                let origin = &entry.origin;
+                sheet.advise(format!("A rule holds the mail for {origin}, since Postfix does not relay its targets."));
+                redirect.set("hold", true);
+            }
+            if must_hold || !recipients.is_empty() {
+                sheet.add_if_valid(&redirect, &entry.origin);
             }
             if recipients.iter().any(|recipient| !recipient.contains(['*', '?'])) {
                 given.extend(patterns.clone());

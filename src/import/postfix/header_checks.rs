@@ -99,6 +99,11 @@ fn add_line(setting: &str, file: &str, line: &Line, earlier: &mut EarlierLines, 
             Some(None) => leave_out(&what, "an earlier line may be an exception to it", sheet),
             None => leave_out(&what, "no rule does the same", sheet),
         }
+        if stops_mail {
+            sheet.advise(
+                "Rules match decoded header fields, so they also catch encoded words that header_checks missed.",
+            );
+        }
         if stops_mail && setting == "header_checks" && name.to_lowercase().starts_with("content-") {
             sheet.demand(format!(
                 "Scan attachments at the next hop: Postfix also applies {origin} to their headers, and a rule does not."

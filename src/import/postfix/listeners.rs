@@ -96,6 +96,10 @@ fn secured(settings: &Settings<'_>, name: &str, sheet: &mut Sheet) -> Option<Tab
         [both] => (both.clone(), both.clone()),
         [key, certificate, ..] => (key.clone(), certificate.clone()),
     };
+    if certificate.is_empty() {
+        sheet.leave_out(&format!("TLS at {name}"), "no certificate is named");
+        return (tls == "starttls").then_some(listener);
+    }
     let (key, certificate) = (settings.path(&key), settings.path(&certificate));
     let needs_certificates = settings.is_yes("smtpd_tls_req_ccert");
     if needs_certificates || tls::certificates(&certificate).is_err() || tls::private_key(&key).is_err() {

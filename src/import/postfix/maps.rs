@@ -53,6 +53,16 @@ pub fn read(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) -> Vec<En
     read_tables(settings, setting, sheet).entries
 }
 
+/// For a table that says where mail goes. If part of it cannot be read, mail may go where it did not before.
+pub fn read_for_recipients(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) -> Vec<Entry> {
+    let tables = read_tables(settings, setting, sheet);
+    if !tables.is_whole {
+        sheet
+            .demand(format!("Replace the part of {setting} that is not carried over, or its mail goes the usual way."));
+    }
+    tables.entries
+}
+
 pub fn read_tables(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) -> Tables {
     let mut tables = settings.list(setting);
     let usual = settings.path("/etc/aliases");
@@ -95,8 +105,12 @@ pub fn read_tables(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) ->
                         Some(patterns) if !result.contains('$') => {
                             entries.extend(patterns.iter().map(|pattern| entry(pattern, &result)))
                         }
-                        _ => {
+                        patterns => {
                             is_in_doubt.set(true);
+                            // Whose mail the line is for is known, so that mail can be held.
+                            if ["virtual_alias_maps", "transport_maps"].contains(&setting) {
+                                entries.extend(patterns.iter().flatten().map(|pattern| entry(pattern, &result)));
+                            }
                             sheet.leave_out(
                                 &format!("{setting}: line {number} of {name}"),
                                 "it needs a regular expression",

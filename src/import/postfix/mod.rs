@@ -31,11 +31,34 @@ pub fn postfix(folder: &Path) -> Result<String, ConfigError> {
     add_retry(&settings, &mut sheet);
     let site = addresses::Site::read(&settings, &mut sheet);
     let transports = routes::add(&settings, &services, &site.sender_rewrites(), &mut sheet);
+    hold_readdressed_mail(&settings, &mut sheet);
     header_checks::add(&settings, &mut sheet);
     site.add_rules(&settings, transports, &mut sheet);
     settings.leave_out_unused(&mut sheet);
     master::leave_out_unused(&services, &mut sheet);
     sheet.finish(folder)
+}
+
+/// Postfix sends this mail to other recipients than its envelope names.
+fn hold_readdressed_mail(settings: &Settings<'_>, sheet: &mut Sheet) {
+    for setting in ["recipient_canonical_maps", "canonical_maps"] {
+        let tables = maps::read_tables(settings, setting, sheet);
+        let pattern = |entry: &maps::Entry| match entry.key.find('@') {
+            _ if entry.is_pattern => entry.key.clone(),
+            Some(0) => format!("*{}", entry.key),
+            Some(_) => entry.key.clone(),
+            None => format!("{}@*", entry.key),
+        };
+        let patterns: Vec<String> =
+            if tables.is_whole { tables.entries.iter().map(pattern).collect() } else { vec!["*@*".into()] };
+        if !patterns.is_empty() {
+            sheet.demand(format!(
+                "Replace {setting} with rules. Until then, a rule holds the mail that it readdresses."
+            ));
+            let rule = Table::new("[[rule]]").with("name", setting).with("recipient", patterns);
+            sheet.add_if_valid(&rule.with("hold", true), setting);
+        }
+    }
 }
 
 fn add_limits(settings: &Settings<'_>, sheet: &mut Sheet) {

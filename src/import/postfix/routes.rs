@@ -60,6 +60,7 @@ pub struct SenderRewrite {
     pub to: String,
 }
 
+#[derive(Clone)]
 struct Route {
     sender: Option<String>,
     recipient: Option<String>,
@@ -77,20 +78,24 @@ pub fn add(
     let usual = router.fate(&settings.text("default_transport"), &settings.text("relayhost"), None, sheet);
     let outbound = Fate::Sent("outbound".into());
     if usual != outbound {
-        router.fate("smtp:", "", None, sheet);
+        // Mail that is released needs a next hop.
+        router.hops.processor(settings, &settings.text("relayhost"), None, sheet);
     }
     let mut transports = router.transports(sheet);
+    let mut usual_routes = router.sender_routes(rewrites, sheet);
+    usual_routes.push(Route { sender: None, recipient: None, processor: "outbound".into() });
     let mut routes = Vec::new();
     for Transport { pattern, fate, .. } in &transports {
-        let processor = match fate {
-            Fate::Sent(processor) => processor.clone(),
-            Fate::Usual => "outbound".into(),
-            _ => continue,
-        };
-        routes.push(Route { sender: None, recipient: Some(pattern.clone()), processor });
+        let recipient = Some(pattern.clone());
+        match fate {
+            Fate::Sent(processor) => routes.push(Route { sender: None, recipient, processor: processor.clone() }),
+            Fate::Usual => {
+                routes.extend(usual_routes.iter().map(|usual| Route { recipient: recipient.clone(), ..usual.clone() }))
+            }
+            Fate::Rejected(_) | Fate::Discarded | Fate::Held => {}
+        }
     }
-    routes.extend(router.sender_routes(rewrites, sheet));
-    routes.push(Route { sender: None, recipient: None, processor: "outbound".into() });
+    routes.extend(usual_routes);
     let routes = router.with_tls_policies(routes, sheet);
     router.hops.add_to(sheet);
     for Route { sender, recipient, processor } in routes {
@@ -169,7 +174,15 @@ impl Router<'_> {
                 Fate::Sent(processor) if is_sound(&pattern) || pattern == "<>" => {
                     routes.push(Route { sender: Some(pattern), recipient: None, processor })
                 }
-                _ => sheet.leave_out(&format!("the next hop for the sender {sender}"), "a route cannot say it"),
+                Fate::Sent(_) => {
+                    sheet.leave_out(&format!("the next hop for the sender {sender}"), "a route cannot say it")
+                }
+                _ => {
+                    sheet.advise(format!("Postfix does not relay mail from {sender}, so a rule holds it."));
+                    let origin = format!("the transport for the sender {sender}");
+                    let rule = Table::new("[[rule]]").with("name", origin.as_str()).with("sender", pattern);
+                    sheet.add_if_valid(&rule.with("hold", true), &origin);
+                }
             }
         }
         routes
@@ -199,7 +212,7 @@ impl Router<'_> {
 
     /// In the order in which Postfix tries them: an address, its domain, and then ever shorter parents.
     fn transports(&mut self, sheet: &mut Sheet) -> Vec<Transport> {
-        let mut entries = maps::read(self.settings, "transport_maps", sheet);
+        let mut entries = maps::read_for_recipients(self.settings, "transport_maps", sheet);
         entries.sort_by_key(|entry| match entry.is_pattern || entry.key.contains('@') {
             true => (0, Reverse(0)),
             false => (1 + u8::from(entry.key.starts_with(['.', '*'])), Reverse(entry.key.len())),
@@ -218,10 +231,14 @@ impl Router<'_> {
                 sheet.leave_out(&origin, "no recipient looks like that");
                 continue;
             }
-            let fate = match if value == ":" { Fate::Usual } else { self.fate(&value, "", None, sheet) } {
-                Fate::Rejected(_) | Fate::Discarded if is_in_doubt => Fate::Held,
-                fate => fate,
+            let mut fate = match &*value {
+                ":" => Fate::Usual,
+                _ if is_pattern && value.contains('$') => Fate::Held,
+                _ => self.fate(&value, "", None, sheet),
             };
+            if is_in_doubt && matches!(fate, Fate::Rejected(_) | Fate::Discarded) {
+                fate = Fate::Held;
+            }
             transports.extend(patterns.into_iter().map(|pattern| Transport {
                 pattern,
                 fate: fate.clone(),
@@ -238,6 +255,7 @@ impl Router<'_> {
         let service = self.services.iter().find(|service| service.name == name && service.kind == "unix");
         let own = service.map(|service| self.settings.of_service(&service.options));
         match service.map_or(name, |service| &service.program) {
+            _ if self.settings.list("defer_transports").iter().any(|deferred| deferred == name) => Fate::Held,
             "smtp" | "relay" => {
                 let next_hop = if next_hop.is_empty() { usual_hop } else { next_hop };
                 let processor = self.hops.processor(own.as_ref().unwrap_or(self.settings), next_hop, sender, sheet);

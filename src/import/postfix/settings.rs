@@ -27,6 +27,9 @@ const GUARDS: [&str; 12] = [
     "smtp_nested_header_checks",
 ];
 
+/// The settings that keep mail out, or copy it.
+const DIVERSIONS: [&str; 3] = ["sender_bcc_maps", "recipient_bcc_maps", "authorized_submit_users"];
+
 const DEFAULTS: [(&str, &str); 9] = [
     ("config_directory", "/etc/postfix"),
     ("myorigin", "$myhostname"),
@@ -117,6 +120,8 @@ impl Written {
                 sheet.demand(format!(
                     "Replace {setting}, which respool does not run. Sign with [[dkim]], and scan at the next hop."
                 ));
+            } else if DIVERSIONS.contains(&name.as_str()) && !value.is_empty() {
+                sheet.demand(format!("Replace {setting} with a [[rule]]. It is not carried over."));
             } else {
                 sheet.leave_out(setting.trim_end(), "");
             }
