@@ -204,7 +204,7 @@ pub async fn change(
     }
     if let Some(as_of) = selection.as_of {
         order.counted = site.previews.counted(&order, as_of);
-        if order.counted.is_none() && selection.goes_by_state() {
+        if order.counted.is_none() {
             let problem = "nothing was changed, since this relay has no count with that as_of; count again";
             return Err(Refusal(StatusCode::CONFLICT, problem.into()));
         }

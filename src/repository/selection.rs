@@ -58,13 +58,6 @@ pub struct Selection {
     pub is_stuck: bool,
 }
 
-impl Selection {
-    /// Whether mail that is already stored can come to match it later.
-    pub fn goes_by_state(&self) -> bool {
-        self.is_stuck || self.error.is_some() || self.search.is_some() || self.destination.is_some()
-    }
-}
-
 /// A name that the operator gave for destinations. It takes `*`.
 pub struct DestinationPattern(WildMatch);
 
