@@ -121,7 +121,8 @@ impl Finder<'_> {
         {
             known.policy = Policy::parse(&stored.text).map(|policy| (Arc::new(policy), stored));
         }
-        let Some(id) = self.announced_id(domain).await else { return Ok(()) };
+        // Boxed, so that each of the domains that wait for a fetch needs little memory.
+        let Some(id) = Box::pin(self.announced_id(domain)).await else { return Ok(()) };
         let is_current = |(policy, stored): &(Arc<Policy>, StoredPolicy)| {
             stored.id == id && now.since(stored.fetched_at) < RENEW.min(policy.max_age / 2)
         };

@@ -89,7 +89,8 @@ impl Courier<'_> {
             };
             let envelope = &delivery.message.envelope;
             let offer = Offer { envelope, recipients: &recipients, content: prepared, receipts: self.receipts };
-            let mut session = transaction::run(&mut connection, self.pool, smtp, offer, around).await;
+            // Boxed, so that thousands of deliveries that wait for a connection need little memory.
+            let mut session = Box::pin(transaction::run(&mut connection, self.pool, smtp, offer, around)).await;
             if session.sequel == Sequel::FewerRecipients {
                 recipients.truncate(recipients.len().div_ceil(2));
             }

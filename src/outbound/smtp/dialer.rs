@@ -60,9 +60,6 @@ impl Dialer<'_> {
     /// In the order to try them in.
     pub async fn hosts(&self, domain: &str) -> Result<(Vec<Gateway>, MxAnswer), Failure> {
         let smtp = &self.processor.smtp;
-        if !smtp.gateways.is_empty() {
-            return Ok((smtp.gateways.clone(), MxAnswer::Unsigned));
-        }
         let Exchangers { mut hosts, answer } =
             self.lookup(domain, self.setup.dns.exchangers(domain, smtp.domain_policies.dane)).await?;
         // If we are one of the exchangers, only better ones may have the mail (RFC 5321 §5.1).

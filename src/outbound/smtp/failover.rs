@@ -101,12 +101,7 @@ impl<'a> Failover<'a> {
     pub async fn try_connect(&mut self) -> Result<(Connection, Circumstances), (Failure, Circumstances)> {
         let usual = Circumstances::default();
         if self.hosts.is_none() {
-            let hosts = self.dialer.hosts(&self.destination.domain).await;
-            let (hosts, mx_answer) = hosts.map_err(|failure| (self.dialer.noted(failure), usual))?;
-            self.hosts = Some(hosts.into());
-            self.mx_answer = mx_answer;
-            let policy = self.dialer.enforced_policy(&self.destination.domain).await;
-            self.policy = policy.map_err(|failure| (self.dialer.noted(failure), usual))?;
+            self.find_hosts().await.map_err(|failure| (self.dialer.noted(failure), usual))?;
         }
         while self.addresses_left > 0
             && let Some(name) = self.hosts.as_mut().and_then(VecDeque::pop_front)
@@ -128,6 +123,20 @@ impl<'a> Failover<'a> {
         // RFC 5321 §5.1: MX records of which none is usable are an error.
         let text = format!("5.4.4 no MX host of {} exists: {}", self.destination.domain, worst.text);
         Err((Failure::new(Step::Dns, Trouble::Impossible, text), usual))
+    }
+
+    /// Each lookup is boxed, so that a delivery which waits in one needs no memory for the others.
+    async fn find_hosts(&mut self) -> Result<(), Failure> {
+        let gateways = &self.dialer.processor.smtp.gateways;
+        if !gateways.is_empty() {
+            self.hosts = Some(gateways.clone().into());
+            return Ok(());
+        }
+        let (hosts, mx_answer) = Box::pin(self.dialer.hosts(&self.destination.domain)).await?;
+        self.hosts = Some(hosts.into());
+        self.mx_answer = mx_answer;
+        self.policy = Box::pin(self.dialer.enforced_policy(&self.destination.domain)).await?;
+        Ok(())
     }
 
     async fn try_exchanger(&mut self, name: &Gateway) -> Outcome {

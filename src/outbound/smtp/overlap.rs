@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout};
 
 use super::failure::{Failure, Step};
 use super::wire::Wire;
+use crate::mail::Reply;
 use crate::outbound::trouble::Trouble;
 
 /// With a nearer hop there is too little to gain.
@@ -21,6 +22,8 @@ const FAR: Duration = Duration::from_millis(5);
 pub const PATIENCE: Duration = Duration::from_secs(3);
 /// How long each reply behind a dot is waited for.
 const CONFIRMATION: Duration = Duration::from_secs(10);
+/// These statuses are about addresses (RFC 3463 §3.2). Behind a followed dot, they are taken to answer MAIL or RCPT.
+const SENDER_AND_RECIPIENT_OK: [Option<&str>; 2] = [Some("2.1.0"), Some("2.1.5")];
 const DISTRUST: Duration = Duration::from_mins(10);
 
 /// What is known of one host.
@@ -89,8 +92,14 @@ impl Overlap {
 
 /// Checks that the reply which `wire` has just read was the one to its final dot. The replies
 /// behind that one stay unread, for the next message.
-pub async fn confirm_dot(wire: &mut Wire) -> Result<(), Failure> {
+pub async fn confirm_dot(wire: &mut Wire, acceptance: &Reply) -> Result<(), Failure> {
     let expected = wire.commands_behind();
+    if expected == 0 {
+        return refuse_second_reply(wire);
+    }
+    if SENDER_AND_RECIPIENT_OK.contains(&acceptance.status()) {
+        return Err(wire.out_of_turn(Step::Dot, acceptance));
+    }
     let mut codes = Vec::new();
     let mut offset = 0;
     while codes.len() < expected && !matches!(codes.last(), Some(354 | 421)) {
@@ -99,11 +108,22 @@ pub async fn confirm_dot(wire: &mut Wire) -> Result<(), Failure> {
         codes.push(reply.code);
         offset += length;
     }
-    if expected == 0 || lines_up(&codes, expected) {
+    if lines_up(&codes, expected) {
         return Ok(());
     }
     let text = format!("the replies of {} behind a final dot do not line up: {codes:?}", wire.patience.peer);
     Err(Failure::new(Step::Dot, Trouble::Broken, text))
+}
+
+/// A refusal right behind an acceptance may be the dot's true reply. Only a 421 may come unasked (RFC 5321 §3.8).
+fn refuse_second_reply(wire: &mut Wire) -> Result<(), Failure> {
+    if !wire.is_out_of_step() {
+        return Ok(());
+    }
+    match wire.waiting_reply() {
+        Some(second) if second.code >= 400 && second.code != 421 => Err(wire.out_of_turn(Step::Dot, &second)),
+        _ => Ok(()),
+    }
 }
 
 /// Whether `codes` can be the replies to an envelope of `commands`: MAIL, each RCPT, and DATA.

@@ -307,7 +307,7 @@ impl Transaction<'_> {
         let Connection { wire, host, .. } = &mut *self.connection;
         let reply = wire.reply(Step::Dot).await?;
         if reply.is_success() {
-            overlap::confirm_dot(wire).await.inspect_err(|_| host.overlap.lock().note_unfit())?;
+            overlap::confirm_dot(wire, &reply).await.inspect_err(|_| host.overlap.lock().note_unfit())?;
         }
         Ok(reply)
     }
