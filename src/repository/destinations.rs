@@ -193,10 +193,10 @@ fn free_backlog(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<(
     Ok(())
 }
 
-/// Lets the next probe go at once.
+/// Lets the next probe go at once. If it is refused, the list of refused mail begins anew, so every sender gets a try.
 pub fn end_pause(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<()> {
     sql.run(
-        "UPDATE spool_destination SET next_probe_at = ?3, version = version + 1
+        "UPDATE spool_destination SET next_probe_at = ?3, refused_mail = NULL, version = version + 1
          WHERE processor = ?1 AND domain = ?2 AND next_probe_at > ?3",
         params![at.processor, at.domain, now],
     )

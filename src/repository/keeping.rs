@@ -31,7 +31,9 @@ pub fn judge(
     let sender = delivery.message.envelope.sender_text();
     let answers = delivery.recipients.iter().zip(inputs).map(|(row, input)| answer(sender, row, input)).collect();
     let mut replies = before.clone();
-    let fates = replies.judge(&Offer { id: &delivery.message.id, began_at, answers }, config.policy(processor), now);
+    let queued_at = delivery.recipients.iter().map(|row| row.progress.started_at).max().unwrap_or(began_at);
+    let offer = Offer { id: &delivery.message.id, queued_at, began_at, answers };
+    let fates = replies.judge(&offer, config.policy(processor), now);
 
     let mut first_wake_at = None;
     for (signature, reply) in &replies.0 {

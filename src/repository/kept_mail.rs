@@ -12,7 +12,7 @@ use super::{Repository, unknown_replies};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
 use crate::queue::Input;
-use crate::retry::{Name, Release, UnknownReply};
+use crate::retry::{Name, Pair, Release, UnknownReply};
 
 /// Recipients that are looked at to count the messages under way. Far more than a release lets go.
 const MOST_COUNTED: u32 = 10_000;
@@ -81,7 +81,7 @@ impl KeptMail<'_> {
     ) -> Result<Vec<Key>> {
         let under_way = self.count_under_way(sql)?;
         while let Some(release) = reply.next_release(under_way, terms.config.policy(self.processor), now) {
-            let keys = self.find(sql, &release)?;
+            let keys = self.find(sql, &release, &mut reply.last_turn)?;
             if !keys.is_empty() || under_way > 0 {
                 return Ok(keys);
             }
@@ -108,30 +108,69 @@ impl KeptMail<'_> {
     }
 
     /// In order. A message's kept recipients go together.
-    fn find(&self, sql: &mut dyn Sql, release: &Release) -> Result<Vec<Key>> {
-        let (index, of_pair) = match release.pair {
+    fn find(&self, sql: &mut dyn Sql, release: &Release, last_turn: &mut Option<Pair>) -> Result<Vec<Key>> {
+        let pairs = match release.pair {
+            Some(proven) => vec![proven],
+            None => self.next_pairs(sql, release.messages, last_turn)?,
+        };
+        let mut keys = Vec::new();
+        for pair in &pairs {
+            keys.extend(self.oldest(sql, release, Some(*pair), release.messages / pairs.len())?);
+        }
+        if keys.is_empty() && release.pair.is_none() {
+            keys = self.oldest(sql, release, None, release.messages)?;
+        }
+        keys.sort();
+        keys.dedup();
+        Ok(keys)
+    }
+
+    /// Up to `most` pairs that have kept mail, going round from the one whose turn was last.
+    fn next_pairs(&self, sql: &mut dyn Sql, most: usize, last_turn: &mut Option<Pair>) -> Result<Vec<Pair>> {
+        let query = "SELECT kept_pair FROM spool_recipient INDEXED BY spool_kept_by_pair
+            WHERE processor = ?1 AND kept_for = ?2 AND kept_pair > ?3 ORDER BY kept_pair LIMIT 1";
+        let mut first_after = |after: i64| sql.value::<i64>(query, params![self.processor, self.signature, after]);
+        let mut pairs = Vec::new();
+        while pairs.len() < most {
+            let next = match first_after(last_turn.map_or(i64::MIN, |pair| pair.0))? {
+                Some(next) => Some(Pair(next)),
+                None => first_after(i64::MIN)?.map(Pair),
+            };
+            match next {
+                Some(pair) if !pairs.contains(&pair) => pairs.push(pair),
+                Some(_) | None => break,
+            }
+            *last_turn = next;
+        }
+        Ok(pairs)
+    }
+
+    /// The recipients of the `messages` that were refused longest ago.
+    fn oldest(&self, sql: &mut dyn Sql, release: &Release, pair: Option<Pair>, messages: usize) -> Result<Vec<Key>> {
+        let (index, of_pair) = match pair {
             Some(_) => ("spool_kept_by_pair", "kept_pair = ?6"),
             None => ("spool_kept", "CAST(?6 AS BIGINT) IS NULL"),
         };
-        let pair = release.pair.map(|pair| pair.0);
-        let condition = format!(
-            "processor = ?1 AND kept_for = ?2 AND state = 'waiting' AND due_at = ?3 AND failed_at <= ?4 AND {of_pair}{}",
+        let pair = pair.map(|pair| pair.0);
+        let waits = format!(
+            "processor = ?1 AND kept_for = ?2 AND state = 'waiting' AND due_at = ?3 AND failed_at <= ?4{}",
             self.exclusion
         );
-        let oldest =
-            format!("SELECT id FROM spool_recipient INDEXED BY {index} WHERE {condition} ORDER BY failed_at LIMIT ?5");
-        let messages = release.messages as u64;
+        let oldest = format!(
+            "SELECT id FROM spool_recipient INDEXED BY {index} WHERE {waits} AND {of_pair} ORDER BY failed_at LIMIT ?5"
+        );
+        let messages = messages as u64;
         let values = params![self.processor, self.signature, Timestamp::MAX, release.refused_by, messages, pair];
-        let mut ids: Vec<QueueId> = sql.all(&oldest, values, |row| row.get())?;
-        ids.sort();
-        ids.dedup();
+        let ids: Vec<QueueId> = sql.all(&oldest, values, |row| row.get())?;
         // Within CASE, the condition cannot lead the query off the primary key.
         let of_message = format!(
-            "SELECT id, ordinal FROM spool_recipient WHERE id = ?5 AND CASE WHEN {condition} THEN true END ORDER BY 2"
+            "SELECT id, ordinal FROM spool_recipient
+             WHERE id = ?5 AND CASE WHEN {waits} AND kept_pair = coalesce(?6, kept_pair) THEN true END"
         );
+        let proven = release.pair.map(|pair| pair.0);
         let mut keys = Vec::new();
         for id in ids {
-            let values = params![self.processor, self.signature, Timestamp::MAX, release.refused_by, id, pair];
+            let values = params![self.processor, self.signature, Timestamp::MAX, release.refused_by, id, proven];
             keys.extend(sql.all(&of_message, values, rows::key)?);
         }
         Ok(keys)

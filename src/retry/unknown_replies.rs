@@ -55,6 +55,8 @@ pub struct Kept {
 /// What a gateway has said to one client's message. Our own bounces are not judged.
 pub struct Offer<'a> {
     pub id: &'a QueueId,
+    /// When it was received, or last replayed.
+    pub queued_at: Timestamp,
     pub began_at: Timestamp,
     pub answers: Vec<Answer<'a>>,
 }
@@ -124,6 +126,8 @@ pub struct UnknownReply {
     /// While mail is kept for it: how many probes have gone, and when the next one goes.
     probes: Option<Dated<u64>>,
     following: Option<Following>,
+    /// Senders and domains take turns, so that mail which is refused for good holds up no other kept mail.
+    pub last_turn: Option<Pair>,
 }
 
 /// One gateway's, by signature.
@@ -139,7 +143,7 @@ impl UnknownReplies {
         }
         let accepted_pairs: Vec<Pair> = delivered.map(|answer| answer.pair).collect();
         let fates: Vec<Option<Kept>> =
-            offer.answers.iter().map(|answer| self.judge_one(offer.id, answer, &accepted_pairs, policy, now)).collect();
+            offer.answers.iter().map(|answer| self.judge_one(offer, answer, &accepted_pairs, policy, now)).collect();
         for (name, reply) in &mut self.0 {
             reply.note_offer_of_kept_mail(name, offer, &fates, now);
         }
@@ -155,7 +159,7 @@ impl UnknownReplies {
 
     fn judge_one(
         &mut self,
-        id: &QueueId,
+        offer: &Offer<'_>,
         answer: &Answer<'_>,
         accepted_pairs: &[Pair],
         policy: &Policy,
@@ -180,7 +184,7 @@ impl UnknownReplies {
         if signature.is_at_rcpt() && find(&reply.refused_pairs, answer.pair).is_none() {
             push_bounded(&mut reply.refused_pairs, answer.pair, now, MAX_PAIRS);
         }
-        if reply.may_bounce(id, now) {
+        if reply.may_bounce(offer, now) {
             return None;
         }
         reply.probes.get_or_insert_with(|| Dated { value: 0, at: now + pause_before_probe(1, policy) });
@@ -261,9 +265,9 @@ impl UnknownReply {
         }
     }
 
-    /// Counts the message if it may.
-    fn may_bounce(&mut self, id: &QueueId, now: Timestamp) -> bool {
-        if self.bounced.iter().any(|bounce| bounce.value == id.as_str()) {
+    /// Counts the message if it may. A message counts once, and once more each time that it is replayed.
+    fn may_bounce(&mut self, offer: &Offer<'_>, now: Timestamp) -> bool {
+        if self.bounced.iter().any(|bounce| bounce.value == offer.id.as_str() && bounce.at >= offer.queued_at) {
             return true;
         }
         let lately = self.bounced.iter().filter(|bounce| now.since(bounce.at) < WINDOW).count();
@@ -271,7 +275,7 @@ impl UnknownReply {
             return false;
         }
         self.bounced_in_a_row += 1;
-        push_bounded(&mut self.bounced, id.to_string(), now, MAX_BOUNCES);
+        push_bounded(&mut self.bounced, offer.id.to_string(), now, MAX_BOUNCES);
         true
     }
 

@@ -107,6 +107,14 @@ const MAILBOX: &[&str] = &[
     // Exchange's restrictions are those of one group or mailbox.
     "resolver.rst.",
 ];
+const SIZE: &[&str] = &[
+    "message size",
+    "message too large",
+    "message is too large",
+    "message too big",
+    "message is too big",
+    "size limit",
+];
 /// Not "quota" alone, which more often means that the recipient's mailbox is full.
 const QUOTA: &[&str] = &[
     "submissionquotaexceeded",
@@ -165,6 +173,7 @@ fn general_form(reply: &Reply, text: &str, stage: Option<Stage>) -> Meaning {
         _ if knows_recipient && says(MAILBOX)                        => Ordinary,
         _ if (says(LIMIT) || says(ALLOWANCE)) && says(PERIOD)        => Account(QuotaUsed),
         _ if is_about_mailbox(status, stage) || status == ".3.4"     => Ordinary,
+        _ if stage.is_some() && says(SIZE)                           => Ordinary,
         _ if says(RATE)                                              => Account(Throttled),
         _ if says(STOPPED) && says(&["account", "sending"])          => Account(Blocked),
         // After the message, talk of authentication is about its SPF or DKIM.

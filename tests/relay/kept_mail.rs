@@ -200,7 +200,8 @@ async fn under_mx_delivery_and_for_the_size_every_rejection_bounces() {
 
         relay.shows(BOUNCED, &["12"]).await;
     };
-    join_all(STEPS.into_iter().flat_map(|step| [(step, UNKNOWN), (step, "552 5.3.4 Too big")]).map(case)).await;
+    let replies = [UNKNOWN, "552 5.3.4 Too big", "552 Message size exceeds fixed limit"];
+    join_all(STEPS.into_iter().flat_map(|step| replies.map(|reply| (step, reply))).map(case)).await;
 }
 
 #[tokio::test]
@@ -234,4 +235,54 @@ async fn no_message_runs_out_of_a_short_schedule_without_an_offer() {
         assert!((0..40).all(|number| !hop.heard(&format!("MAIL FROM:<s{number}@")).is_empty()), "{step} {reply}");
     };
     join_all(STEPS.into_iter().flat_map(|step| [(step, UNKNOWN), (step, "451 4.3.0 Later")]).map(case)).await;
+}
+
+#[tokio::test]
+async fn good_kept_mail_does_not_wait_behind_mail_that_is_refused_for_good() {
+    let (hop, reports) = (plain_hop().on("DOT", UNKNOWN), Hop::start());
+    let relay = Relay::to(&hop).more(LONG_PAUSES).reports_to(&reports).start().await;
+    for (sender, count) in [("spam@example.test", 40), ("ann@example.test", 10)] {
+        for _ in 0..count {
+            relay.send(sender, &["r@out.test"], MESSAGE).await;
+        }
+    }
+    relay.shows(KEPT, &["45"]).await;
+    hop.behave();
+    let hop = hop.script(|event, mail| (event == "DOT" && mail.from.contains("spam")).then(|| UNKNOWN.into()));
+
+    relay.run("destination retry outbound").await.ok();
+
+    hop.mails(10).await;
+}
+
+#[tokio::test]
+async fn a_replay_during_the_block_bounces_nothing_again() {
+    let (hop, reports) = (plain_hop().on("DOT", UNKNOWN), Hop::start());
+    let relay = Relay::to(&hop).more(LONG_PAUSES).reports_to(&reports).start().await;
+    submit_from_many(&relay, "s", 7).await;
+    relay.shows(KEPT, &["2"]).await;
+
+    relay.run("dead replay --all").await.ok();
+
+    relay.shows(KEPT, &["7"]).await;
+}
+
+#[tokio::test]
+async fn a_retry_tries_the_sender_whose_quota_is_back_behind_anothers_backlog() {
+    let quota = "550 5.4.5 Daily sending quota exceeded";
+    let hop = plain_hop().on("MAIL", quota);
+    let relay = Relay::to(&hop).more(LONG_PAUSES).start().await;
+    for (sender, count) in [("a@example.test", 40), ("b@example.test", 5)] {
+        for _ in 0..count {
+            relay.send(sender, &["r@out.test"], MESSAGE).await;
+        }
+    }
+    hop.hears("MAIL FROM:<b@", 1).await;
+    hop.falls_quiet().await;
+    hop.behave();
+    let hop = hop.on("MAIL FROM:<a@", quota);
+
+    relay.run("destination retry outbound").await.ok();
+
+    hop.mails(5).await;
 }

@@ -24,7 +24,11 @@ impl Gateway {
 
     fn offer(&mut self, id: &QueueId, answers: Vec<Answer<'_>>) -> Vec<Option<Kept>> {
         self.now = self.now + Duration::from_secs(1);
-        self.replies.judge(&Offer { id, began_at: self.now, answers }, &self.config.outbound.policy, self.now)
+        self.replies.judge(
+            &Offer { id, queued_at: Timestamp::MIN, began_at: self.now, answers },
+            &self.config.outbound.policy,
+            self.now,
+        )
     }
 
     fn answer(&mut self, pair: Pair, kept: Option<&Kept>, kind: AnswerKind<'_>) -> Option<Kept> {
