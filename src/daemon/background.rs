@@ -48,13 +48,15 @@ impl Daemon {
         let clock = self.repository.clock();
         let (mut change, mut surveyed, mut surveyed_all) = (Change::None, clock.moment(), Instant::now());
         let mut last_look = surveyed;
+        let mut must_rewind = false;
         loop {
             sleep(WATCH).await;
             let look = clock.moment();
-            if look.set_back_since(last_look) < Repository::CLOCK_JUMP {
-                last_look = look;
-            } else if self.scheduler.rewind().await.is_ok() {
-                last_look = look;
+            must_rewind |= look.set_back_since(last_look) >= Repository::CLOCK_JUMP;
+            must_rewind |= self.repository.has_written_in_the_future();
+            last_look = look;
+            if must_rewind && self.scheduler.rewind().await.is_ok() {
+                must_rewind = false;
                 change = Change::Unknown;
             }
             let asked_at = Instant::now();

@@ -81,8 +81,8 @@ impl<'a> Step<'a> {
 
     fn end_claim(&self, row: &mut QueuedRecipient) {
         row.claim = None;
-        // It was due when it was claimed, so the clock has gone back since.
-        if row.progress.due_at > self.context.now {
+        // It was due when it was claimed, so a later time shows that the clock has gone back.
+        if row.progress.due_at.max(row.progress.failed_at.unwrap_or_default()) > self.context.now {
             row.progress = reroute(row, self.context);
         }
     }

@@ -34,6 +34,11 @@ impl Repository {
         Ok(found.is_some())
     }
 
+    /// Whether a write since the last call was made while the clock was ahead, if only for a moment.
+    pub fn has_written_in_the_future(&self) -> bool {
+        self.writer.take_latest_write() > self.clock.now() + Self::CLOCK_JUMP
+    }
+
     /// Corrects every table but the recipients', which the scheduler goes through in batches.
     pub async fn rewind(&self) -> Result<()> {
         let now = self.clock.now();

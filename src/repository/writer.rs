@@ -10,6 +10,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -17,7 +18,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::error::{Error, Result};
 use super::sql::{Backend, Connection, Purpose, Sql};
-use crate::clock::Clock;
+use crate::clock::{Clock, Timestamp};
 use pace::Pace;
 
 const MAX_WAITING: usize = 4096;
@@ -42,6 +43,8 @@ pub struct Writer {
     inbox: Arc<Inbox>,
     places: Arc<Semaphore>,
     clock: Clock,
+    /// In milliseconds: the latest time at which a write was asked for, since `take_latest_write`.
+    latest_write: AtomicI64,
 }
 
 #[derive(Default)]
@@ -116,7 +119,11 @@ impl Writer {
             thread.run();
         });
         started.map_err(|error| Error::Failed(format!("cannot start the repository's writer: {error}")))?;
-        Ok(Self { inbox, places: Arc::new(Semaphore::new(MAX_WAITING)), clock })
+        Ok(Self { inbox, places: Arc::new(Semaphore::new(MAX_WAITING)), clock, latest_write: AtomicI64::new(0) })
+    }
+
+    pub fn take_latest_write(&self) -> Timestamp {
+        Timestamp::from_millis(self.latest_write.swap(0, Ordering::Relaxed))
     }
 
     /// Returns once `work` is on disk.
@@ -125,6 +132,7 @@ impl Writer {
         urgency: Urgency,
         mut work: impl FnMut(&mut dyn Sql) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.latest_write.fetch_max(self.clock.now().millis(), Ordering::Relaxed);
         self.submit(Some(urgency), move |connection| work(connection)).await
     }
 
