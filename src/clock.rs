@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
-use crate::text::roughly;
+use crate::format::roughly;
 
 /// Milliseconds since 1970, UTC. Arithmetic saturates within the dates that SQL can print.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

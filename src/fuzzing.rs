@@ -3,4 +3,4 @@
 pub use crate::inbound::{command, data};
 pub use crate::mail::{Address, LineMender, header};
 pub use crate::outbound::smtp::{failure, fault_table, reply};
-pub use crate::retry::{Disposition, MaxRetries, Rate, Schedule, delay_time};
+pub use crate::retry::{MaxRetries, Rate, Schedule, VerdictKind, delay_time};

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::config::Config;
+use crate::format::exact;
 use crate::mail::Message;
 use crate::metrics::Metrics;
-use crate::queue::{AttemptRecord, Event, Fate, Outcome};
+use crate::queue::{AttemptOutcome, AttemptRecord, Event, Handling};
 use crate::repository::{self, Activity, Applied, CommandRecord, NewMail, RecipientEvent, Repository};
-use crate::text::exact;
 
 #[derive(Default)]
 pub struct Journal {
@@ -43,7 +43,7 @@ impl Journal {
     pub fn note_command(&self, applied: &Applied, config: &Config) {
         for about in &applied.events {
             if let Some(outcome) = about.event.counts_as() {
-                self.count(outcome, about.is_report);
+                self.count(outcome, about.is_bounce);
             }
             if let Event::Delivered { delay, .. } = &about.event {
                 self.metrics.delivery_seconds.observe(delay.as_secs_f64());
@@ -58,13 +58,13 @@ impl Journal {
         }
     }
 
-    fn count(&self, outcome: Outcome, is_report: bool) {
+    fn count(&self, outcome: AttemptOutcome, is_bounce: bool) {
         match outcome {
-            Outcome::Delivered => self.metrics.delivered.inc(),
-            Outcome::Deferred => self.metrics.deferred.inc(),
-            Outcome::Failed => self.metrics.failed.inc(),
+            AttemptOutcome::Delivered => self.metrics.delivered.inc(),
+            AttemptOutcome::Deferred => self.metrics.deferred.inc(),
+            AttemptOutcome::Failed => self.metrics.failed.inc(),
         };
-        if is_report {
+        if is_bounce {
             self.metrics.reports.get_or_create(&[("outcome", outcome.as_str())]).inc();
         }
     }
@@ -106,13 +106,15 @@ fn log(RecipientEvent { key, recipient, event, .. }: &RecipientEvent) {
         Event::PassedOn { attempt: AttemptRecord { remote, reply, .. } } => {
             tracing::info!(%id, to, remote, error = reply, "deferred by one host; trying the next")
         }
-        Event::GivenUp { cause, fate, processor, attempts, original_error, last_error: error, .. } => {
+        Event::GivenUp { cause, handling, processor, attempts, original_error, last_error: error, .. } => {
             let (cause, processor) = (cause.as_str(), &**processor);
-            match fate {
-                Fate::Fallback => tracing::warn!(%id, to, error, cause, processor, "handed to a fallback"),
-                Fate::Held => tracing::error!(%id, to, cause, processor, attempts, original_error, error, "held"),
-                Fate::Dropped => tracing::warn!(%id, to, cause, processor, attempts, original_error, error, "dropped"),
-                Fate::DeadLetter => {
+            match handling {
+                Handling::Fallback => tracing::warn!(%id, to, error, cause, processor, "handed to a fallback"),
+                Handling::Held => tracing::error!(%id, to, cause, processor, attempts, original_error, error, "held"),
+                Handling::Dropped => {
+                    tracing::warn!(%id, to, cause, processor, attempts, original_error, error, "dropped")
+                }
+                Handling::DeadLetter => {
                     tracing::warn!(%id, to, cause, processor, attempts, original_error, error, "dead letter")
                 }
             }

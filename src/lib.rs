@@ -7,11 +7,11 @@
 
 // Shared by all.
 mod clock;
+mod format;
 mod metrics;
-mod text;
+mod string_enum;
 mod tls;
 mod web;
-mod words;
 
 // What mail is, when it is retried, and what the operator asked for.
 mod mail;

@@ -15,7 +15,7 @@ use tokio_rustls::rustls::{
 };
 
 use crate::clock::Timestamp;
-use crate::text::{hex, sha256};
+use crate::format::{hex, sha256};
 
 pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let certificates: Vec<_> = CertificateDer::pem_slice_iter(pem(path)?.as_bytes())

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Admin, Error, Result};
 use crate::mail::dns_name;
-use crate::repository::{DestinationChange, DestinationPattern, Occupancy, ProcessorFacts, ViewRow};
+use crate::repository::{DestinationChange, DestinationCounts, DestinationPattern, ProcessorFacts, ViewRow};
 use crate::retry::{Destination, Name};
 
 /// Which destinations to list, beside those with mail, a fault or a pause.
@@ -23,25 +23,25 @@ impl Admin {
         start: usize,
         limit: usize,
     ) -> Result<(Vec<ViewRow>, usize)> {
-        let mut census = self.repository.census().await?;
+        let mut queue_counts = self.repository.queue_counts().await?;
         for smtp in self.config.smtp.values().filter(|smtp| wanted.has_idle_gateways && !smtp.gateways.is_empty()) {
-            census
+            queue_counts
                 .destinations
                 .entry(Destination { processor: smtp.name().clone(), domain: Name::default() })
                 .or_default();
         }
-        let mut all: Vec<(&Destination, &Occupancy)> = census.destinations.iter().collect();
+        let mut all: Vec<(&Destination, &DestinationCounts)> = queue_counts.destinations.iter().collect();
         for word in wanted.search.to_lowercase().split_whitespace() {
-            all.retain(|(at, _)| at.processor.to_lowercase().contains(word) || census.label(at).contains(word));
+            all.retain(|(at, _)| at.processor.to_lowercase().contains(word) || queue_counts.label(at).contains(word));
         }
-        let rank = |(at, occupancy): &(&Destination, &Occupancy)| {
-            let is_failing = occupancy.trouble.is_some() && !occupancy.is_paused;
-            (Reverse((is_failing, occupancy.is_paused, occupancy.queued())), (*at).clone())
+        let rank = |(at, counts): &(&Destination, &DestinationCounts)| {
+            let is_failing = counts.trouble.is_some() && !counts.is_paused;
+            (Reverse((is_failing, counts.is_paused, counts.queued())), (*at).clone())
         };
         all.sort_by_cached_key(rank);
         let mut rows = Vec::new();
         for (at, _) in all.iter().skip(start).take(limit) {
-            rows.push(self.repository.destination(&census, at).await?);
+            rows.push(self.repository.destination(&queue_counts, at).await?);
         }
         Ok((rows, all.len()))
     }

@@ -9,7 +9,7 @@ use jiff::tz::TimeZone;
 
 use super::{Error, Result};
 use crate::clock::Timestamp;
-use crate::repository::{Selection, Standing};
+use crate::repository::{HistoryOutcome, Selection};
 use crate::retry::delay_time::parse_duration;
 
 /// Each word and letter adds to the query.
@@ -70,9 +70,9 @@ impl Filters {
     }
 }
 
-pub fn outcome(word: &str) -> Result<Standing> {
-    let words = Standing::ALL.map(Standing::as_str).join(", ");
-    Standing::named(&word.trim().to_lowercase())
+pub fn outcome(word: &str) -> Result<HistoryOutcome> {
+    let words = HistoryOutcome::ALL.map(HistoryOutcome::as_str).join(", ");
+    HistoryOutcome::named(&word.trim().to_lowercase())
         .ok_or_else(|| Error::Usage(format!("the outcome must be one of: {words}")))
 }
 

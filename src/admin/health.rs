@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::{Timestamp, earliest};
 use crate::queue::WaitCause;
-use crate::repository::{Census, Class, Occupancy, Silence, Streak, Tally};
+use crate::repository::{Class, DestinationCounts, QueueCounts, RefusalRun, Silence, Tally};
 use crate::retry::{Deferral, Destination, Fault, Name, Symptom};
 
 /// Up to this many domains whose mail waits for reasons of their own are told of one by one.
@@ -45,7 +45,7 @@ pub struct Group<'a> {
     pub failing_since: Option<Timestamp>,
     pub severity: Severity,
     /// If this mail is what the processor's last few deferrals have left waiting.
-    pub streak: Option<&'a Streak>,
+    pub refusal_run: Option<&'a RefusalRun>,
 }
 
 /// What keeps all of one processor's mail from getting through, if anything does.
@@ -53,7 +53,7 @@ pub struct Group<'a> {
 pub struct Blockage<'a> {
     pub is_failing: bool,
     pub is_silent: bool,
-    pub streak: Option<&'a Streak>,
+    pub refusal_run: Option<&'a RefusalRun>,
 }
 
 impl Group<'_> {
@@ -75,51 +75,64 @@ impl Group<'_> {
     }
 }
 
-pub fn blockages<'a>(census: &'a Census, silences: &[Silence], now: Timestamp) -> BTreeMap<&'a Name, Blockage<'a>> {
+pub fn blockages<'a>(
+    queue_counts: &'a QueueCounts,
+    silences: &[Silence],
+    now: Timestamp,
+) -> BTreeMap<&'a Name, Blockage<'a>> {
     let blockage = |processor: &'a Name, is_gateway: bool| {
-        let pulse = census.pulses.get(processor)?;
-        let is_quiet = now.since(pulse.delivered_at) >= Silence::AFTER;
+        let processor_state = queue_counts.processor_states.get(processor)?;
+        let is_quiet = now.since(processor_state.delivered_at) >= Silence::AFTER;
         let silent = silences.iter().filter(|silence| silence.processor == *processor);
         let silent = silent.map(|silence| silence.destinations).max().unwrap_or(0);
         let own =
-            census.destinations.iter().filter(|(at, _)| at.processor == *processor).map(|(_, occupancy)| occupancy);
+            queue_counts.destinations.iter().filter(|(at, _)| at.processor == *processor).map(|(_, counts)| counts);
         if is_gateway && own.clone().any(|gateway| gateway.is_paused) {
             return None;
         }
         let (mut unexplained, mut failing, mut failing_anew) = (0, 0, 0);
-        for occupancy in own.filter(|occupancy| has_mail_to_send(occupancy)) {
-            unexplained += u64::from(occupancy.trouble.is_none());
-            failing += u64::from(occupancy.trouble.is_some() && !occupancy.is_partly_paused);
-            failing_anew += u64::from(occupancy.trouble.is_some_and(|(_, since)| since > pulse.delivered_at));
+        for counts in own.filter(|counts| has_mail_to_send(counts)) {
+            unexplained += u64::from(counts.trouble.is_none());
+            failing += u64::from(counts.trouble.is_some() && !counts.is_partly_paused);
+            failing_anew += u64::from(counts.trouble.is_some_and(|(_, since)| since > processor_state.delivered_at));
         }
-        let streak = pulse.streak.as_deref();
+        let refusal_run = processor_state.refusal_run.as_deref();
         if is_gateway {
-            return Some(Blockage { is_failing: failing > 0, is_silent: is_quiet && silent > 0, streak });
+            return Some(Blockage { is_failing: failing > 0, is_silent: is_quiet && silent > 0, refusal_run });
         }
         // Dead domains pile up on any relay. It takes several, with no delivery since, to show that the fault is ours.
         let is_every_domain = is_quiet && unexplained <= silent && failing_anew + silent >= 2;
-        Some(Blockage { is_failing: is_every_domain, is_silent: is_every_domain, streak: streak.filter(|_| is_quiet) })
+        Some(Blockage {
+            is_failing: is_every_domain,
+            is_silent: is_every_domain,
+            refusal_run: refusal_run.filter(|_| is_quiet),
+        })
     };
-    let all = census.processors.iter();
+    let all = queue_counts.processors.iter();
     all.filter_map(|facts| Some((&facts.name, blockage(&facts.name, facts.gateway.is_some())?))).collect()
 }
 
-fn has_mail_to_send(occupancy: &Occupancy) -> bool {
-    !occupancy.is_paused && occupancy.tallies.iter().any(|tally| tally.class != Class::Held && tally.recipients() > 0)
+fn has_mail_to_send(counts: &DestinationCounts) -> bool {
+    !counts.is_paused && counts.tallies.iter().any(|tally| tally.class != Class::Held && tally.recipients() > 0)
 }
 
 /// The worst first.
-pub fn groups<'a>(census: &'a Census, blockages: &BTreeMap<&Name, Blockage<'a>>, now: Timestamp) -> Vec<Group<'a>> {
+pub fn groups<'a>(
+    queue_counts: &'a QueueCounts,
+    blockages: &BTreeMap<&Name, Blockage<'a>>,
+    now: Timestamp,
+) -> Vec<Group<'a>> {
     let mut by_cause: BTreeMap<(&Name, WaitCause, Option<Symptom>), Group<'a>> = BTreeMap::new();
-    for (at, occupancy) in &census.destinations {
-        let rate_until = census.pulses.get(&at.processor).and_then(|pulse| pulse.rate_until);
+    for (at, counts) in &queue_counts.destinations {
+        let rate_until =
+            queue_counts.processor_states.get(&at.processor).and_then(|processor_state| processor_state.rate_until);
         let is_metered = rate_until.is_some_and(|until| until.millis() / 1000 >= now.millis() / 1000);
-        let waits = occupancy.tallies.iter().filter(|tally| tally.recipients() > 0);
-        let waits = waits.filter_map(|tally| Some((cause_of(occupancy, tally, is_metered)?, Some(tally))));
+        let waits = counts.tallies.iter().filter(|tally| tally.recipients() > 0);
+        let waits = waits.filter_map(|tally| Some((cause_of(counts, tally, is_metered)?, Some(tally))));
         // These are worth telling even while no mail waits for them.
-        let standing = stoppage_of(occupancy).filter(|cause| *cause == WaitCause::Paused || at.is_gateway());
+        let standing = stoppage_of(counts).filter(|cause| *cause == WaitCause::Paused || at.is_gateway());
         for (cause, tally) in waits.chain(standing.map(|cause| (cause, None))) {
-            let (symptom, since) = occupancy.trouble.filter(|_| cause == WaitCause::Failing).unzip();
+            let (symptom, since) = counts.trouble.filter(|_| cause == WaitCause::Failing).unzip();
             let group = by_cause.entry((&at.processor, cause, symptom)).or_insert_with(|| Group {
                 processor: &at.processor,
                 cause,
@@ -128,7 +141,7 @@ pub fn groups<'a>(census: &'a Census, blockages: &BTreeMap<&Name, Blockage<'a>>,
                 may_share_messages: false,
                 failing_since: None,
                 severity: Severity::Degraded,
-                streak: None,
+                refusal_run: None,
             });
             let recipients = tally.map_or(0, Tally::recipients);
             match group.members.last_mut().filter(|(last, _)| *last == at) {
@@ -148,14 +161,14 @@ pub fn groups<'a>(census: &'a Census, blockages: &BTreeMap<&Name, Blockage<'a>>,
     groups
 }
 
-fn stoppage_of(occupancy: &Occupancy) -> Option<WaitCause> {
-    if occupancy.is_paused { Some(WaitCause::Paused) } else { occupancy.trouble.map(|_| WaitCause::Failing) }
+fn stoppage_of(counts: &DestinationCounts) -> Option<WaitCause> {
+    if counts.is_paused { Some(WaitCause::Paused) } else { counts.trouble.map(|_| WaitCause::Failing) }
 }
 
 /// As the `stuck_mail` view has it, but for a whole tally at once.
-fn cause_of(occupancy: &Occupancy, tally: &Tally, is_metered: bool) -> Option<WaitCause> {
+fn cause_of(counts: &DestinationCounts, tally: &Tally, is_metered: bool) -> Option<WaitCause> {
     let waits_for_rate = is_metered && !tally.is_sending;
-    match (tally.class, stoppage_of(occupancy)) {
+    match (tally.class, stoppage_of(counts)) {
         (Class::Held, _) => Some(WaitCause::Held),
         (Class::Kept, None | Some(WaitCause::Failing)) => Some(WaitCause::Kept),
         (_, Some(stoppage)) => Some(stoppage),
@@ -169,14 +182,14 @@ fn cause_of(occupancy: &Occupancy, tally: &Tally, is_metered: bool) -> Option<Wa
 fn weigh<'a>(mut group: Group<'a>, blockage: Blockage<'a>) -> Group<'a> {
     let is_gateway = group.members.iter().all(|(at, _)| at.is_gateway());
     let is_failing = group.cause == WaitCause::Failing;
-    let explains = |streak: &&Streak| match group.cause {
+    let explains = |refusal_run: &&RefusalRun| match group.cause {
         WaitCause::Failing => is_gateway,
-        WaitCause::Deferred => streak.is_deferral,
-        WaitCause::Kept => !streak.is_deferral,
+        WaitCause::Deferred => refusal_run.is_deferral,
+        WaitCause::Kept => !refusal_run.is_deferral,
         WaitCause::Held | WaitCause::Paused | WaitCause::Rate | WaitCause::MessageRefused => false,
     };
-    group.streak = blockage.streak.filter(explains);
-    if group.streak.is_some() || (is_failing && blockage.is_failing) {
+    group.refusal_run = blockage.refusal_run.filter(explains);
+    if group.refusal_run.is_some() || (is_failing && blockage.is_failing) {
         group.severity = Severity::Stuck;
     }
     let fullest_first = |(at, recipients): &(&'a Destination, u64)| (Reverse(*recipients), *at);
@@ -189,7 +202,7 @@ fn weigh<'a>(mut group: Group<'a>, blockage: Blockage<'a>) -> Group<'a> {
 }
 
 fn split_if_few(group: Group<'_>) -> Vec<Group<'_>> {
-    let is_shared_cause = matches!(group.cause, WaitCause::Failing | WaitCause::Rate) || group.streak.is_some();
+    let is_shared_cause = matches!(group.cause, WaitCause::Failing | WaitCause::Rate) || group.refusal_run.is_some();
     if is_shared_cause || group.is_every_domain() || group.members.len() > FEW_DOMAINS {
         return vec![group];
     }

@@ -65,7 +65,7 @@ pub struct Story {
 
 /// Ids are typed, and read out over the telephone.
 pub fn queue_id(text: &str) -> QueueId {
-    QueueId::stored(&crate::text::printable(text.trim(), 64).to_ascii_uppercase())
+    QueueId::stored(&crate::format::printable(text.trim(), 64).to_ascii_uppercase())
 }
 
 impl Admin {
@@ -97,14 +97,14 @@ impl Admin {
         const MOST: u32 = 10_000;
         let is_unfiltered = Selection { is_stuck: false, ..selection.clone() } == Selection::default();
         if let ([view], true) = (views, is_unfiltered) {
-            let census = self.repository.census().await?;
+            let queue_counts = self.repository.queue_counts().await?;
             let total = match view {
-                View::Dead => census.dead_letters,
+                View::Dead => queue_counts.dead_letters,
                 _ if selection.is_stuck => {
-                    let groups = health::groups(&census, &Default::default(), self.repository.clock().now());
+                    let groups = health::groups(&queue_counts, &Default::default(), self.repository.clock().now());
                     groups.iter().map(health::Group::recipients).sum()
                 }
-                _ => census.queued(),
+                _ => queue_counts.queued(),
             };
             return Ok((total, true));
         }
@@ -117,9 +117,13 @@ impl Admin {
 
     /// The sender and a recipient of mail that this processor does not get through.
     pub async fn stuck_envelope(&self, processor: &Name) -> Result<Option<(String, String)>> {
-        let census = self.repository.census().await?;
-        if let Some(streak) = census.pulses.get(processor).and_then(|pulse| pulse.streak.as_ref()) {
-            return Ok(Some((streak.sender.clone(), streak.recipient.clone())));
+        let queue_counts = self.repository.queue_counts().await?;
+        if let Some(refusal_run) = queue_counts
+            .processor_states
+            .get(processor)
+            .and_then(|processor_state| processor_state.refusal_run.as_ref())
+        {
+            return Ok(Some((refusal_run.sender.clone(), refusal_run.recipient.clone())));
         }
         let selection = Selection { destination: Some(processor.to_string()), ..Selection::default() };
         let mut rows = self.repository.page(View::Stuck, &selection, None, 100).await?;

@@ -13,11 +13,11 @@ use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 
 use crate::config::ConfigError;
+use crate::format::{printable, sha256};
 use crate::outbound::Setup;
 use crate::outbound::oauth::{Issued, PostError, TokenSource};
 use crate::repository::Repository;
 use crate::retry::Name;
-use crate::text::{printable, sha256};
 
 const PATIENCE: Duration = Duration::from_mins(15);
 

@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::diagnosis::{diagnose, diagnose_refusals};
 use super::health::{Group, Severity};
 use crate::clock::Timestamp;
+use crate::format::{counted, roughly};
 use crate::queue::WaitCause;
-use crate::repository::{CertificateEnd, Downgrade, HookState, Silence, Streak};
+use crate::repository::{CertificateEnd, Downgrade, HookState, RefusalRun, Silence};
 use crate::retry::{Destination, FailureTimer};
 use crate::sendmail::folder::Backlog;
-use crate::text::{counted, roughly};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -132,8 +132,8 @@ impl Problem {
     }
 
     /// For refusals that have left no mail waiting. `gateway` is `None` under MX delivery.
-    pub fn of_streak(processor: &str, gateway: Option<&str>, streak: &Streak) -> Self {
-        let text = format!("{processor} ({}): {}.", gateway.unwrap_or("by MX"), streak_in_words(streak));
+    pub fn of_refusal_run(processor: &str, gateway: Option<&str>, refusal_run: &RefusalRun) -> Self {
+        let text = format!("{processor} ({}): {}.", gateway.unwrap_or("by MX"), refusal_run_in_words(refusal_run));
         let advice = format!(
             "`respool probe {processor}` tries the last one's envelope. Once the cause is mended, \
              `respool dead replay --destination {processor}` sends what was given up."
@@ -141,7 +141,7 @@ impl Problem {
         Self {
             processor: Some(processor.into()),
             destination: gateway.map(str::to_owned),
-            since: Some(streak.since),
+            since: Some(refusal_run.since),
             ..Self::general(Severity::Stuck, "refusing", text, advice)
         }
     }
@@ -191,7 +191,7 @@ fn explain(group: &Group<'_>, details: &Details, now: Timestamp) -> (String, Str
     };
     let example = details.example.clone().unwrap_or_else(|| group.cause.as_str().into());
     let retry = format!("The next try is {next_try}; `respool queue retry --destination {selector}` tries at once.");
-    match (group.cause, &details.timer, group.streak) {
+    match (group.cause, &details.timer, group.refusal_run) {
         (WaitCause::Held, ..) => {
             let advice = format!(
                 "Send it on with `respool queue release --destination {selector}`, or end it with `queue fail`."
@@ -213,16 +213,18 @@ fn explain(group: &Group<'_>, details: &Details, now: Timestamp) -> (String, Str
             );
             (format!("{what} for {lasted} ({})", timer.last_error), advice)
         }
-        (WaitCause::Kept, _, streak) => {
+        (WaitCause::Kept, _, refusal_run) => {
             let advice = format!(
                 "One kept message is tried {next_try}, and the rest follow if it gets through. Once the cause is mended, \
                  `respool destination retry {selector}` sends them at once. `respool queue fail --destination {selector} \
                  --error kept:` returns them to their senders. If the reply is only about that mail, add a `reply` rule \
                  that calls it `reject`."
             );
-            (kept_in_words(&details.kept, streak.is_some()), advice)
+            (kept_in_words(&details.kept, refusal_run.is_some()), advice)
         }
-        (_, _, Some(streak)) => (streak_in_words(streak), format!("Ask the hop's operator if it lasts. {retry}")),
+        (_, _, Some(refusal_run)) => {
+            (refusal_run_in_words(refusal_run), format!("Ask the hop's operator if it lasts. {retry}"))
+        }
         (WaitCause::MessageRefused, ..) => {
             let advice = format!(
                 "Other mail gets through, so ask the hop's operator about this mail. The next try is {next_try}; \
@@ -246,16 +248,16 @@ fn kept_in_words(kept: &[(String, u64)], refuses_everything: bool) -> String {
         parts.push("more for other replies".into());
     }
     let what = if refuses_everything {
-        format!("has refused the last {} messages, so the account may be blocked", Streak::LENGTH)
+        format!("has refused the last {} messages, so the account may be blocked", RefusalRun::LENGTH)
     } else {
         "has refused more mail in the same words than may bounce".into()
     };
     format!("{what} ({})", parts.join(", "))
 }
 
-fn streak_in_words(streak: &Streak) -> String {
-    let done = if streak.is_deferral { "deferred" } else { "refused" };
-    format!("has {done} the last {} messages ({})", Streak::LENGTH, streak.reply)
+fn refusal_run_in_words(refusal_run: &RefusalRun) -> String {
+    let done = if refusal_run.is_deferral { "deferred" } else { "refused" };
+    format!("has {done} the last {} messages ({})", RefusalRun::LENGTH, refusal_run.reply)
 }
 
 /// Under MX delivery a destination is a domain, which a probe has to be told.

@@ -11,11 +11,11 @@ use super::health::{self, Blockage, Group, Severity};
 use super::problems::{Details, Problem};
 use super::{Admin, Result};
 use crate::clock::Timestamp;
+use crate::format::counted;
 use crate::queue::WaitCause;
-use crate::repository::{self, Activity, Census, Occupancy, Vitals};
+use crate::repository::{self, Activity, DestinationCounts, NodeStatus, QueueCounts};
 use crate::retry::{Destination, Fault, Name};
 use crate::sendmail::folder;
-use crate::text::counted;
 
 const MAX_PROBLEMS: usize = 20;
 /// How many of a group's destinations are named and looked at.
@@ -183,22 +183,23 @@ impl Admin {
 
     async fn findings(&self, is_running: bool) -> repository::Result<Findings> {
         let (repository, now) = (&self.repository, self.repository.clock().now());
-        let (census, oldest) = (repository.census().await?, repository.oldest().await?);
-        let vitals = if is_running { Vitals::merged(repository.vitals().await?) } else { Vitals::default() };
-        let blockages = health::blockages(&census, &vitals.silences, now);
-        let groups = health::groups(&census, &blockages, now);
-        let mut problems = unexplained_blockages(&census, &blockages, &groups, &vitals, now);
-        let ending = vitals.certificates.iter().filter(|end| end.is_near(now));
+        let (queue_counts, oldest) = (repository.queue_counts().await?, repository.oldest().await?);
+        let node_status =
+            if is_running { NodeStatus::merged(repository.node_status().await?) } else { NodeStatus::default() };
+        let blockages = health::blockages(&queue_counts, &node_status.silences, now);
+        let groups = health::groups(&queue_counts, &blockages, now);
+        let mut problems = unexplained_blockages(&queue_counts, &blockages, &groups, &node_status, now);
+        let ending = node_status.certificates.iter().filter(|end| end.is_near(now));
         problems.extend(ending.map(|end| Problem::of_certificate(end, now)));
         problems.extend(repository.hook_states().await?.iter().filter_map(|hook| Problem::of_hook(hook, now)));
         // These go before the many that concern only some mail, if they are as bad.
         let others = std::mem::take(&mut problems);
         for group in groups.iter().take(MAX_PROBLEMS) {
-            problems.push(Problem::of_group(group, &self.details(group, &census).await?, now));
+            problems.push(Problem::of_group(group, &self.details(group, &queue_counts).await?, now));
         }
         let stoppages = groups.iter().take(MAX_PROBLEMS).take_while(|group| group.severity == Severity::Stuck).count();
         problems.splice(stoppages..stoppages, others);
-        problems.extend(vitals.downgrades.iter().map(Problem::of_downgrade));
+        problems.extend(node_status.downgrades.iter().map(Problem::of_downgrade));
         let mut last_hour = Activity::default();
         for (_, minute) in repository.activity(now - Duration::from_hours(1)).await? {
             last_hour += minute;
@@ -207,28 +208,28 @@ impl Admin {
         Ok(Findings {
             headline: None,
             has_paused_gateway: groups.iter().any(|group| group.cause == WaitCause::Paused && is_gateway(group)),
-            has_waiting_mail: !vitals.silences.is_empty() || groups.iter().any(|group| group.recipients() > 0),
+            has_waiting_mail: !node_status.silences.is_empty() || groups.iter().any(|group| group.recipients() > 0),
             status: Status {
-                queued: census.queued(),
-                dead_letters: census.dead_letters,
+                queued: queue_counts.queued(),
+                dead_letters: queue_counts.dead_letters,
                 oldest_received_at: oldest.of_all,
                 last_hour,
                 problems,
                 problems_left_out: groups.len().saturating_sub(MAX_PROBLEMS) as u64,
-                certificate_ends_at: vitals.certificates.iter().map(|end| end.at).min(),
-                figures: Some(Figures { oldest_unheld_at: oldest.unheld, ..figures(&census) }),
+                certificate_ends_at: node_status.certificates.iter().map(|end| end.at).min(),
+                figures: Some(Figures { oldest_unheld_at: oldest.unheld, ..figures(&queue_counts) }),
                 ..Status::default()
             },
         })
     }
 
-    async fn details(&self, group: &Group<'_>, census: &Census) -> repository::Result<Details> {
+    async fn details(&self, group: &Group<'_>, queue_counts: &QueueCounts) -> repository::Result<Details> {
         let named = &group.members[..group.members.len().min(NAMED)];
         let has_all_destinations = named.len() == group.members.len();
         let little = if group.may_share_messages && has_all_destinations { 10 * LITTLE_MAIL } else { LITTLE_MAIL };
         let (mut samples, mut has_all_mail) = (Vec::new(), has_all_destinations);
         for (at, _) in named.iter().take(if has_all_destinations { NAMED } else { 1 }) {
-            if census.destinations.get(at).map_or(0, Occupancy::queued) <= little {
+            if queue_counts.destinations.get(at).map_or(0, DestinationCounts::queued) <= little {
                 samples.extend(self.repository.all_waiting(at, group.cause).await?);
             } else {
                 samples.extend(self.repository.some_waiting(at, group.cause).await?);
@@ -243,9 +244,9 @@ impl Admin {
             _ => None,
         };
         Ok(Details {
-            labels: named.iter().map(|(at, _)| census.label(at)).collect(),
+            labels: named.iter().map(|(at, _)| queue_counts.label(at)).collect(),
             timer,
-            kept: self.kept_by_reply(group, census).await?,
+            kept: self.kept_by_reply(group, queue_counts).await?,
             example: samples.iter().filter_map(|sample| sample.reason.as_ref()).min().cloned(),
             messages,
             next_attempt_at: samples.iter().filter_map(|sample| sample.next_attempt_at).min(),
@@ -253,14 +254,18 @@ impl Admin {
         })
     }
 
-    async fn kept_by_reply(&self, group: &Group<'_>, census: &Census) -> repository::Result<Vec<(String, u64)>> {
+    async fn kept_by_reply(
+        &self,
+        group: &Group<'_>,
+        queue_counts: &QueueCounts,
+    ) -> repository::Result<Vec<(String, u64)>> {
         if group.cause != WaitCause::Kept {
             return Ok(Vec::new());
         }
         let replies = self.repository.unknown_replies().await?.remove(group.processor).unwrap_or_default();
         let mut kept = Vec::new();
         for (signature, reply) in replies.0 {
-            if let Some(recipients @ 1..) = census.kept.get(&(group.processor.clone(), signature)) {
+            if let Some(recipients @ 1..) = queue_counts.kept.get(&(group.processor.clone(), signature)) {
                 kept.push((reply.text, recipients.unsigned_abs()));
             }
         }
@@ -271,33 +276,37 @@ impl Admin {
 
 /// Silences and refusals that no group of waiting mail tells of.
 fn unexplained_blockages(
-    census: &Census,
+    queue_counts: &QueueCounts,
     blockages: &BTreeMap<&Name, Blockage<'_>>,
     groups: &[Group<'_>],
-    vitals: &Vitals,
+    node_status: &NodeStatus,
     now: Timestamp,
 ) -> Vec<Problem> {
     let mut problems = Vec::new();
-    for facts in &census.processors {
+    for facts in &queue_counts.processors {
         let blockage = blockages.get(&facts.name).copied().unwrap_or_default();
-        let is_told = groups.iter().any(|group| *group.processor == facts.name && group.streak.is_some());
-        let streak = blockage.streak.filter(|_| !is_told);
-        problems.extend(streak.map(|streak| Problem::of_streak(&facts.name, facts.gateway.as_deref(), streak)));
-        let Some(silence) = vitals.silences.iter().find(|silence| silence.processor == facts.name) else { continue };
+        let is_told = groups.iter().any(|group| *group.processor == facts.name && group.refusal_run.is_some());
+        let refusal_run = blockage.refusal_run.filter(|_| !is_told);
+        problems.extend(
+            refusal_run.map(|refusal_run| Problem::of_refusal_run(&facts.name, facts.gateway.as_deref(), refusal_run)),
+        );
+        let Some(silence) = node_status.silences.iter().find(|silence| silence.processor == facts.name) else {
+            continue;
+        };
         let at = Destination { processor: facts.name.clone(), domain: silence.domain.clone() };
         if !(at.is_gateway() && blockage.is_failing) {
             let severity = if blockage.is_silent { Severity::Stuck } else { Severity::Degraded };
-            problems.push(Problem::of_silence(silence, &at, &census.label(&at), severity, now));
+            problems.push(Problem::of_silence(silence, &at, &queue_counts.label(&at), severity, now));
         }
     }
     problems
 }
 
-fn figures(census: &Census) -> Figures {
+fn figures(queue_counts: &QueueCounts) -> Figures {
     let mut figures = Figures::default();
-    for occupancy in census.destinations.values() {
-        figures.paused += u64::from(occupancy.is_paused);
-        if let Some((symptom, _)) = occupancy.trouble {
+    for counts in queue_counts.destinations.values() {
+        figures.paused += u64::from(counts.is_paused);
+        if let Some((symptom, _)) = counts.trouble {
             figures.failing[symptom.fault() as usize] += 1;
         }
     }

@@ -6,10 +6,10 @@ use super::output::{Colour, Output, remark};
 use crate::clock::Clock;
 use crate::config::{Config, Credentials, EndingKind, Listener, Loader, Location, Smtp};
 use crate::daemon::Prepared;
+use crate::format::exact;
 use crate::inbound::LoadedListener;
 use crate::repository;
 use crate::retry::{Fault, Jitter, ProviderReply};
-use crate::text::exact;
 
 pub fn run(loader: &Loader) -> anyhow::Result<()> {
     let Prepared { config, listeners, setup } = Prepared::load(loader)?;

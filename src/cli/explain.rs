@@ -10,7 +10,7 @@ use super::{args, served, usage};
 use crate::clock::Clock;
 use crate::config::{Config, Facts, Loader, Secrets};
 use crate::mail::{Address, Envelope, LineMender, Message, Priority, QueueId, Recipient, header};
-use crate::rules::{self, Addressee, Counts, Ruling};
+use crate::rules::{self, Addressee, Counts, RuleEffects};
 
 /// More than any header that the relay takes.
 const MAX_READ: u64 = 512 * 1024;
@@ -38,9 +38,9 @@ pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
         let matches = rules::match_all(&config.rules, &facts, &recipients);
         rules::evaluate(&config.rules, &facts, &recipients, matches, &counts, now)
     };
-    let (ruling, mut output) = (evaluate(message.as_deref()), Output::new());
-    ruling.matched.iter().try_for_each(|name| output.line(&format!("Rule {name} matches.")))?;
-    if ruling.matched.is_empty() {
+    let (effects, mut output) = (evaluate(message.as_deref()), Output::new());
+    effects.matched.iter().try_for_each(|name| output.line(&format!("Rule {name} matches.")))?;
+    if effects.matched.is_empty() {
         output.line("No rule matches.")?;
     }
     let needs_header =
@@ -48,7 +48,7 @@ pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
     if message.is_none() && config.rules.all.iter().any(needs_header) {
         output.line("Rules that depend on the header are left out; give a message's file to try them.")?;
     }
-    match &ruling.rejection {
+    match &effects.rejection {
         Some(rejection) => {
             let step = if evaluate(None).rejection.is_some() { "RCPT" } else { "the final dot" };
             output.coloured(
@@ -56,7 +56,7 @@ pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
                 &format!("Rejected at {step} by rule {}: {}", rejection.rule, rejection.reply),
             )?;
         }
-        None => describe(&mut output, &config, &envelope, &ruling, message.as_deref())?,
+        None => describe(&mut output, &config, &envelope, &effects, message.as_deref())?,
     }
     Ok(output.flush()?)
 }
@@ -77,14 +77,14 @@ fn describe(
     output: &mut Output,
     config: &Config,
     envelope: &Envelope,
-    ruling: &Ruling,
+    effects: &RuleEffects,
     message: Option<&[u8]>,
 ) -> std::io::Result<()> {
     let stored = Message {
-        send_as: ruling.send_as.clone(),
+        send_as: effects.send_as.clone(),
         ..Message::bare(QueueId::stored(""), envelope.clone(), 0, Clock::default().now())
     };
-    for Addressee { recipient, held_by, priority } in &ruling.addressees {
+    for Addressee { recipient, held_by, priority } in &effects.addressees {
         let smtp = config.route(envelope, &recipient.address);
         output.coloured(Colour::Bold, &format!("To {}", recipient.address))?;
         let sender = envelope.sender.as_ref().map(|own| smtp.sender_for(&stored).unwrap_or_else(|| own.clone()));
@@ -103,16 +103,16 @@ fn describe(
             .filter_map(|(label, text)| Some(format!("  {label:<14}{}", text?)))
             .try_for_each(|line| output.line(&line))?;
     }
-    ruling
+    effects
         .discarded
         .iter()
         .try_for_each(|recipient| output.line(&format!("The mail to {} is discarded.", recipient.address)))?;
     let removed: Vec<String> = match message {
         Some(message) => {
-            header::fields(message).map(|field| field.name().to_owned()).filter(|name| ruling.removes(name)).collect()
+            header::fields(message).map(|field| field.name().to_owned()).filter(|name| effects.removes(name)).collect()
         }
-        None => ruling.removed_fields.iter().map(ToString::to_string).collect(),
+        None => effects.removed_fields.iter().map(ToString::to_string).collect(),
     };
     removed.iter().try_for_each(|name| output.line(&format!("Removes {name}")))?;
-    ruling.added_fields.iter().try_for_each(|(name, value)| output.line(&format!("Adds {name}: {value}")))
+    effects.added_fields.iter().try_for_each(|(name, value)| output.line(&format!("Adds {name}: {value}")))
 }

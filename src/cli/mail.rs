@@ -5,14 +5,14 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::bail;
 
 use super::args::{Change, Dead, Delete, Format, History, List, Queue, Select};
-use super::output::{Column, Output, Progress, remark, shown};
+use super::output::{Column, Output, ProgressLine, remark, shown};
 use super::{open, story, usage};
 use crate::admin::{Admin, Order, Touched, filters, queue_id};
 use crate::clock::Clock;
 use crate::config::Loader;
+use crate::format::{counted, is_unprintable};
 use crate::queue::Command;
 use crate::repository::{Key, Selection, Store, View, ViewRow};
-use crate::text::{counted, is_unprintable};
 
 const PAGE: u32 = 2000;
 const MAX_IDS: usize = 10_000;
@@ -182,7 +182,7 @@ async fn change(loader: &Loader, mut order: Order, args: &Change, is_confirmed: 
         Command::Fail => "being sent",
         Command::Replay | Command::Delete => "gone meanwhile",
     };
-    let mut progress = Progress::new();
+    let mut progress = ProgressLine::new();
     let so_far = |touched: Touched| progress.show(&format!("{} so far...", counted(touched.changed, "recipient")));
     let touched = if args.dry_run {
         admin.count(&order, &selection).await?.0

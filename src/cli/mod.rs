@@ -24,8 +24,8 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::admin;
 use crate::config::{ConfigError, Loader, Overrides};
+use crate::format::printable;
 use crate::repository::UPGRADE_LOG_TARGET;
-use crate::text::printable;
 use crate::{daemon, import};
 use args::{Cli, Command};
 use served::open;

@@ -5,8 +5,8 @@ use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use crate::clock::Timestamp;
+use crate::format::{briefly, printable};
 use crate::repository::{Cell, ViewRow};
-use crate::text::{briefly, printable};
 
 const GAP: &str = "  ";
 
@@ -154,12 +154,12 @@ pub fn remark(text: &str) {
 }
 
 /// A line on standard error that counts up during long work.
-pub struct Progress {
+pub struct ProgressLine {
     shown_at: std::time::Instant,
     is_on_screen: bool,
 }
 
-impl Progress {
+impl ProgressLine {
     pub fn new() -> Self {
         Self { shown_at: std::time::Instant::now(), is_on_screen: false }
     }
@@ -173,7 +173,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressLine {
     fn drop(&mut self) {
         if self.is_on_screen {
             let _ = write!(io::stderr(), "\x1b[K");

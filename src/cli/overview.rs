@@ -3,8 +3,8 @@
 use super::args::{Destination, Format, Names};
 use super::output::{Column, Output, shown};
 use crate::admin::Admin;
+use crate::format::counted;
 use crate::repository::DestinationChange;
-use crate::text::counted;
 
 const DESTINATIONS: [(&str, Column); 8] = [
     ("processor", ("PROCESSOR", 7)),

@@ -6,8 +6,8 @@ use super::args::Format;
 use super::output::{Output, remark};
 use super::usage;
 use crate::config::{Loader, Location, Secrets};
+use crate::format::counted;
 use crate::repository::{self, Salvage};
-use crate::text::counted;
 
 pub async fn run(loader: &Loader, to: PathBuf, format: Format) -> anyhow::Result<()> {
     let Location::Sqlite(from) = loader.load(Secrets::Skip)?.repository else {

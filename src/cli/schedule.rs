@@ -7,8 +7,8 @@ use serde_json::json;
 use super::output::{Colour, Output, remark};
 use super::{args, usage};
 use crate::config::{Loader, Secrets, schedule_from_argument};
+use crate::format::exact;
 use crate::retry::{Jitter, MaxRetries, Policy, Schedule};
-use crate::text::exact;
 
 /// A schedule may have billions of retries.
 const MAX_ROWS: usize = 100;

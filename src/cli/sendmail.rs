@@ -8,7 +8,7 @@ use super::output::remark;
 use super::{mailq, runtime};
 use crate::config::{Loader, Overrides, Secrets, Sendmail};
 use crate::sendmail::flags::{Flags, Mode};
-use crate::sendmail::{self, Dropbox, Failure};
+use crate::sendmail::{self, Dropbox, SendmailError};
 
 /// For a user who cannot read the config. The relay returns what is over its own limit.
 const LARGEST_MESSAGE: u64 = 1 << 30;
@@ -57,12 +57,14 @@ fn place_of_command(arguments: &[String]) -> Option<usize> {
     (0..arguments.len()).find(|place| !is_value(*place) && !arguments[*place].starts_with('-'))
 }
 
-fn run(flags: &Flags) -> Result<(), Failure> {
+fn run(flags: &Flags) -> Result<(), SendmailError> {
     let file = flags.config.clone().or_else(|| std::env::var_os("RESPOOL_CONFIG").map(Into::into));
     let loader = Loader::new(file, Overrides { repository: flags.repository.clone(), ..Overrides::default() });
     match flags.mode {
         Mode::Submit => sendmail::submit(flags, &dropbox(&loader), io::stdin().lock()),
-        Mode::Smtp => sendmail::converse(&dropbox(&loader), io::stdin().lock(), io::stdout()).map_err(Failure::Input),
+        Mode::Smtp => {
+            sendmail::converse(&dropbox(&loader), io::stdin().lock(), io::stdout()).map_err(SendmailError::Input)
+        }
         Mode::ListQueue => {
             let listed =
                 runtime().map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(mailq::list(&loader)));
@@ -71,7 +73,7 @@ fn run(flags: &Flags) -> Result<(), Failure> {
                 if super::is_broken_pipe(&error) {
                     Ok(())
                 } else {
-                    Err(Failure::NoQueue(format!("{advice}: {error:#}")))
+                    Err(SendmailError::NoQueue(format!("{advice}: {error:#}")))
                 }
             })
         }

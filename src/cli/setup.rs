@@ -8,15 +8,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
-use super::output::{Output, Progress, remark};
+use super::output::{Output, ProgressLine, remark};
 use super::{args, usage};
 use crate::admin;
 use crate::clock::Clock;
 use crate::config::{Loader, Location, Secrets};
+use crate::format::counted;
 use crate::mail::dns_name;
 use crate::outbound::Setup;
 use crate::repository::{Repository, Role};
-use crate::text::counted;
 
 const MAX_PASSWORD: usize = 1024;
 
@@ -91,7 +91,7 @@ pub async fn migrate(loader: &Loader, to: &str) -> anyhow::Result<()> {
     let source = Repository::open(&from, Role::Relay, Clock::default()).await?;
     let target = Repository::open(&to, Role::Installer, Clock::default()).await?;
     source.refuse_other_target(&target).await?;
-    let mut progress = Progress::new();
+    let mut progress = ProgressLine::new();
     let moved =
         source.move_to(&target, move |moved| progress.show(&format!("{} so far...", counted(moved, "message"))));
     let moved = moved.await.context("the move was interrupted; run the same command again to finish it")?;

@@ -11,8 +11,8 @@ use super::{args, served, usage};
 use crate::admin::{Severity, Status};
 use crate::clock::{Clock, Timestamp};
 use crate::config::Loader;
+use crate::format::{counted, roughly};
 use crate::repository::Activity;
-use crate::text::{counted, roughly};
 use crate::web;
 
 /// Nagios gives a check ten seconds or more.

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use unicode_width::UnicodeWidthStr;
 
+use crate::format::printable;
 use crate::retry::delay_time::SyntaxError;
-use crate::text::printable;
 
 /// Has a type of its own because it makes the program exit with status 2.
 #[derive(Debug, thiserror::Error)]

@@ -8,13 +8,13 @@ use reqwest::Url;
 
 use super::reader::{Result, Table, Value};
 use super::{Config, Secret, secret};
+use crate::format::{hex, sha256};
 use crate::retry::Name;
-use crate::text::{hex, sha256};
-use crate::words::words;
+use crate::string_enum::string_enum;
 
 const URL_KEYS: [&str; 3] = ["url", "url_file", "url_env"];
 
-words! {
+string_enum! {
     pub enum HookEvent {
         Accepted = "accepted",
         Deferred = "deferred",

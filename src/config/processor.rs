@@ -10,8 +10,8 @@ use super::reader::{Result, Table, Value};
 use super::retry::{POLICY_KEYS, Written, schedule_from_argument};
 use super::template::SenderTemplate;
 use super::{Credentials, DomainPolicies, Gateway, Login, Mechanism, Overrides, Secret, login, transport};
+use crate::format::{hex, sha256};
 use crate::retry::{Name, Policy, Rate, ReplyRule, Vocabulary};
-use crate::text::{hex, sha256};
 
 const SMTP_KEYS: &str = "gateway helo mechanisms provider region tls ca_file fingerprint username password password_file \
     password_env connections rate timeout mx_port rewrite_sender recipients_per_message \

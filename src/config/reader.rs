@@ -14,9 +14,9 @@ use toml::de::{DeTable, DeValue};
 
 use super::ConfigError;
 use super::environment::Variable;
+use crate::format::{nearest, printable};
 use crate::mail::dns_name;
 use crate::retry::delay_time::{self, SyntaxError};
-use crate::text::{nearest, printable};
 
 pub type Result<T> = std::result::Result<T, ConfigError>;
 

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::ConfigError;
 use super::reader::{Result, Table, Value};
+use crate::format::nearest;
 use crate::mail::header::is_name_byte;
 use crate::retry::{Backoff, Fault, Jitter, MaxRetries, Name, Policy, Preprocess, Schedule, Timer, delay_time};
-use crate::text::nearest;
 
 /// Keys that only `[retry]` has.
 pub const SHARED_KEYS: &str =

@@ -8,9 +8,9 @@ use super::conditions::{Conditions, ENVELOPE_KEYS, Facts, HEADER_KEYS, Pattern};
 use super::reader::{Result, Table, Value};
 use super::retry::header_name;
 use super::template::{SenderTemplate, Template};
+use crate::format::{hex, printable, sha256};
 use crate::mail::{Address, Priority};
 use crate::retry::{Name, Rate};
-use crate::text::{hex, printable, sha256};
 
 const RECIPIENT_ACTIONS: &str = "reject discard hold redirect copy priority";
 const MESSAGE_ACTIONS: &str = "rewrite_sender add_headers remove_headers";

@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::Daemon;
-use super::vitals::Posted;
+use super::node_status::Posted;
 use crate::config::Ending;
 use crate::hooks;
 use crate::repository::{self, Change, Disk, HistoryCursor, Repository, Scope};
@@ -27,12 +27,12 @@ pub async fn start(daemon: &Arc<Daemon>) -> JoinSet<()> {
     let mut wal_limit = SWOLLEN_WAL;
     daemon.check_disk(&mut wal_limit).await;
     let mut posted = Posted::default();
-    daemon.post_vitals(&mut posted).await;
+    daemon.post_node_status(&mut posted).await;
     let mut tasks = JoinSet::new();
     tasks.spawn(daemon.clone().watch_repository());
     tasks.spawn(daemon.clone().watch_machine(wal_limit));
     tasks.spawn(daemon.clone().log_commands());
-    tasks.spawn(daemon.clone().keep_posting_vitals(posted));
+    tasks.spawn(daemon.clone().keep_posting_node_status(posted));
     tasks.spawn(daemon.clone().keep_posting_writability());
     tasks.spawn(hooks::run(daemon.config.subscribe(), daemon.repository.clone(), daemon.journal.clone()));
     tasks.spawn(daemon.clone().save_counts());

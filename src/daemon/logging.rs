@@ -23,12 +23,12 @@ pub struct Logging {
 
 #[derive(Default)]
 struct Buffer {
-    state: Mutex<State>,
+    state: Mutex<LogState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct LogState {
     unwritten: Vec<u8>,
     dropped: u64,
     is_writing: bool,
@@ -52,7 +52,7 @@ impl Logging {
 
     /// Waits, but not for ever, until all is written.
     pub fn flush(&self) {
-        let is_busy = |state: &mut State| state.is_writing || !state.unwritten.is_empty();
+        let is_busy = |state: &mut LogState| state.is_writing || !state.unwritten.is_empty();
         self.buffer.changed.wait_while_for(&mut self.buffer.state.lock(), is_busy, Duration::from_secs(1));
     }
 }

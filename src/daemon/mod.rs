@@ -2,9 +2,9 @@
 
 mod background;
 mod logging;
+mod node_status;
 mod reload;
 mod signals;
-mod vitals;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::Daemon;
 use crate::config::{Config, ConfigError, Loader, Secrets};
+use crate::format::digest_of_files;
 use crate::inbound::LoadedListener;
 use crate::outbound::Setup;
-use crate::text::digest_of_files;
 
 /// Everything that can be wrong with a config has been found by the time this exists.
 pub struct Prepared {

@@ -14,10 +14,10 @@ use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
 use crate::config::{Hook, Secret, Target};
+use crate::format::printable;
 use crate::queue::Token;
 use crate::repository::Repository;
 use crate::retry::Backoff;
-use crate::text::printable;
 use crate::web;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -37,7 +37,7 @@ pub struct Endpoint {
 
 /// Why an event did not get through.
 #[derive(Clone)]
-pub struct Failure {
+pub struct HookError {
     /// It has nothing secret in it.
     pub text: String,
     /// The endpoint has answered about this event, so the next one may fare better.
@@ -70,7 +70,7 @@ impl Endpoint {
     }
 
     /// `id` is the same on every try.
-    pub async fn send(&self, id: Token, body: &str) -> Result<(), Failure> {
+    pub async fn send(&self, id: Token, body: &str) -> Result<(), HookError> {
         if self.not_before() > Instant::now() {
             tokio::time::sleep_until(self.not_before()).await;
         }
@@ -82,7 +82,10 @@ impl Endpoint {
         if sent.is_ok() {
             *self.worked_at.lock() = Instant::now();
         }
-        sent.map_err(|error| Failure { text: printable(&format!("{error:#}"), 300), is_refusal: error.is::<Refused>() })
+        sent.map_err(|error| HookError {
+            text: printable(&format!("{error:#}"), 300),
+            is_refusal: error.is::<Refused>(),
+        })
     }
 
     /// Tells the log and `status` how it is doing, if that has changed.

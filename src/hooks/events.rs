@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::endpoint::{BACKOFF, Endpoint, Failure};
+use super::endpoint::{BACKOFF, Endpoint, HookError};
 use crate::clock::Timestamp;
 use crate::config::Target;
 use crate::repository::{self, DueEvents, OwedEvent, Repository};
@@ -88,7 +88,7 @@ impl Sender {
             self.retry_pauses += 1;
             self.retries_at = Instant::now() + BACKOFF.at(self.retry_pauses);
         }
-        let with_wait = |(event, failure): (OwedEvent, Option<Failure>)| {
+        let with_wait = |(event, failure): (OwedEvent, Option<HookError>)| {
             let wait = failure.map(|_| BACKOFF.at(event.failures + 1));
             (event, wait)
         };
@@ -109,7 +109,7 @@ impl Sender {
     }
 }
 
-async fn send_batch(endpoint: &Endpoint, events: Vec<OwedEvent>) -> Vec<(OwedEvent, Option<Failure>)> {
+async fn send_batch(endpoint: &Endpoint, events: Vec<OwedEvent>) -> Vec<(OwedEvent, Option<HookError>)> {
     // A script is not expected to cope with running beside itself.
     let width = if matches!(endpoint.hook.target, Target::Url(_)) { LANES } else { 1 };
     let mut lanes: BTreeMap<usize, Vec<OwedEvent>> = BTreeMap::new();
@@ -121,7 +121,7 @@ async fn send_batch(endpoint: &Endpoint, events: Vec<OwedEvent>) -> Vec<(OwedEve
 }
 
 /// Goes on past an event that is refused, but stops when the endpoint itself fails.
-async fn send_lane(endpoint: &Endpoint, events: Vec<OwedEvent>) -> Vec<(OwedEvent, Option<Failure>)> {
+async fn send_lane(endpoint: &Endpoint, events: Vec<OwedEvent>) -> Vec<(OwedEvent, Option<HookError>)> {
     let mut tried = Vec::new();
     for event in events {
         if endpoint.not_before() > Instant::now() {

@@ -11,29 +11,29 @@ use crate::{admin, repository};
 const USUAL_PAGE: u32 = 100;
 const MAX_PAGE: u32 = 1000;
 
-pub struct Refusal(pub StatusCode, pub String);
+pub struct ApiError(pub StatusCode, pub String);
 
-pub type Answer = Result<Json<Value>, Refusal>;
+pub type ApiResult = Result<Json<Value>, ApiError>;
 
 pub fn page_size(limit: Option<u32>) -> u32 {
     limit.unwrap_or(USUAL_PAGE).clamp(1, MAX_PAGE)
 }
 
-pub fn bad(problem: impl Into<String>) -> Refusal {
-    Refusal(StatusCode::BAD_REQUEST, problem.into())
+pub fn bad(problem: impl Into<String>) -> ApiError {
+    ApiError(StatusCode::BAD_REQUEST, problem.into())
 }
 
-pub fn bad_cursor() -> Refusal {
+pub fn bad_cursor() -> ApiError {
     bad("after must be the `next` of an earlier page")
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.0, Json(json!({ "error": self.1 }))).into_response()
     }
 }
 
-impl From<admin::Error> for Refusal {
+impl From<admin::Error> for ApiError {
     fn from(error: admin::Error) -> Self {
         let status = match error {
             admin::Error::Usage(_) => StatusCode::BAD_REQUEST,
@@ -44,19 +44,19 @@ impl From<admin::Error> for Refusal {
     }
 }
 
-impl From<repository::Error> for Refusal {
+impl From<repository::Error> for ApiError {
     fn from(error: repository::Error) -> Self {
         admin::Error::from(error).into()
     }
 }
 
-impl From<QueryRejection> for Refusal {
+impl From<QueryRejection> for ApiError {
     fn from(rejection: QueryRejection) -> Self {
         Self(rejection.status(), rejection.body_text())
     }
 }
 
-impl From<JsonRejection> for Refusal {
+impl From<JsonRejection> for ApiError {
     fn from(rejection: JsonRejection) -> Self {
         Self(rejection.status(), rejection.body_text())
     }

@@ -12,7 +12,7 @@ use axum::{Extension, Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::answer::{Answer, Refusal, bad, bad_cursor, page_size};
+use super::answer::{ApiError, ApiResult, bad, bad_cursor, page_size};
 use super::{Site, mail};
 use crate::admin::DestinationList;
 use crate::clock::Timestamp;
@@ -36,27 +36,27 @@ pub fn routes() -> Router<Arc<Site>> {
         .nest("/dead", mail(View::Dead))
         .route("/destinations", get(destinations))
         .route("/destinations/{verb}", post(change_destinations))
-        .fallback(async || Refusal(StatusCode::NOT_FOUND, "no such route".into()))
+        .fallback(async || ApiError(StatusCode::NOT_FOUND, "no such route".into()))
         .method_not_allowed_fallback(async || {
-            Refusal(StatusCode::METHOD_NOT_ALLOWED, "read with GET, and make changes with POST".into())
+            ApiError(StatusCode::METHOD_NOT_ALLOWED, "read with GET, and make changes with POST".into())
         })
         .layer(axum::middleware::map_request(refuse_query_on_change))
         .layer(DefaultBodyLimit::max(64 * 1024))
 }
 
 /// A `?dry_run=true` that went unread would delete mail.
-async fn refuse_query_on_change(request: Request<Body>) -> Result<Request<Body>, Refusal> {
+async fn refuse_query_on_change(request: Request<Body>) -> Result<Request<Body>, ApiError> {
     if request.method() == Method::POST && request.uri().query().is_some_and(|query| !query.is_empty()) {
         return Err(bad("a change takes no query; put its filters and dry_run in the JSON body"));
     }
     Ok(request)
 }
 
-async fn status(State(site): State<Arc<Site>>) -> Answer {
+async fn status(State(site): State<Arc<Site>>) -> ApiResult {
     Ok(Json(json!(site.admin().status().await?)))
 }
 
-async fn activity(State(site): State<Arc<Site>>) -> Answer {
+async fn activity(State(site): State<Arc<Site>>) -> ApiResult {
     let (repository, now) = (&site.relay.repository, site.relay.repository.clock().now());
     let minutes = repository.activity(now - Duration::from_hours(24)).await?;
     let item = |(at, Activity { delivered, deferred, failed, reports }): &(Timestamp, Activity)| json!({ "minute": at, "delivered": delivered, "deferred": deferred, "failed": failed, "reports": reports });
@@ -84,7 +84,10 @@ struct DestinationQuery {
     search: String,
 }
 
-async fn destinations(State(site): State<Arc<Site>>, query: Result<Query<DestinationQuery>, QueryRejection>) -> Answer {
+async fn destinations(
+    State(site): State<Arc<Site>>,
+    query: Result<Query<DestinationQuery>, QueryRejection>,
+) -> ApiResult {
     let Query(DestinationQuery { limit, after, all, search }) = query?;
     let start: usize = after.as_deref().map_or(Ok(0), str::parse).map_err(|_| bad_cursor())?;
     let wanted = DestinationList { has_idle_gateways: all, search };
@@ -106,13 +109,13 @@ async fn change_destinations(
     State(site): State<Arc<Site>>,
     Path(verb): Path<String>,
     body: Result<Json<DestinationRequest>, JsonRejection>,
-) -> Answer {
+) -> ApiResult {
     let Json(DestinationRequest { destination, processor, all, dry_run }) = body?;
     let change = match verb.as_str() {
         "pause" => DestinationChange::Pause,
         "resume" => DestinationChange::Resume,
         "retry" => DestinationChange::Retry,
-        _ => return Err(Refusal(StatusCode::NOT_FOUND, "no such change".into())),
+        _ => return Err(ApiError(StatusCode::NOT_FOUND, "no such change".into())),
     };
     let name = destination.or_else(|| (all || processor.is_some()).then(|| "*".into()));
     let name = name.ok_or_else(|| bad("say which: give a destination, a processor, or \"all\": true"))?;

@@ -9,11 +9,11 @@ use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use super::answer::Refusal;
+use super::answer::ApiError;
 use super::peer::Peer;
 use super::{Site, page};
 use crate::config::{Config, Secret};
-use crate::text::sha256;
+use crate::format::sha256;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
     img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
@@ -48,7 +48,7 @@ enum Access {
     ByUser,
 }
 
-async fn check_user(peer: Option<Arc<Peer>>) -> Result<(), Refusal> {
+async fn check_user(peer: Option<Arc<Peer>>) -> Result<(), ApiError> {
     if let Some(peer) = peer
         && let Some(user) = peer.user().await
         && [0, rustix::process::geteuid().as_raw()].contains(&user)
@@ -56,10 +56,10 @@ async fn check_user(peer: Option<Arc<Peer>>) -> Result<(), Refusal> {
         return Ok(());
     }
     let problem = "only root and the relay's user get in without a token; for others, set `token` in [http]";
-    Err(Refusal(StatusCode::FORBIDDEN, problem.into()))
+    Err(ApiError(StatusCode::FORBIDDEN, problem.into()))
 }
 
-fn check(config: &Config, request: &Request) -> Result<Access, Refusal> {
+fn check(config: &Config, request: &Request) -> Result<Access, ApiError> {
     let text = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
     let (host, http) = (text("host").unwrap_or_default(), config.http.as_ref());
 
@@ -71,7 +71,7 @@ fn check(config: &Config, request: &Request) -> Result<Access, Refusal> {
         || name == config.hostname
         || http.is_some_and(|http| http.hosts.contains(&name)))
     {
-        return Err(Refusal(
+        return Err(ApiError(
             StatusCode::FORBIDDEN,
             "unknown Host; if this name is yours, add it to `hosts` in [http]".into(),
         ));
@@ -81,7 +81,7 @@ fn check(config: &Config, request: &Request) -> Result<Access, Refusal> {
     let is_own_origin = text("origin")
         .is_none_or(|origin| origin.split_once("://").is_some_and(|(_, rest)| rest.eq_ignore_ascii_case(host)));
     if !is_own_origin || !(is_followed_link || matches!(text("sec-fetch-site"), None | Some("same-origin" | "none"))) {
-        return Err(Refusal(StatusCode::FORBIDDEN, "requests from other sites are refused".into()));
+        return Err(ApiError(StatusCode::FORBIDDEN, "requests from other sites are refused".into()));
     }
 
     // These hold no data, and the page must load before it can ask for the token.
@@ -105,8 +105,8 @@ fn check(config: &Config, request: &Request) -> Result<Access, Refusal> {
         (true, _) => Ok(Access::Granted),
         (_, true) if is_only_reading => Ok(Access::Granted),
         (_, true) => {
-            Err(Refusal(StatusCode::UNAUTHORIZED, "the read token opens only the status and the metrics".into()))
+            Err(ApiError(StatusCode::UNAUTHORIZED, "the read token opens only the status and the metrics".into()))
         }
-        _ => Err(Refusal(StatusCode::UNAUTHORIZED, "send the token as `Authorization: Bearer TOKEN`".into())),
+        _ => Err(ApiError(StatusCode::UNAUTHORIZED, "send the token as `Authorization: Bearer TOKEN`".into())),
     }
 }

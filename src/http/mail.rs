@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Site;
-use super::answer::{Answer, Refusal, bad, bad_cursor, page_size};
+use super::answer::{ApiError, ApiResult, bad, bad_cursor, page_size};
 use crate::admin::filters::{self, Filters};
 use crate::admin::{Order, queue_id};
 use crate::clock::Timestamp;
@@ -25,7 +25,7 @@ use crate::retry::delay_time::parse_duration;
 /// A listing's query, or a change's body. A misspelt filter must not widen a change.
 #[derive(Deserialize, Default)]
 #[serde(default, deny_unknown_fields)]
-pub struct Request {
+pub struct MailRequest {
     ids: Vec<String>,
     keys: Vec<String>,
     sender: Option<String>,
@@ -51,8 +51,8 @@ pub struct Request {
     processor: Option<String>,
 }
 
-impl Request {
-    fn selection(&self, now: Timestamp) -> Result<Selection, Refusal> {
+impl MailRequest {
+    fn selection(&self, now: Timestamp) -> Result<Selection, ApiError> {
         let as_of = self.as_of.as_deref().map(|text| filters::period("as_of", text, now)).transpose()?;
         let as_of = as_of.map(|(_, end)| end);
         let filters = Filters {
@@ -84,14 +84,14 @@ impl Request {
     }
 
     /// Where a listing goes on.
-    fn cursor(&self) -> Result<Option<Key>, Refusal> {
+    fn cursor(&self) -> Result<Option<Key>, ApiError> {
         if self.all || self.dry_run || self.processor.is_some() {
             return Err(bad("a listing takes no all, dry_run or processor; `destination` also matches a processor"));
         }
         self.after.as_deref().map(|cursor| key(cursor).ok_or_else(bad_cursor)).transpose()
     }
 
-    fn refuse_outcome(&self) -> Result<(), Refusal> {
+    fn refuse_outcome(&self) -> Result<(), ApiError> {
         if self.outcome.is_some() { Err(bad("only history takes an outcome")) } else { Ok(()) }
     }
 }
@@ -104,8 +104,8 @@ fn key(text: &str) -> Option<Key> {
 pub async fn list(
     State(site): State<Arc<Site>>,
     Extension(view): Extension<View>,
-    query: Result<Query<Request>, QueryRejection>,
-) -> Answer {
+    query: Result<Query<MailRequest>, QueryRejection>,
+) -> ApiResult {
     let Query(request) = query?;
     request.refuse_outcome()?;
     let (admin, limit, cursor) = (site.admin(), page_size(request.limit), request.cursor()?);
@@ -119,7 +119,7 @@ pub async fn list(
     Ok(listing(page, limit, total))
 }
 
-pub async fn history(State(site): State<Arc<Site>>, query: Result<Query<Request>, QueryRejection>) -> Answer {
+pub async fn history(State(site): State<Arc<Site>>, query: Result<Query<MailRequest>, QueryRejection>) -> ApiResult {
     let Query(request) = query?;
     if request.destination.is_some() || request.stuck {
         return Err(bad("history takes no destination or stuck"));
@@ -155,11 +155,11 @@ fn listing(mut page: Vec<(Key, ViewRow)>, limit: u32, total: Option<(u64, bool)>
     Json(answer)
 }
 
-pub async fn show(State(site): State<Arc<Site>>, Path(id): Path<String>) -> Answer {
+pub async fn show(State(site): State<Arc<Site>>, Path(id): Path<String>) -> ApiResult {
     Ok(Json(json!(site.admin().story(&queue_id(&id)).await?)))
 }
 
-pub async fn raw(State(site): State<Arc<Site>>, Path(id): Path<String>) -> Result<Response, Refusal> {
+pub async fn raw(State(site): State<Arc<Site>>, Path(id): Path<String>) -> Result<Response, ApiError> {
     let (header, content) = site.admin().open_message(&queue_id(&id)).await?;
     let rest = stream::try_unfold(content, async |mut content: Content| {
         Ok::<_, repository::Error>(content.next().await?.map(|lines| (lines, content)))
@@ -174,8 +174,8 @@ pub async fn change(
     State(site): State<Arc<Site>>,
     Extension(view): Extension<View>,
     Path(verb): Path<String>,
-    body: Result<Json<Request>, JsonRejection>,
-) -> Answer {
+    body: Result<Json<MailRequest>, JsonRejection>,
+) -> ApiResult {
     let Json(request) = body?;
     let (store, command) = match (view, verb.as_str()) {
         (View::Dead, "replay") => (Store::DeadLetters, Command::Replay),
@@ -185,7 +185,7 @@ pub async fn change(
         (View::Queue, "release") => (Store::Queue, Command::Release),
         (View::Queue, "delete") => (Store::Queue, Command::Delete),
         (View::Queue, "fail") => (Store::Queue, Command::Fail),
-        _ => return Err(Refusal(StatusCode::NOT_FOUND, "no such change".into())),
+        _ => return Err(ApiError(StatusCode::NOT_FOUND, "no such change".into())),
     };
     request.refuse_outcome()?;
     let now = site.relay.repository.clock().now();
@@ -206,17 +206,17 @@ pub async fn change(
         order.counted = site.previews.counted(&order, as_of);
         if order.counted.is_none() {
             let problem = "nothing was changed, since this relay has no count with that as_of; count again";
-            return Err(Refusal(StatusCode::CONFLICT, problem.into()));
+            return Err(ApiError(StatusCode::CONFLICT, problem.into()));
         }
     }
     // A client that hangs up must not leave a batch stored but unlogged.
     let admin = site.admin();
     let changing = tokio::spawn(async move { admin.change(&order, &selection, |_| ()).await });
-    let touched = changing.await.map_err(|error| Refusal(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))??;
+    let touched = changing.await.map_err(|error| ApiError(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))??;
     Ok(Json(json!(touched)))
 }
 
-async fn preview(site: &Site, order: &Order, selection: &Selection) -> Answer {
+async fn preview(site: &Site, order: &Order, selection: &Selection) -> ApiResult {
     let admin = site.admin();
     // Mail is dated a moment before it is stored. What is dated by `as_of` must be there to be counted.
     tokio::time::sleep(Duration::from_millis(50)).await;

@@ -5,7 +5,7 @@ use std::path::Path;
 use roxmltree::{Document, Node, ParsingOptions};
 
 use super::read_text;
-use super::sheet::{Sheet, Table};
+use super::sheet::{Sheet, TomlTable};
 use crate::config::{ConfigError, Gateway, PASSWORD_PLACEHOLDER};
 use crate::mail::dns_name;
 use crate::retry::delay_time;
@@ -119,7 +119,7 @@ impl Mailet {
     }
 
     /// James stops reading at a bad item, never makes fewer retries than the list has, and repeats the last delay.
-    fn schedule(&mut self, table: Table, sheet: &mut Sheet) -> Table {
+    fn schedule(&mut self, table: TomlTable, sheet: &mut Sheet) -> TomlTable {
         let written = self.text("delayTime").unwrap_or_default();
         let (mut items, mut listed) = (Vec::new(), 0);
         for item in written
@@ -151,7 +151,7 @@ impl Mailet {
         table.with("delay_time", items.join(", ")).with("max_retries", asked.max(listed))
     }
 
-    fn route(&self) -> Option<Table> {
+    fn route(&self) -> Option<TomlTable> {
         let (matcher, list) = self.matcher.split_once('=')?;
         let (key, prefix) = match matcher.trim() {
             "HostIs" => ("recipient", "*@"),
@@ -164,7 +164,7 @@ impl Mailet {
             list.split([',', ' ']).filter(|item| !item.is_empty()).map(|item| format!("{prefix}{item}")).collect();
         let is_sound =
             !patterns.is_empty() && patterns.iter().all(|pattern| crate::mail::Address::parse(pattern, "").is_some());
-        is_sound.then(|| Table::new("[[route]]").with(key, patterns))
+        is_sound.then(|| TomlTable::new("[[route]]").with(key, patterns))
     }
 
     fn add_processor(&mut self, name: &str, has_own_schedule: bool, sheet: &mut Sheet) -> Result<(), ConfigError> {
@@ -193,7 +193,7 @@ impl Mailet {
             }
         };
         let mut table =
-            Table::new(format!("[processor.{name}]")).with("type", "smtp").with("gateway", gateways.clone());
+            TomlTable::new(format!("[processor.{name}]")).with("type", "smtp").with("gateway", gateways.clone());
         let username = gateways.and_then(|_| self.text("gatewayUsername").or_else(|| self.text("gatewayusername")));
         // Without it James sends in the clear, and respool uses TLS where it is offered.
         self.flag("startTLS");
@@ -207,7 +207,7 @@ impl Mailet {
         table.set("timeout", self.number("timeout").filter(|millis| *millis > 0).map(|millis| format!("{millis} ms")));
         sheet.add(&table);
         if has_own_schedule {
-            let retry = self.schedule(Table::new(format!("[processor.{name}.retry]")), sheet);
+            let retry = self.schedule(TomlTable::new(format!("[processor.{name}.retry]")), sheet);
             sheet.add(&retry);
         }
         Ok(())

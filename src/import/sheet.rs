@@ -6,18 +6,18 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::config::{ConfigError, Loader, Secrets};
-use crate::text::printable;
+use crate::format::printable;
 
 const PACKAGED_HOME: &str = "/var/lib/respool";
 
 /// One TOML table. Its values are JSON's, whose strings, numbers and lists are written alike.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Table {
+pub struct TomlTable {
     pub heading: String,
     entries: Vec<(&'static str, Value)>,
 }
 
-impl Table {
+impl TomlTable {
     pub fn new(heading: impl Into<String>) -> Self {
         Self { heading: heading.into(), entries: Vec::new() }
     }
@@ -67,12 +67,12 @@ pub struct Sheet {
 }
 
 impl Sheet {
-    pub fn add(&mut self, table: &Table) {
+    pub fn add(&mut self, table: &TomlTable) {
         self.tables += &table.text();
     }
 
     /// For a table that stands by itself. `origin` is the setting that it is made from.
-    pub fn add_if_valid(&mut self, table: &Table, origin: &str) {
+    pub fn add_if_valid(&mut self, table: &TomlTable, origin: &str) {
         match Loader::default().parse(&table.text(), Secrets::Skip) {
             Ok(_) => self.add(table),
             Err(error) => self.leave_out(origin, error.to_string().rsplit("^ ").next().unwrap_or_default()),
@@ -97,14 +97,14 @@ impl Sheet {
     }
 
     /// `[retry]`, with the repository where the service may write, if it is installed.
-    pub fn retry_table(&mut self) -> Table {
+    pub fn retry_table(&mut self) -> TomlTable {
         let is_installed = Path::new(PACKAGED_HOME).exists();
         if !is_installed {
             self.advise(format!(
                 "The repository is beside this file. For the service, set `repository` to {PACKAGED_HOME}/respool.db."
             ));
         }
-        Table::new("[retry]").with("repository", is_installed.then(|| format!("{PACKAGED_HOME}/respool.db")))
+        TomlTable::new("[retry]").with("repository", is_installed.then(|| format!("{PACKAGED_HOME}/respool.db")))
     }
 
     pub fn finish(self, source: &Path) -> Result<String, ConfigError> {

@@ -8,7 +8,7 @@ use nom::multi::{many0, many0_count, many1_count};
 use nom::sequence::{delimited, preceded, terminated};
 use nom::{IResult, Parser};
 
-use crate::text::is_unprintable;
+use crate::format::is_unprintable;
 
 #[derive(Debug, PartialEq)]
 pub enum Command<'a> {

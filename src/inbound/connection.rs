@@ -24,7 +24,7 @@ const MIN_BYTES_PER_SECOND: u64 = 500;
 const MAX_SKIPPED: u64 = 16 << 20;
 const STOPPING: End = End::Say(Cow::Borrowed("421 4.3.2 The relay is shutting down; try again later"));
 
-struct Connection<'a> {
+struct ClientConnection<'a> {
     services: &'a Services,
     socket: Socket,
     session: Session,
@@ -85,7 +85,7 @@ pub async fn serve(services: &Services, index: usize, mut stream: Box<dyn Stream
             let Some(secured) = Box::pin(handshake(&services.listener(index), stream, client)).await else { return };
             stream = secured;
         }
-        let mut connection = Connection { services, socket: Socket::new(stream), session, chunked: None };
+        let mut connection = ClientConnection { services, socket: Socket::new(stream), session, chunked: None };
         if let Some(greeting) = greeting.take() {
             connection.socket.say(&greeting);
         }
@@ -123,7 +123,7 @@ async fn handshake(loaded: &LoadedListener, stream: Box<dyn Stream>, client: Cli
     }
 }
 
-impl<'a> Connection<'a> {
+impl<'a> ClientConnection<'a> {
     async fn converse(&mut self, index: usize) -> Result<Parting, End> {
         let stopping = self.services.stopping.cancelled();
         tokio::pin!(stopping);

@@ -8,7 +8,7 @@ static LINE_WITH_DOT: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b
 
 #[derive(Debug, Default)]
 pub struct DataDecoder {
-    position: Position,
+    position: LinePosition,
     /// The client has left a dot single after a bare LF, so two dots there are both the text's.
     /// Python doubles such dots, and curl does not.
     leaves_dots_single: bool,
@@ -16,14 +16,14 @@ pub struct DataDecoder {
 
 /// What came just before the next byte.
 #[derive(Clone, Copy, Debug, Default)]
-enum Position {
+enum LinePosition {
     #[default]
     AfterCrLf,
     AfterBareLf,
     MidLine,
 }
 
-impl Position {
+impl LinePosition {
     fn after(text: &[u8]) -> Self {
         match text {
             [.., b'\r', b'\n'] => Self::AfterCrLf,
@@ -46,27 +46,29 @@ impl DataDecoder {
         loop {
             let used = input.len() - rest.len();
             match (self.position, rest) {
-                (Position::MidLine, _) => {}
+                (LinePosition::MidLine, _) => {}
                 // Only CRLF.CRLF ends the data (RFC 5321 §4.1.1.4). If we and the next hop disagreed
                 // about where a message ends, a sender could hide a second one inside it.
-                (Position::AfterCrLf, [b'.', b'\r', b'\n', ..]) => return Decoded { used: used + 3, has_ended: true },
+                (LinePosition::AfterCrLf, [b'.', b'\r', b'\n', ..]) => {
+                    return Decoded { used: used + 3, has_ended: true };
+                }
                 (_, [] | [b'.'] | [b'.', b'\r']) => return Decoded { used, has_ended: false },
                 // A lone dot before a bare line end was not stuffed; it is the line's text.
-                (Position::AfterCrLf, [b'.', b'\r' | b'\n', ..]) => {}
-                (Position::AfterCrLf, [b'.', after @ ..]) => rest = after,
-                (Position::AfterBareLf, [b'.', b'.', ..]) if !self.leaves_dots_single => rest = &rest[1..],
-                (Position::AfterBareLf, [b'.', ..]) => self.leaves_dots_single = true,
+                (LinePosition::AfterCrLf, [b'.', b'\r' | b'\n', ..]) => {}
+                (LinePosition::AfterCrLf, [b'.', after @ ..]) => rest = after,
+                (LinePosition::AfterBareLf, [b'.', b'.', ..]) if !self.leaves_dots_single => rest = &rest[1..],
+                (LinePosition::AfterBareLf, [b'.', ..]) => self.leaves_dots_single = true,
                 _ => {}
             }
             let Some(at) = LINE_WITH_DOT.find(rest) else {
                 let text = rest.strip_suffix(b"\r").unwrap_or(rest);
                 emit(text);
-                self.position = Position::after(rest);
+                self.position = LinePosition::after(rest);
                 return Decoded { used: input.len() - (rest.len() - text.len()), has_ended: false };
             };
             let (lines, after) = rest.split_at(at + 1);
             emit(lines);
-            self.position = Position::after(lines);
+            self.position = LinePosition::after(lines);
             rest = after;
         }
     }

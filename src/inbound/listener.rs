@@ -14,10 +14,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::client::Client;
+use super::connection_limits::ConnectionLimits;
 use super::loaded_listener::LoadedListener;
 use super::logins::Logins;
 use super::refusals::Refusals;
-use super::seats::Seats;
 use super::services::Services;
 use super::socket::Socket;
 use super::{connection, proxy};
@@ -78,7 +78,7 @@ impl Inbound {
             logins: Logins::new(),
             refusals: Refusals::default(),
             stopping: CancellationToken::new(),
-            seats: Seats::default(),
+            connection_limits: ConnectionLimits::default(),
             tasks: TaskTracker::new(),
         }))
     }
@@ -146,7 +146,7 @@ async fn welcome(services: Arc<Services>, index: usize, stream: TcpStream, peer:
         } else {
             (Box::new(stream), Client { ip: peer, is_hidden: false })
         };
-    match services.seats.take(&loaded.settings, client.ip) {
+    match services.connection_limits.take(&loaded.settings, client.ip) {
         Ok(_seat) => {
             drop((place, loaded));
             connection::serve(&services, index, stream, client).await;

@@ -11,8 +11,8 @@ use super::session::Settings;
 use super::users::Users;
 use crate::clock::Timestamp;
 use crate::config::{Config, ConfigError, Listener};
+use crate::format::digest_of_files;
 use crate::repository::CertificateEnd;
-use crate::text::digest_of_files;
 use crate::tls;
 
 pub struct LoadedListener {

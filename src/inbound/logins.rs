@@ -14,7 +14,7 @@ use super::client::owner_of;
 use super::lockout::Lockout;
 use super::users::Users;
 use crate::config::Secret;
-use crate::text::printable;
+use crate::format::printable;
 
 const PENALTY: Duration = Duration::from_secs(1);
 /// Each takes 19 MiB and a core.

@@ -3,6 +3,7 @@
 mod client;
 pub mod command;
 mod connection;
+mod connection_limits;
 pub mod data;
 mod listener;
 mod loaded_listener;
@@ -10,7 +11,6 @@ mod lockout;
 mod logins;
 mod proxy;
 mod refusals;
-mod seats;
 mod services;
 mod session;
 mod socket;

@@ -9,8 +9,8 @@ use tokio::time::Instant;
 
 use super::client::owner_of;
 use super::command::{self, Unparsed};
+use crate::format::printable;
 use crate::rules::Rejection;
-use crate::text::printable;
 
 const PERIOD: Duration = Duration::from_mins(1);
 /// Lines in each period.

@@ -6,10 +6,10 @@ use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::connection_limits::ConnectionLimits;
 use super::loaded_listener::LoadedListener;
 use super::logins::Logins;
 use super::refusals::Refusals;
-use super::seats::Seats;
 use crate::spool::Spool;
 
 pub struct Services {
@@ -18,7 +18,7 @@ pub struct Services {
     pub spool: Arc<Spool>,
     pub logins: Logins,
     pub refusals: Refusals,
-    pub seats: Seats,
+    pub connection_limits: ConnectionLimits,
     pub stopping: CancellationToken,
     pub tasks: TaskTracker,
 }

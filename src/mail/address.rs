@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use crate::text::is_unprintable;
+use crate::format::is_unprintable;
 
 /// Twice what RFC 5321 §4.5.3.1 asks for, since generated bounce addresses run long.
 const MAX_LENGTH: usize = 512;

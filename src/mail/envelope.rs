@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use super::{Address, QueueId};
 use crate::clock::Timestamp;
-use crate::words::words;
+use crate::string_enum::string_enum;
 
 /// The facts of an accepted message. They never change.
 #[derive(Clone, Debug)]
@@ -55,7 +55,7 @@ pub struct Envelope {
 
 impl Envelope {
     /// Whether this relay wrote it. All other mail has a client or a user.
-    pub fn is_report(&self) -> bool {
+    pub fn is_bounce(&self) -> bool {
         self.sender.is_none() && self.client.is_none() && self.user.is_none()
     }
     pub fn sender_text(&self) -> &str {
@@ -75,7 +75,7 @@ pub struct Recipient {
     pub rules: Option<String>,
 }
 
-words! {
+string_enum! {
     /// The order of leaving.
     pub enum Priority {
         High = "high",

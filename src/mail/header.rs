@@ -6,7 +6,7 @@ use mail_builder::headers::Header as _;
 use mail_parser::MessageParser;
 
 use super::{Address, address_list, lines};
-use crate::text::printable;
+use crate::format::printable;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Field<'a> {

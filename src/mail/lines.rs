@@ -15,14 +15,14 @@ pub struct LineMender {
     /// Finished lines, then the line in progress.
     output: Vec<u8>,
     line_start: usize,
-    place: Place,
+    place: Section,
     /// These are held back until it is known whether an LF follows.
     pending_crs: usize,
 }
 
 /// What a CR with no LF behind it means.
 #[derive(Debug)]
-enum Place {
+enum Section {
     /// Not known yet. This has the text so far.
     Start(Vec<u8>),
     /// It is a stray, which must not end the header.
@@ -31,7 +31,7 @@ enum Place {
     Text,
 }
 
-impl Default for Place {
+impl Default for Section {
     fn default() -> Self {
         Self::Start(Vec::new())
     }
@@ -39,7 +39,7 @@ impl Default for Place {
 
 /// For fields that we have written or changed.
 pub fn mend(text: &[u8]) -> Vec<u8> {
-    let mut mender = LineMender { place: Place::Text, ..LineMender::default() };
+    let mut mender = LineMender { place: Section::Text, ..LineMender::default() };
     mender.push(text);
     mender.finish()
 }
@@ -55,7 +55,7 @@ fn is_cr_only(start: &[u8]) -> bool {
 impl LineMender {
     pub fn push(&mut self, mut input: &[u8]) {
         self.output.reserve(input.len());
-        if let Place::Start(start) = &mut self.place {
+        if let Section::Start(start) = &mut self.place {
             let (head, rest) = input.split_at(input.len().min(LOOKAHEAD - start.len()));
             start.extend_from_slice(head);
             if start.len() < LOOKAHEAD {
@@ -83,9 +83,9 @@ impl LineMender {
     }
 
     fn leave_start(&mut self) {
-        let Place::Start(start) = &mut self.place else { return };
+        let Section::Start(start) = &mut self.place else { return };
         let start = std::mem::take(start);
-        self.place = if is_cr_only(&start) { Place::Text } else { Place::Header { is_first_line: true } };
+        self.place = if is_cr_only(&start) { Section::Text } else { Section::Header { is_first_line: true } };
         self.push(&start);
     }
 
@@ -97,8 +97,8 @@ impl LineMender {
 
     fn bare_cr(&mut self) {
         match self.place {
-            Place::Header { .. } if self.output.len() == self.line_start => {}
-            Place::Header { .. } if self.is_in_field() => self.extend_line(b" "),
+            Section::Header { .. } if self.output.len() == self.line_start => {}
+            Section::Header { .. } if self.is_in_field() => self.extend_line(b" "),
             _ => self.end_line(),
         }
     }
@@ -107,9 +107,9 @@ impl LineMender {
         let line = &self.output[self.line_start..];
         match self.place {
             // It may begin with a byte-order mark, or be an mbox `From ` line.
-            Place::Header { is_first_line: true } if line.starts_with(b"From ") || line.contains(&b':') => true,
-            Place::Header { .. } => matches!(line.first(), Some(b' ' | b'\t')) || header::length(line) > 0,
-            Place::Start(_) | Place::Text => false,
+            Section::Header { is_first_line: true } if line.starts_with(b"From ") || line.contains(&b':') => true,
+            Section::Header { .. } => matches!(line.first(), Some(b' ' | b'\t')) || header::length(line) > 0,
+            Section::Start(_) | Section::Text => false,
         }
     }
 
@@ -164,7 +164,7 @@ impl LineMender {
     }
 
     fn end_line(&mut self) {
-        self.place = if self.is_in_field() { Place::Header { is_first_line: false } } else { Place::Text };
+        self.place = if self.is_in_field() { Section::Header { is_first_line: false } } else { Section::Text };
         self.output.extend_from_slice(b"\r\n");
         self.line_start = self.output.len();
     }

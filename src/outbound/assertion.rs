@@ -12,7 +12,7 @@ use tokio_rustls::rustls::sign::CertifiedKey;
 
 use crate::clock::Timestamp;
 use crate::config::{OAuth, ServiceAccount};
-use crate::text::{hex, sha256};
+use crate::format::{hex, sha256};
 use crate::tls;
 
 pub struct Signer {

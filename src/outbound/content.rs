@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 
+use super::error::SendError;
 use super::setup::Setup;
-use super::trouble::Setback;
 use crate::config::Smtp;
 use crate::mail::{Address, header};
 use crate::queue::Progress;
@@ -25,7 +25,7 @@ impl Outgoing {
         smtp: &Smtp,
         delivery: &Delivery,
         repository: &Repository,
-    ) -> Result<Self, Setback> {
+    ) -> Result<Self, SendError> {
         let mut outgoing = Self::unsigned(setup, smtp, delivery, repository).await?;
         let (Self { header, content, .. }, now) = (&outgoing, repository.clock().now());
         let signatures = setup.signers.sign(&delivery.message, header, content, smtp.remakes_mail, now).await?;
@@ -40,8 +40,8 @@ impl Outgoing {
         smtp: &Smtp,
         delivery: &Delivery,
         repository: &Repository,
-    ) -> Result<Self, Setback> {
-        let (header, content) = repository.open_body(&delivery.body).await.map_err(Setback::reading)?;
+    ) -> Result<Self, SendError> {
+        let (header, content) = repository.open_body(&delivery.body).await.map_err(SendError::reading)?;
         let rewritten = smtp.sender_for(&delivery.message);
         let sender = delivery.message.envelope.sender.as_ref().map(|own| rewritten.as_ref().unwrap_or(own).clone());
         let mut outgoing = Self { header, content, size: delivery.message.size, sender };

@@ -9,7 +9,7 @@ use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::{Error, RootCertStore};
 
 use super::dns::Dns;
-use super::trouble::Setback;
+use super::error::SendError;
 use crate::tls;
 
 /// One host's signed TLSA records.
@@ -24,7 +24,7 @@ pub struct Tlsa {
 
 /// `None` unless every step from the host to the records is signed. A lookup that fails makes the
 /// host unusable, since an attacker may be the cause (§2.1.1).
-pub async fn look_up(dns: &Dns, domain: &str, host: &str, port: u16) -> Result<Option<Tlsa>, Setback> {
+pub async fn look_up(dns: &Dns, domain: &str, host: &str, port: u16) -> Result<Option<Tlsa>, SendError> {
     for base in base_names(dns, host).await? {
         let found = dns.vouched(&format!("_{port}._tcp.{base}"), RecordType::TLSA).await?;
         let mut records: Vec<TLSA> = found
@@ -43,7 +43,7 @@ pub async fn look_up(dns: &Dns, domain: &str, host: &str, port: u16) -> Result<O
 }
 
 /// Where to look, in order (§2.2.2). An unsigned zone is not asked, since some fail on a type that they do not know.
-async fn base_names(dns: &Dns, host: &str) -> Result<Vec<String>, Setback> {
+async fn base_names(dns: &Dns, host: &str) -> Result<Vec<String>, SendError> {
     let mut addresses = dns.vouched(host, RecordType::A).await?;
     if addresses.records.is_empty() {
         addresses = dns.vouched(host, RecordType::AAAA).await?;

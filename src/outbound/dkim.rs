@@ -12,7 +12,7 @@ use mail_auth::dkim::canonicalize::BodyHasher;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 
-use super::trouble::{Setback, Trouble};
+use super::error::{SendError, SendErrorKind};
 use crate::clock::Timestamp;
 use crate::config::Dkim;
 use crate::mail::{Message, QueueId, header};
@@ -43,7 +43,7 @@ const REPLACED: [&str; 2] = ["Date", "Message-ID"];
 /// For how many messages the hash of the body is kept.
 const HASHES_KEPT: usize = 256;
 
-struct Key {
+struct PrivateKey {
     domain: String,
     signs_subdomains: bool,
     selector: String,
@@ -52,7 +52,7 @@ struct Key {
 
 /// A domain may have several keys, and then gets a signature from each.
 pub struct Signers {
-    keys: Vec<Arc<Key>>,
+    keys: Vec<Arc<PrivateKey>>,
     /// The newest first. A cell is filled once, however many deliveries ask at the same time.
     body_hashes: Mutex<VecDeque<(QueueId, Arc<OnceCell<String>>)>>,
     /// Keeps signing from filling the pool of threads that reads share.
@@ -61,7 +61,7 @@ pub struct Signers {
 
 impl Signers {
     pub fn load(all: &[Dkim]) -> anyhow::Result<Self> {
-        let keys = all.iter().map(|dkim| Key::load(dkim).map(Arc::new)).collect::<anyhow::Result<_>>()?;
+        let keys = all.iter().map(|dkim| PrivateKey::load(dkim).map(Arc::new)).collect::<anyhow::Result<_>>()?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Self { keys, body_hashes: Mutex::default(), cores: Semaphore::new(2 * cores.min(16)) })
     }
@@ -74,8 +74,8 @@ impl Signers {
         content: &Content,
         is_remade: bool,
         now: Timestamp,
-    ) -> Result<String, Setback> {
-        let mut keys = self.keys_for(header, envelope.is_report());
+    ) -> Result<String, SendError> {
+        let mut keys = self.keys_for(header, envelope.is_bounce());
         if is_remade {
             // Such a provider takes one signature, and every receiver checks RSA.
             keys.sort_by_key(|key| !matches!(key.private, DkimKey::Rsa(_)));
@@ -88,15 +88,15 @@ impl Signers {
         let body_hash = cell.get_or_try_init(|| hash_body(id, content.clone())).await?.clone();
         let (_core, header) = (self.cores.acquire().await, header.clone());
         let sign = move || keys.iter().map(|key| key.sign(&header, &body_hash, is_remade, now)).collect();
-        tokio::task::spawn_blocking(sign).await.map_err(|error| Setback::new(Trouble::Poisoned, error))?
+        tokio::task::spawn_blocking(sign).await.map_err(|error| SendError::new(SendErrorKind::Poisoned, error))?
     }
 
     /// Those of the author's domain, or of the nearest above it that signs for it. Any does for a report.
-    fn keys_for(&self, header: &[u8], is_report: bool) -> Vec<Arc<Key>> {
+    fn keys_for(&self, header: &[u8], is_report: bool) -> Vec<Arc<PrivateKey>> {
         let Some(author) = self.keys.first().and_then(|_| header::author(header)?.0) else { return Vec::new() };
         let domain = author.dns_domain();
         let parents = domain.match_indices('.').map(|(at, _)| &domain[at + 1..]);
-        let may_sign = |key: &&Arc<Key>| key.domain == domain || key.signs_subdomains || is_report;
+        let may_sign = |key: &&Arc<PrivateKey>| key.domain == domain || key.signs_subdomains || is_report;
         let keys_of = |name: &str| {
             self.keys.iter().filter(|key| key.domain == name).filter(may_sign).cloned().collect::<Vec<_>>()
         };
@@ -114,18 +114,18 @@ impl Signers {
 }
 
 /// The body is signed "simple": mail-auth's relaxed hash is wrong for one that ends in blank space.
-async fn hash_body(id: &QueueId, mut content: Content) -> Result<String, Setback> {
+async fn hash_body(id: &QueueId, mut content: Content) -> Result<String, SendError> {
     tracing::debug!(%id, "hashing the body for DKIM");
     let mut hasher = BodyHasher::new(Sha256::hasher(), Canonicalization::Simple, 0);
     let mut is_first = true;
-    while let Some(lines) = content.next().await.map_err(Setback::reading)? {
+    while let Some(lines) = content.next().await.map_err(SendError::reading)? {
         hasher.write(lines.strip_prefix(b"\r\n").filter(|_| is_first).unwrap_or(&lines));
         is_first &= lines.is_empty();
     }
     Ok(BASE64_STANDARD.encode(hasher.finish().0.complete()))
 }
 
-impl Key {
+impl PrivateKey {
     fn load(dkim: &Dkim) -> anyhow::Result<Self> {
         let der = tls::private_key(&dkim.key)?;
         let private = match Ed25519Key::from_pkcs8_maybe_unchecked_der(der.secret_der()) {
@@ -142,7 +142,7 @@ impl Key {
         })
     }
 
-    fn sign(&self, header: &[u8], body_hash: &str, is_remade: bool, now: Timestamp) -> Result<String, Setback> {
+    fn sign(&self, header: &[u8], body_hash: &str, is_remade: bool, now: Timestamp) -> Result<String, SendError> {
         let fields: Vec<header::Field<'_>> = header::fields(header).collect();
         let (mut names, mut covered) = (Vec::new(), Vec::new());
         for name in OVERSIGNED.into_iter().chain(SIGNED).filter(|name| !is_remade || !REPLACED.contains(name)) {
@@ -167,8 +167,8 @@ impl Key {
         let mut input = Vec::new();
         Canonicalization::Relaxed.canonicalize_headers(covered.into_iter(), &mut input);
         let signature = self.private.sign(input.trim_ascii_end());
-        let signature =
-            signature.map_err(|error| Setback::new(Trouble::Poisoned, format!("DKIM signing failed: {error}")))?;
+        let signature = signature
+            .map_err(|error| SendError::new(SendErrorKind::Poisoned, format!("DKIM signing failed: {error}")))?;
         let lines: Vec<String> = signature.chunks(54).map(|part| BASE64_STANDARD.encode(part)).collect();
         Ok(format!("DKIM-Signature:{unsigned}{}\r\n", lines.join("\r\n\t")))
     }

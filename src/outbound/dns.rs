@@ -12,7 +12,7 @@ use hickory_resolver::proto::op::{DnsRequestOptions, Query};
 use hickory_resolver::proto::rr::{Name, RData, Record, RecordType};
 use hickory_resolver::{NameServerPool, PoolContext, TlsConfig, TokioResolver};
 
-use super::trouble::{Setback, Trouble};
+use super::error::{SendError, SendErrorKind};
 
 /// Keeps one attempt short against a domain that lists scores of dead hosts.
 const MAX_HOSTS: usize = 10;
@@ -100,7 +100,7 @@ impl Dns {
     }
 
     /// A name that lacks such records counts as not signed.
-    pub async fn vouched(&self, name: &str, kind: RecordType) -> Result<Vouched, Setback> {
+    pub async fn vouched(&self, name: &str, kind: RecordType) -> Result<Vouched, SendError> {
         match self.ask_with_dnssec(name_of(name)?, kind).await {
             Err(error) if is_absent(&error) => Ok(Vouched::default()),
             answer => answer.map_err(|error| lookup_failed(name, &error)),
@@ -117,7 +117,7 @@ impl Dns {
     }
 
     /// IPv4 first: many machines have an IPv6 address that receivers distrust for its lack of a name.
-    pub async fn addresses(&self, host: &str) -> Result<Vec<IpAddr>, Setback> {
+    pub async fn addresses(&self, host: &str) -> Result<Vec<IpAddr>, SendError> {
         // An address in an MX record is unlawful, but in use.
         if let Ok(ip) = host.trim_end_matches('.').parse() {
             return Ok(vec![ip]);
@@ -129,8 +129,8 @@ impl Dns {
     }
 
     /// The hosts to try for `domain` (RFC 5321 §5.1). Only an answer that is got `for_dane` can be a signed one.
-    pub async fn exchangers(&self, domain: &str, for_dane: bool) -> Result<Exchangers, Setback> {
-        let impossible = |text: String| Setback::new(Trouble::Impossible, text);
+    pub async fn exchangers(&self, domain: &str, for_dane: bool) -> Result<Exchangers, SendError> {
+        let impossible = |text: String| SendError::new(SendErrorKind::Impossible, text);
         let only =
             |name: String| Exchangers { hosts: vec![Exchanger { preference: 0, name }], answer: MxAnswer::Empty };
         if let Some(literal) = domain.strip_prefix('[') {
@@ -180,7 +180,7 @@ impl Dns {
         lacks(RecordType::A).await && lacks(RecordType::AAAA).await
     }
 
-    fn resolver(&self, name: &str) -> Result<&TokioResolver, Setback> {
+    fn resolver(&self, name: &str) -> Result<&TokioResolver, SendError> {
         self.resolver.as_ref().map_err(|error| lookup_failed(name, error))
     }
 }
@@ -189,14 +189,15 @@ impl reqwest::dns::Resolve for Dns {
     fn resolve(&self, name: reqwest::dns::Name) -> reqwest::dns::Resolving {
         let dns = self.clone();
         Box::pin(async move {
-            let addresses = dns.addresses(&format!("{}.", name.as_str())).await.map_err(|setback| setback.text)?;
+            let addresses =
+                dns.addresses(&format!("{}.", name.as_str())).await.map_err(|send_error| send_error.text)?;
             Ok(Box::new(addresses.into_iter().map(|ip| SocketAddr::new(ip, 0))) as reqwest::dns::Addrs)
         })
     }
 }
 
 /// Names with an underscore, or a hyphen in an odd place, are unlawful but in use.
-fn name_of(host: &str) -> Result<Name, Setback> {
+fn name_of(host: &str) -> Result<Name, SendError> {
     let labels = host.trim_end_matches('.').split('.').map(str::as_bytes);
     let mut name = Name::from_labels(labels).map_err(|error| lookup_failed(host, &error.into()))?;
     name.set_fqdn(host.ends_with('.'));
@@ -208,12 +209,12 @@ fn is_absent(error: &NetError) -> bool {
     matches!(error, NetError::Dns(DnsError::NoRecordsFound(none)) if none.soa.is_some() || none.ns.is_none())
 }
 
-fn lookup_failed(name: &str, error: &NetError) -> Setback {
+fn lookup_failed(name: &str, error: &NetError) -> SendError {
     let reason = match error {
         error if error.is_nx_domain() => "no such name (NXDOMAIN)".into(),
         error if is_absent(error) => "it has no address".into(),
         error if error.is_no_records_found() => "the nameserver only refers to others; use a recursive one".into(),
         error => error.to_string(),
     };
-    Setback::new(Trouble::Broken, format!("DNS lookup of {} failed: {reason}", name.trim_end_matches('.')))
+    SendError::new(SendErrorKind::Broken, format!("DNS lookup of {} failed: {reason}", name.trim_end_matches('.')))
 }

@@ -6,13 +6,13 @@ mod content;
 mod dane;
 mod dkim;
 mod dns;
+mod error;
 mod graph;
 mod mta_sts;
 pub mod oauth;
 mod setup;
 pub mod smtp;
 mod transport;
-mod trouble;
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub use transport::{Attempt, ProbeStep, Receipts, Transport};
 
 use crate::mail::{Address, Envelope};
 use crate::repository::{CertificateEnd, Delivery, Downgrade, Repository};
-use crate::retry::{Disposition, Evidence, Name, Verdict};
+use crate::retry::{Evidence, Name, Verdict, VerdictKind};
 use smtp::{Courier, Pool};
 
 /// Gives each delivery to its processor's transport.
@@ -99,7 +99,7 @@ impl Transport for Outbound {
         let (setup, pool) = self.current.read().clone();
         // After a reload, mail may come from a scheduler that has not heard of it yet.
         let Some(processor) = setup.processor_for(&delivery.destination) else {
-            let untried = Verdict::new(Disposition::Untried, None);
+            let untried = Verdict::new(VerdictKind::Untried, None);
             return Attempt::uniform(delivery.recipients.len(), untried, Evidence::Nothing);
         };
         let (repository, stopping) = (&self.repository, &self.stopping);

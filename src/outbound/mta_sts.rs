@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
 use super::dns::Dns;
-use super::trouble::{Setback, Trouble};
+use super::error::{SendError, SendErrorKind};
 use crate::clock::{Clock, Timestamp};
 use crate::repository::{self, Repository, StoredPolicy};
 use crate::retry::Name;
@@ -35,14 +35,14 @@ static QUICK_FETCHES: Semaphore = Semaphore::const_new(256);
 static SLOW_FETCHES: Semaphore = Semaphore::const_new(256);
 
 #[derive(Debug, PartialEq)]
-pub struct Policy {
+pub struct StsPolicy {
     /// Otherwise it is being tested, or withdrawn.
     pub is_enforced: bool,
     pub hosts: Vec<String>,
     max_age: Duration,
 }
 
-impl Policy {
+impl StsPolicy {
     fn parse(text: &str) -> Option<Self> {
         let lines = text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split_once(':'));
         let values = |key: &'static str| {
@@ -69,11 +69,11 @@ impl Policy {
 
 /// What is known of the domains that have had mail lately.
 #[derive(Default)]
-pub struct Policies(Mutex<HashMap<Name, Arc<tokio::sync::Mutex<Known>>>>);
+pub struct StsPolicies(Mutex<HashMap<Name, Arc<tokio::sync::Mutex<DomainState>>>>);
 
 #[derive(Default)]
-struct Known {
-    policy: Option<(Arc<Policy>, StoredPolicy)>,
+struct DomainState {
+    policy: Option<(Arc<StsPolicy>, StoredPolicy)>,
     good_until: Option<Instant>,
     failed_fetch: Option<(String, Instant)>,
 }
@@ -86,15 +86,15 @@ pub struct Finder<'a> {
     pub note: &'a (dyn Fn(&str) + Sync),
 }
 
-impl Policies {
-    pub async fn of(&self, domain: &Name, finder: &Finder<'_>) -> Result<Option<Arc<Policy>>, Setback> {
+impl StsPolicies {
+    pub async fn of(&self, domain: &Name, finder: &Finder<'_>) -> Result<Option<Arc<StsPolicy>>, SendError> {
         let known = self.entry(domain);
         let mut known = known.lock().await;
         let now = finder.repository.map_or_else(|| Clock::default().now(), |repository| repository.clock().now());
         if known.good_until.is_none_or(|until| until < Instant::now()) {
             let started = Instant::now();
             let unkept = |error: repository::Error| {
-                Setback::new(Trouble::Unreadable, format!("cannot keep MTA-STS policies: {error}"))
+                SendError::new(SendErrorKind::Unreadable, format!("cannot keep MTA-STS policies: {error}"))
             };
             finder.update(domain, &mut known, now).await.map_err(unkept)?;
             // A nameserver that is slow to say nothing must not slow every delivery.
@@ -103,7 +103,7 @@ impl Policies {
         Ok(known.policy.as_ref().filter(|(_, stored)| stored.expires_at >= now).map(|(policy, _)| policy.clone()))
     }
 
-    fn entry(&self, domain: &Name) -> Arc<tokio::sync::Mutex<Known>> {
+    fn entry(&self, domain: &Name) -> Arc<tokio::sync::Mutex<DomainState>> {
         let mut all = self.0.lock();
         // The repository still has their policies.
         if all.len() >= MAX_DOMAINS && !all.contains_key(domain) {
@@ -115,15 +115,15 @@ impl Policies {
 
 impl Finder<'_> {
     /// With no record, or no new policy, the old one stands until it ends (§3.3).
-    async fn update(&self, domain: &Name, known: &mut Known, now: Timestamp) -> repository::Result<()> {
+    async fn update(&self, domain: &Name, known: &mut DomainState, now: Timestamp) -> repository::Result<()> {
         if let Some(repository) = self.repository
             && let Some(stored) = repository.policy_of(domain).await?
         {
-            known.policy = Policy::parse(&stored.text).map(|policy| (Arc::new(policy), stored));
+            known.policy = StsPolicy::parse(&stored.text).map(|policy| (Arc::new(policy), stored));
         }
         // Boxed, so that each of the domains that wait for a fetch needs little memory.
         let Some(id) = Box::pin(self.announced_id(domain)).await else { return Ok(()) };
-        let is_current = |(policy, stored): &(Arc<Policy>, StoredPolicy)| {
+        let is_current = |(policy, stored): &(Arc<StsPolicy>, StoredPolicy)| {
             stored.id == id && now.since(stored.fetched_at) < RENEW.min(policy.max_age / 2)
         };
         let has_just_failed = |(failed, at): &(String, Instant)| *failed == id && at.elapsed() < FETCH_AGAIN;
@@ -139,7 +139,7 @@ impl Finder<'_> {
                 known.policy = Some((Arc::new(policy), stored));
             }
             Err(error) => {
-                let error = crate::text::printable(&format!("{error:#}"), 300);
+                let error = crate::format::printable(&format!("{error:#}"), 300);
                 tracing::warn!(domain = &**domain, error, "cannot fetch a domain's MTA-STS policy");
                 (self.note)(&format!("the MTA-STS policy of {domain} cannot be fetched: {error}"));
                 known.failed_fetch = Some((id, Instant::now()));
@@ -157,7 +157,7 @@ impl Finder<'_> {
         ((1..=32).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric())).then(|| id.into())
     }
 
-    async fn fetch_in_turn(&self, domain: &str) -> anyhow::Result<(Policy, String)> {
+    async fn fetch_in_turn(&self, domain: &str) -> anyhow::Result<(StsPolicy, String)> {
         let quick_place = QUICK_FETCHES.acquire().await?;
         let mut fetch = Box::pin(self.fetch(domain));
         if let Ok(fetched) = timeout(QUICK, &mut fetch).await {
@@ -172,7 +172,7 @@ impl Finder<'_> {
         Box::pin(self.fetch(domain)).await
     }
 
-    async fn fetch(&self, domain: &str) -> anyhow::Result<(Policy, String)> {
+    async fn fetch(&self, domain: &str) -> anyhow::Result<(StsPolicy, String)> {
         let request =
             self.client.get(format!("https://mta-sts.{domain}/.well-known/mta-sts.txt")).timeout(FETCH_TIMEOUT);
         let response = request.send().await.map_err(reqwest::Error::without_url)?;
@@ -181,7 +181,7 @@ impl Finder<'_> {
         let kind = response.headers().get("Content-Type").and_then(|kind| kind.to_str().ok()).unwrap_or_default();
         ensure!(kind.to_lowercase().starts_with("text/plain"), "it is not served as text/plain");
         let text = String::from_utf8_lossy(&web::read_body(response, MAX_POLICY).await?).replace('\0', "");
-        Ok((Policy::parse(&text).context("it lacks a version, a mode, an mx or a max_age")?, text))
+        Ok((StsPolicy::parse(&text).context("it lacks a version, a mode, an mx or a max_age")?, text))
     }
 }
 
@@ -191,7 +191,7 @@ mod tests {
 
     #[test]
     fn a_wildcard_is_one_label_and_the_first_of_two_modes_counts() {
-        let policy = Policy::parse(
+        let policy = StsPolicy::parse(
             "version: STSv1\r\nmode:enforce \r\nmode: none\nmx: *.A.test\nmx: b.test.\nmax_age: 99999999999\n",
         )
         .unwrap();
@@ -205,7 +205,7 @@ mod tests {
             "version: STSv1\nmode: enforce\nmax_age: 1",
             "version: STSv1\nmode: strict\nmx: a\nmax_age: 1",
         ] {
-            assert_eq!(Policy::parse(bad), None);
+            assert_eq!(StsPolicy::parse(bad), None);
         }
     }
 }

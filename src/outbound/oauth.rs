@@ -8,12 +8,12 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
 use super::assertion::Signer;
-use super::trouble::{Setback, Trouble};
+use super::error::{SendError, SendErrorKind};
 use crate::clock::{Clock, Timestamp};
 use crate::config::{OAuth, Secret};
+use crate::format::{hex, printable, sha256};
 use crate::repository::{self, Grant, RefreshToken, Repository, Tokens};
 use crate::retry::{Name, Symptom};
-use crate::text::{hex, printable, sha256};
 use crate::web;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -25,7 +25,7 @@ const REMEMBERED: Duration = Duration::from_secs(1);
 
 /// Whether a request has the client's secret or certificate with it.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Client {
+pub enum OauthClient {
     Public,
     Confidential,
 }
@@ -38,11 +38,11 @@ pub struct TokenSource {
     /// Tells saved tokens from those of another account or an older configured token.
     pub origin: String,
     /// Also the lock that lets one refresh run at a time.
-    state: Mutex<State>,
+    state: Mutex<TokenState>,
 }
 
 #[derive(Default)]
-struct State {
+struct TokenState {
     access: Option<(Secret, Timestamp)>,
     /// Tokens that the repository could not take yet. A rotated one exists nowhere else.
     unsaved: Option<Tokens>,
@@ -57,14 +57,14 @@ pub struct Issued {
 }
 
 #[derive(Deserialize, Default)]
-pub struct Refusal {
+pub struct TokenError {
     pub error: String,
     #[serde(default)]
     error_description: String,
 }
 
 pub enum PostError {
-    Refused(Refusal),
+    Refused(TokenError),
     Unreachable(String),
 }
 
@@ -82,15 +82,15 @@ impl TokenSource {
         Ok(Self { processor: processor.clone(), oauth: oauth.clone(), signer, origin, state: Mutex::default() })
     }
 
-    pub fn usual_client(&self) -> Client {
+    pub fn usual_client(&self) -> OauthClient {
         let has_credentials = self.oauth.client_secret.is_some() || self.oauth.certificate.is_some();
-        if has_credentials { Client::Confidential } else { Client::Public }
+        if has_credentials { OauthClient::Confidential } else { OauthClient::Public }
     }
 
     /// A token that is not about to expire, and is not the one that was just `refused`.
-    pub async fn access_token(&self, repository: &Repository, refused: Option<Secret>) -> Result<Secret, Setback> {
+    pub async fn access_token(&self, repository: &Repository, refused: Option<Secret>) -> Result<Secret, SendError> {
         let stopped = |error: repository::Error| {
-            Setback::new(Trouble::Unreadable, format!("cannot keep the OAuth2 token: {error}"))
+            SendError::new(SendErrorKind::Unreadable, format!("cannot keep the OAuth2 token: {error}"))
         };
         let mut state = self.state.lock().await;
         for _ in 0..LEASE.as_secs() * 5 {
@@ -116,17 +116,17 @@ impl TokenSource {
                         .map(|(issued, client)| issued.into_tokens(repository.clock().now(), client));
                     let tokens =
                         issued.clone().unwrap_or(Tokens { refresh: None, access: None, renew_at: Timestamp::MIN });
-                    *state = State { access: None, unsaved: Some(tokens.clone()) };
+                    *state = TokenState { access: None, unsaved: Some(tokens.clone()) };
                     repository.save_tokens(&self.processor, &self.origin, tokens).await.map_err(stopped)?;
                     state.unsaved = None;
                     return Ok(issued?.access.unwrap_or_default());
                 }
             }
         }
-        Err(Setback::new(Trouble::TimedOut, "another relay is taking too long to refresh the OAuth2 token"))
+        Err(SendError::new(SendErrorKind::TimedOut, "another relay is taking too long to refresh the OAuth2 token"))
     }
 
-    async fn refresh(&self, saved: Option<RefreshToken>) -> Result<(Issued, Client), Setback> {
+    async fn refresh(&self, saved: Option<RefreshToken>) -> Result<(Issued, OauthClient), SendError> {
         let login = format!("run `respool oauth login {}`", self.processor);
         let written = self.oauth.refresh_token.clone().map(|token| RefreshToken { token, is_public: None });
         let issued = match (saved.or(written), &self.signer) {
@@ -135,30 +135,30 @@ impl TokenSource {
             (None, _) if self.oauth.may_act_alone => self.as_application().await,
             (None, _) => {
                 let text = format!("there is no OAuth2 token yet; {login}");
-                return Err(Setback::new(Trouble::Misconfigured(Symptom::TokenRefused), text));
+                return Err(SendError::new(SendErrorKind::Misconfigured(Symptom::TokenRefused), text));
             }
         };
         issued.map_err(|error| match error {
             PostError::Refused(refusal) if refusal.error == "invalid_grant" && self.oauth.service_account.is_none() => {
-                Setback::new(Trouble::Misconfigured(Symptom::TokenRefused), format!("{refusal}; {login}"))
+                SendError::new(SendErrorKind::Misconfigured(Symptom::TokenRefused), format!("{refusal}; {login}"))
             }
-            PostError::Refused(refusal) => Setback::new(Trouble::Misconfigured(Symptom::TokenRefused), refusal),
-            PostError::Unreachable(problem) => Setback::new(Trouble::Broken, problem),
+            PostError::Refused(refusal) => SendError::new(SendErrorKind::Misconfigured(Symptom::TokenRefused), refusal),
+            PostError::Unreachable(problem) => SendError::new(SendErrorKind::Broken, problem),
         })
     }
 
     /// A token that a public client got is refused beside a secret. The operator who has added one
     /// since wants the application's own login, and the old token still serves if that is refused.
-    async fn by_refresh_token(&self, refresh: &RefreshToken) -> Result<(Issued, Client), PostError> {
+    async fn by_refresh_token(&self, refresh: &RefreshToken) -> Result<(Issued, OauthClient), PostError> {
         let form = [
             ("grant_type", Some("refresh_token")),
             ("refresh_token", Some(refresh.token.reveal())),
             ("scope", self.oauth.user_scope.as_deref()),
         ];
         let mut first_refusal = None;
-        if self.usual_client() == Client::Confidential {
+        if self.usual_client() == OauthClient::Confidential {
             if refresh.is_public != Some(true) {
-                match self.ask(&form, Client::Confidential).await {
+                match self.ask(&form, OauthClient::Confidential).await {
                     Err(PostError::Refused(refusal))
                         if refusal.error == "invalid_client" && refresh.is_public.is_none() =>
                     {
@@ -176,22 +176,26 @@ impl TokenSource {
                 }
             }
         }
-        self.ask(&form, Client::Public).await.map_err(|error| first_refusal.map_or(error, PostError::Refused))
+        self.ask(&form, OauthClient::Public).await.map_err(|error| first_refusal.map_or(error, PostError::Refused))
     }
 
-    async fn as_application(&self) -> Result<(Issued, Client), PostError> {
+    async fn as_application(&self) -> Result<(Issued, OauthClient), PostError> {
         let form = [("grant_type", Some("client_credentials")), ("scope", self.oauth.application_scope.as_deref())];
-        self.ask(&form, Client::Confidential).await
+        self.ask(&form, OauthClient::Confidential).await
     }
 
-    async fn as_service_account(&self, signer: &Signer) -> Result<(Issued, Client), PostError> {
+    async fn as_service_account(&self, signer: &Signer) -> Result<(Issued, OauthClient), PostError> {
         let assertion = signed(signer)?;
         let form =
             [("grant_type", Some("urn:ietf:params:oauth:grant-type:jwt-bearer")), ("assertion", Some(&*assertion))];
-        self.ask(&form, Client::Public).await
+        self.ask(&form, OauthClient::Public).await
     }
 
-    async fn ask(&self, form: &[(&str, Option<&str>)], client: Client) -> Result<(Issued, Client), PostError> {
+    async fn ask(
+        &self,
+        form: &[(&str, Option<&str>)],
+        client: OauthClient,
+    ) -> Result<(Issued, OauthClient), PostError> {
         Ok((self.post(&self.oauth.token_url, form, client).await?, client))
     }
 
@@ -200,9 +204,9 @@ impl TokenSource {
         &self,
         url: &Url,
         form: &[(&str, Option<&str>)],
-        client: Client,
+        client: OauthClient,
     ) -> Result<T, PostError> {
-        let is_confidential = client == Client::Confidential;
+        let is_confidential = client == OauthClient::Confidential;
         let assertion = self.signer.as_ref().filter(|_| is_confidential).map(signed).transpose()?;
         let client = [
             ("client_id", self.oauth.service_account.is_none().then_some(self.oauth.client_id.as_str())),
@@ -227,7 +231,7 @@ impl TokenSource {
             return Err(unreachable(format!("HTTP {status}")));
         }
         let mut refusal = serde_json::from_slice(&body)
-            .unwrap_or_else(|_| Refusal { error: format!("HTTP {status}"), ..Refusal::default() });
+            .unwrap_or_else(|_| TokenError { error: format!("HTTP {status}"), ..TokenError::default() });
         for (_, secret) in form
             .iter()
             .filter(|(name, _)| ["client_secret", "refresh_token", "assertion", "client_assertion"].contains(name))
@@ -255,9 +259,9 @@ async fn fetch(url: &Url, form: &[(&str, &str)]) -> anyhow::Result<(reqwest::Sta
 }
 
 impl Issued {
-    pub fn into_tokens(self, now: Timestamp, client: Client) -> Tokens {
+    pub fn into_tokens(self, now: Timestamp, client: OauthClient) -> Tokens {
         let refresh =
-            |token: String| RefreshToken { token: Secret::new(token), is_public: Some(client == Client::Public) };
+            |token: String| RefreshToken { token: Secret::new(token), is_public: Some(client == OauthClient::Public) };
         let seconds = self.expires_in.and_then(|value| value.to_string().trim_matches('"').parse().ok());
         let lifetime = Duration::from_secs(seconds.unwrap_or(3600));
         Tokens {
@@ -268,7 +272,7 @@ impl Issued {
     }
 }
 
-impl std::fmt::Display for Refusal {
+impl std::fmt::Display for TokenError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let words = format!("{} {}", self.error, self.error_description);
         write!(f, "the OAuth2 token was refused: {}", printable(words.trim(), 300))

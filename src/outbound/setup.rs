@@ -11,7 +11,7 @@ use super::cleartext::Cleartext;
 use super::dkim::Signers;
 use super::dns::Dns;
 use super::graph::Api;
-use super::mta_sts::Policies;
+use super::mta_sts::StsPolicies;
 use super::oauth::TokenSource;
 use crate::config::{Config, ConfigError, Credentials, Smtp, Tls, Trust};
 use crate::repository::CertificateEnd;
@@ -25,7 +25,7 @@ pub struct Setup {
     pub(super) signers: Signers,
     pub(super) dns: Dns,
     pub(super) cleartext: Cleartext,
-    pub(super) policies: Policies,
+    pub(super) policies: StsPolicies,
     /// Of the certificates that we show to next hops and token servers.
     pub certificate_ends: Vec<CertificateEnd>,
 }
@@ -60,7 +60,7 @@ impl Setup {
             signers: Signers::load(&config.dkim).map_err(|error| ConfigError::new(format!("dkim: {error:#}")))?,
             dns,
             cleartext: Cleartext::default(),
-            policies: Policies::default(),
+            policies: StsPolicies::default(),
             certificate_ends: config.smtp.values().flat_map(|smtp| smtp.certificates()).filter_map(end).collect(),
         })
     }

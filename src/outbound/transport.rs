@@ -1,7 +1,7 @@
 //! The boundary between the scheduler and whatever carries the mail.
 
 use crate::repository::{Delivery, RateUse};
-use crate::retry::{Disposition, Evidence, Verdict};
+use crate::retry::{Evidence, Verdict, VerdictKind};
 
 /// A simulation stands in for the network here.
 #[async_trait::async_trait]
@@ -49,7 +49,7 @@ impl Attempt {
     /// The same verdict for all `recipients`, none of whom the hop was asked about.
     pub fn uniform(recipients: usize, verdict: Verdict, evidence: Evidence) -> Self {
         let error = verdict.reply.clone().unwrap_or_default();
-        let verdict = Verdict { is_evidence: verdict.disposition != Disposition::Delivered, ..verdict };
+        let verdict = Verdict { is_evidence: verdict.kind != VerdictKind::Delivered, ..verdict };
         Self {
             verdicts: vec![verdict; recipients],
             evidence,

@@ -7,7 +7,7 @@ use super::recipient::{GiveUp, Token};
 use crate::clock::Timestamp;
 use crate::mail::Recipient;
 use crate::retry::Name;
-use crate::words::words;
+use crate::string_enum::string_enum;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -35,7 +35,7 @@ pub enum Event {
         /// `None` if it was given up while it waited.
         attempt: Option<AttemptRecord>,
         cause: GiveUp,
-        fate: Fate,
+        handling: Handling,
         /// The policy that gave it up, and the error processor that has it.
         policy: Name,
         processor: Name,
@@ -67,20 +67,22 @@ impl Event {
     }
 
     /// What it counts as, in the metrics and the totals.
-    pub fn counts_as(&self) -> Option<Outcome> {
+    pub fn counts_as(&self) -> Option<AttemptOutcome> {
         match self {
-            Self::Delivered { .. } => Some(Outcome::Delivered),
-            Self::Deferred { .. } | Self::Kept { .. } | Self::PassedOn { .. } => Some(Outcome::Deferred),
-            Self::GivenUp { fate: Fate::Fallback, attempt, .. } => attempt.as_ref().map(|_| Outcome::Deferred),
-            Self::GivenUp { .. } => Some(Outcome::Failed),
+            Self::Delivered { .. } => Some(AttemptOutcome::Delivered),
+            Self::Deferred { .. } | Self::Kept { .. } | Self::PassedOn { .. } => Some(AttemptOutcome::Deferred),
+            Self::GivenUp { handling: Handling::Fallback, attempt, .. } => {
+                attempt.as_ref().map(|_| AttemptOutcome::Deferred)
+            }
+            Self::GivenUp { .. } => Some(AttemptOutcome::Failed),
             Self::Diverted { .. } | Self::Commanded(_) | Self::Void { .. } | Self::Notice(_) => None,
         }
     }
 }
 
-words! {
+string_enum! {
     /// How a try ended.
-    pub enum Outcome {
+    pub enum AttemptOutcome {
         Delivered = "delivered",
         Deferred = "deferred",
         Failed = "failed",
@@ -98,13 +100,13 @@ pub struct AttemptRecord {
     pub processor: Name,
     pub remote: Option<String>,
     pub tls: Option<&'static str>,
-    pub outcome: Outcome,
+    pub outcome: AttemptOutcome,
     pub reply: String,
 }
 
 /// What an error processor did with a recipient.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fate {
+pub enum Handling {
     /// It has a fresh schedule at a processor of type `smtp`.
     Fallback,
     Held,
@@ -112,7 +114,7 @@ pub enum Fate {
     Dropped,
 }
 
-words! {
+string_enum! {
     /// The `Action` of a report (RFC 3464 §2.3.3).
     pub enum NoticeKind {
         Failed = "failed",

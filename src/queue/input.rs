@@ -5,7 +5,7 @@ use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::mail::Message;
 use crate::retry::{Deferral, Destination, Kept, Name, Verdict};
-use crate::words::words;
+use crate::string_enum::string_enum;
 
 /// What a transition depends on, beyond the row and the input.
 #[derive(Clone, Copy)]
@@ -66,7 +66,7 @@ pub struct AttemptResult {
     pub chance: f64,
 }
 
-words! {
+string_enum! {
     /// What the operator can do to a recipient. Each word says that it was done.
     pub enum Command {
         Retry = "retried",

@@ -13,7 +13,7 @@ mod recipient;
 mod tests;
 mod transition;
 
-pub use event::{AttemptRecord, Event, Fate, Notice, NoticeKind, Outcome};
+pub use event::{AttemptOutcome, AttemptRecord, Event, Handling, Notice, NoticeKind};
 pub use input::{AttemptResult, Command, Context, Input};
 pub use placement::{may_send, place, placement_signature};
 pub use progress::Progress;

@@ -5,9 +5,9 @@ use super::progress::Progress;
 use super::recipient::QueuedRecipient;
 use crate::clock::Timestamp;
 use crate::config::Config;
+use crate::format::{hex, sha256};
 use crate::mail::{Address, Envelope};
 use crate::retry::{Deferral, Policy};
-use crate::text::{hex, sha256};
 
 /// Where new mail starts.
 pub fn place(config: &Config, envelope: &Envelope, recipient: &Address, now: Timestamp) -> Progress {

@@ -7,7 +7,7 @@ use super::progress::Progress;
 use crate::clock::{Clock, Timestamp};
 use crate::mail::{Address, Priority, Recipient};
 use crate::retry::{Deferral, Destination, Name};
-use crate::words::words;
+use crate::string_enum::string_enum;
 
 /// Names one run of one relay.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,7 +41,7 @@ pub enum Hold {
     Rule(Name),
 }
 
-words! {
+string_enum! {
     /// Why a recipient goes to the error processor.
     pub enum GiveUp {
         Rejected = "rejected",
@@ -51,7 +51,7 @@ words! {
     }
 }
 
-words! {
+string_enum! {
     /// Why a queued recipient is not leaving. Its row holds some of these, and its destination's the others.
     pub enum WaitCause {
         Held = "held",

@@ -8,7 +8,7 @@ use super::*;
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::mail::{Address, Envelope, Message, QueueId, Recipient};
-use crate::retry::{Deferral, Disposition, Kept, Pair, Verdict};
+use crate::retry::{Deferral, Kept, Pair, Verdict, VerdictKind};
 
 const CONFIGS: [&str; 5] = [
     "[retry]\ndelay_time = '2*1m'",
@@ -22,7 +22,7 @@ const CONFIGS: [&str; 5] = [
 enum Move {
     Claim,
     /// By the holder of this earlier claim, which may have lapsed.
-    Answer(prop::sample::Index, Disposition),
+    Answer(prop::sample::Index, VerdictKind),
     GiveBack(prop::sample::Index),
     RelayDies,
     Recovery,
@@ -36,11 +36,11 @@ enum Move {
 }
 
 fn moves() -> impl Strategy<Value = Move> {
-    use Disposition::*;
-    let dispositions = prop::sample::select(&[Delivered, Deferred, Deferred, Deferred, Rejected, Untried][..]);
+    use VerdictKind::*;
+    let kinds = prop::sample::select(&[Delivered, Deferred, Deferred, Deferred, Rejected, Untried][..]);
     prop_oneof![
         4 => Just(Move::Claim),
-        5 => (any::<prop::sample::Index>(), dispositions).prop_map(|(claim, answer)| Move::Answer(claim, answer)),
+        5 => (any::<prop::sample::Index>(), kinds).prop_map(|(claim, answer)| Move::Answer(claim, answer)),
         1 => any::<prop::sample::Index>().prop_map(Move::GiveBack),
         4 => prop::sample::select(&[Move::RelayDies, Move::Recovery, Move::Alarm, Move::OfferAgain, Move::ProbeFails, Move::Divert][..]),
         1 => (0..CONFIGS.len()).prop_map(Move::Reload),
@@ -86,9 +86,9 @@ impl Life {
                 self.claims.extend(claimed.as_ref().map(|_| claim));
                 self.replace(claimed);
             }
-            Move::Answer(index, disposition) if !self.claims.is_empty() => {
+            Move::Answer(index, kind) if !self.claims.is_empty() => {
                 let token = index.get(&self.claims).token;
-                let verdict = Verdict::new(*disposition, Some("said".into()));
+                let verdict = Verdict::new(*kind, Some("said".into()));
                 let deferral = Deferral::Destination;
                 let kept = Kept { reply: "DOT 554".into(), pair: Pair(1), since: self.now };
                 let keep = self.claims.len().is_multiple_of(2).then_some(kept);
@@ -133,10 +133,10 @@ impl Life {
             assert!(row.is_some() || event.counts_as().is_none(), "{event:?} was counted, and changed nothing");
             match event {
                 Event::Delivered { .. } => self.ends += 1,
-                Event::GivenUp { fate, .. } => {
+                Event::GivenUp { handling, .. } => {
                     let was_in_flight = before.as_ref().is_some_and(|row| row.claim.is_some());
                     assert!(is_by_claimant || !was_in_flight, "given up while it may arrive");
-                    let has_ended = matches!(fate, Fate::DeadLetter | Fate::Dropped);
+                    let has_ended = matches!(handling, Handling::DeadLetter | Handling::Dropped);
                     self.ends += usize::from(has_ended);
                     self.failures += usize::from(has_ended);
                 }
@@ -175,7 +175,7 @@ proptest! {
         life.claims.clear();
         life.make(&Move::Claim);
         let only = any::<prop::sample::Index>().new_tree(&mut Default::default()).unwrap();
-        life.make(&Move::Answer(proptest::strategy::ValueTree::current(&only), Disposition::Delivered));
+        life.make(&Move::Answer(proptest::strategy::ValueTree::current(&only), VerdictKind::Delivered));
         prop_assert_eq!(life.ends, life.lives);
     }
 }
@@ -185,7 +185,7 @@ fn a_hops_not_before_outlasts_the_schedule() {
     let mut life = Life::new(0);
     life.make(&Move::Claim);
     let wait = Duration::from_mins(7);
-    let verdict = Verdict { not_before: Some(wait), ..Verdict::new(Disposition::Deferred, Some("later".into())) };
+    let verdict = Verdict { not_before: Some(wait), ..Verdict::new(VerdictKind::Deferred, Some("later".into())) };
     let (token, destination) = (life.claims[0].token, life.queued().unwrap().progress.destination.clone());
 
     life.apply(&Input::Result(AttemptResult {

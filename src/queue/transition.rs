@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::event::{AttemptRecord, Event, Fate, Notice, NoticeKind, Outcome};
+use super::event::{AttemptOutcome, AttemptRecord, Event, Handling, Notice, NoticeKind};
 use super::input::{AttemptResult, Command, Context, Input};
 use super::placement::{is_misplaced, place, reroute};
 use super::progress::Progress;
 use super::recipient::{DeadLetter, GiveUp, Hold, QueuedRecipient, Row};
 use crate::clock::{Timestamp, earliest};
 use crate::config::{Ending, EndingKind};
-use crate::retry::{Deferral, Destination, Disposition, Kept, Name, Policy, Verdict};
+use crate::retry::{Deferral, Destination, Kept, Name, Policy, Verdict, VerdictKind};
 
 /// An alarm that is this late shows that the relay was off, or that the clock has jumped.
 const MISSED_ALARM: Duration = Duration::from_mins(5);
@@ -23,7 +23,7 @@ pub struct Transition {
 }
 
 pub fn transition(row: &Row, input: &Input, context: Context<'_>) -> Transition {
-    let mut step = Step { context, events: Vec::new() };
+    let mut step = TransitionInProgress { context, events: Vec::new() };
     let mut new = match (row, input) {
         (Row::Queued(row), Input::Result(result)) if row.claim.is_some_and(|claim| claim.token == result.token) => {
             Some(step.apply_result(row.clone(), result))
@@ -69,12 +69,12 @@ fn waits_at(row: &QueuedRecipient, destination: &Destination) -> bool {
 }
 
 /// A transition in the making.
-struct Step<'a> {
+struct TransitionInProgress<'a> {
     context: Context<'a>,
     events: Vec<Event>,
 }
 
-impl<'a> Step<'a> {
+impl<'a> TransitionInProgress<'a> {
     fn policy(&self, row: &QueuedRecipient) -> &'a Policy {
         self.context.config.policy(&row.progress.policy)
     }
@@ -96,9 +96,9 @@ impl<'a> Step<'a> {
             self.events.push(Event::PassedOn { attempt });
         }
         let attempt = self.record(result, verdict.earlier.len(), verdict);
-        match verdict.disposition {
-            Disposition::Delivered => self.deliver(&row, attempt, verdict.hop_reports),
-            Disposition::Rejected => {
+        match verdict.kind {
+            VerdictKind::Delivered => self.deliver(&row, attempt, verdict.hop_reports),
+            VerdictKind::Rejected => {
                 row.progress.note_error(&attempt.reply);
                 if let Some(kept) = &result.keep {
                     return self.keep(row, kept, result, attempt);
@@ -106,15 +106,15 @@ impl<'a> Step<'a> {
                 row.progress.attempts += 1;
                 self.give_up(row, GiveUp::Rejected, Some(attempt))
             }
-            Disposition::Deferred => {
+            VerdictKind::Deferred => {
                 row.progress.note_error(&attempt.reply);
                 self.defer(row, result, attempt)
             }
-            Disposition::Untried if verdict.reply.is_some() => {
+            VerdictKind::Untried if verdict.reply.is_some() => {
                 row.progress.note_error(&attempt.reply);
                 self.wait(row, result, Some(attempt))
             }
-            Disposition::Untried => self.wait(row, result, None),
+            VerdictKind::Untried => self.wait(row, result, None),
         }
     }
 
@@ -130,7 +130,7 @@ impl<'a> Step<'a> {
     }
 
     fn keep(&mut self, mut row: QueuedRecipient, kept: &Kept, result: &AttemptResult, attempt: AttemptRecord) -> Row {
-        let attempt = AttemptRecord { outcome: Outcome::Deferred, ..attempt };
+        let attempt = AttemptRecord { outcome: AttemptOutcome::Deferred, ..attempt };
         // Another processor makes its retries, so this gateway is not offered it again either.
         if self.place_of_retries(&row) != row.progress.destination || is_misplaced(&row, self.context) {
             return self.defer(row, result, attempt);
@@ -166,10 +166,10 @@ impl<'a> Step<'a> {
             processor: result.destination.processor.clone(),
             remote: verdict.remote.clone(),
             tls: verdict.tls,
-            outcome: match verdict.disposition {
-                Disposition::Delivered => Outcome::Delivered,
-                Disposition::Deferred | Disposition::Untried => Outcome::Deferred,
-                Disposition::Rejected => Outcome::Failed,
+            outcome: match verdict.kind {
+                VerdictKind::Delivered => AttemptOutcome::Delivered,
+                VerdictKind::Deferred | VerdictKind::Untried => AttemptOutcome::Deferred,
+                VerdictKind::Rejected => AttemptOutcome::Failed,
             },
             reply: verdict.reply.clone().unwrap_or_default(),
         }
@@ -343,20 +343,20 @@ impl<'a> Step<'a> {
         let ending = config.endings.get(processor).unwrap_or(&Ending::DEFAULT);
         // A report about a report could loop (RFC 5321 §4.5.5). With nobody to tell, it is kept.
         let is_untold = ending.bounce && message.envelope.sender.is_none();
-        let fate = match ending.kind {
-            _ if fallback.is_some() => Fate::Fallback,
-            EndingKind::Hold => Fate::Held,
-            EndingKind::Drop if !is_untold => Fate::Dropped,
-            EndingKind::Drop | EndingKind::DeadLetter => Fate::DeadLetter,
+        let handling = match ending.kind {
+            _ if fallback.is_some() => Handling::Fallback,
+            EndingKind::Hold => Handling::Held,
+            EndingKind::Drop if !is_untold => Handling::Dropped,
+            EndingKind::Drop | EndingKind::DeadLetter => Handling::DeadLetter,
         };
-        if fate != Fate::Fallback {
-            attempt = attempt.map(|attempt| AttemptRecord { outcome: Outcome::Failed, ..attempt });
+        if handling != Handling::Fallback {
+            attempt = attempt.map(|attempt| AttemptRecord { outcome: AttemptOutcome::Failed, ..attempt });
         }
         let notice = Notice { cause: Some(cause), ..notice(NoticeKind::Failed, &row, attempt.as_ref()) };
         self.events.push(Event::GivenUp {
             attempt,
             cause,
-            fate,
+            handling,
             policy: row.progress.policy.clone(),
             processor: processor.clone(),
             attempts: row.progress.attempts,
@@ -371,10 +371,10 @@ impl<'a> Step<'a> {
         if ending.bounce && row.recipient.wants().failure {
             self.tell_sender(notice);
         }
-        match fate {
-            Fate::Held => Row::Queued(QueuedRecipient { hold: Some(Hold::Processor(processor.clone())), ..row }),
-            Fate::Dropped => Row::Gone,
-            Fate::DeadLetter | Fate::Fallback => Row::Dead(DeadLetter {
+        match handling {
+            Handling::Held => Row::Queued(QueuedRecipient { hold: Some(Hold::Processor(processor.clone())), ..row }),
+            Handling::Dropped => Row::Gone,
+            Handling::DeadLetter | Handling::Fallback => Row::Dead(DeadLetter {
                 ordinal: row.ordinal,
                 recipient: row.recipient,
                 processor: processor.clone(),

@@ -7,7 +7,7 @@ use crate::clock::Timestamp;
 use crate::config::{Config, Secret};
 use crate::mail::{Address, Envelope, Notify, QueueId, Return};
 use crate::queue::{AttemptResult, Command, Input, QueuedRecipient};
-use crate::retry::{Deferral, Destination, Disposition, Fault, Health, Name, Symptom, Timer, Verdict};
+use crate::retry::{Deferral, Destination, Fault, Health, Name, Symptom, Timer, Verdict, VerdictKind};
 use crate::spool::{self, example_mail};
 
 /// Runs each case against a fresh repository of each kind.
@@ -101,9 +101,9 @@ async fn take(repository: &Repository, rates: &[&str]) -> Taken {
     repository.take(wanted).await.unwrap()
 }
 
-fn results(delivery: &Delivery, dispositions: &[Disposition]) -> Results {
-    let input = |disposition: &Disposition| {
-        let (token, verdict) = (delivery.claim.token, Verdict::new(*disposition, Some("said".into())));
+fn results(delivery: &Delivery, kinds: &[VerdictKind]) -> Results {
+    let input = |kind: &VerdictKind| {
+        let (token, verdict) = (delivery.claim.token, Verdict::new(*kind, Some("said".into())));
         Input::Result(AttemptResult {
             token,
             destination: gateway(),
@@ -113,8 +113,16 @@ fn results(delivery: &Delivery, dispositions: &[Disposition]) -> Results {
             chance: 0.0,
         })
     };
-    let (inputs, at) = (dispositions.iter().map(input).collect(), delivery.message.received_at);
-    Results { delivery: delivery.clone(), inputs, at, health: None, pulse: None, rate_use: None, offered_at: None }
+    let (inputs, at) = (kinds.iter().map(input).collect(), delivery.message.received_at);
+    Results {
+        delivery: delivery.clone(),
+        inputs,
+        at,
+        health: None,
+        processor_state: None,
+        rate_use: None,
+        offered_at: None,
+    }
 }
 
 async fn record(repository: &Repository, results: Results) -> Applied {
@@ -160,7 +168,7 @@ async fn a_message_stays_until_its_last_recipient_is_done_with(location: &Locati
     let repository = join(location).await;
     let id = enqueue(&repository, &["b@example.test", "c@example.test"]).await;
     let delivery = take(&repository, &[]).await.deliveries.remove(0);
-    let ending = || results(&delivery, &[Disposition::Delivered, Disposition::Rejected]);
+    let ending = || results(&delivery, &[VerdictKind::Delivered, VerdictKind::Rejected]);
 
     // The answer to a commit can be lost, and it is then made again.
     assert_eq!(
@@ -175,7 +183,7 @@ async fn a_message_stays_until_its_last_recipient_is_done_with(location: &Locati
 
     assert_eq!(order(&repository, Store::DeadLetters, Command::Replay, &[Key { id: id.clone(), ordinal: 1 }]).await, 1);
     for delivery in take(&repository, &[]).await.deliveries {
-        record(&repository, results(&delivery, &[Disposition::Delivered])).await;
+        record(&repository, results(&delivery, &[VerdictKind::Delivered])).await;
     }
     repository.prune_history(Timestamp::MAX, &mut super::HistoryCursor::default()).await.unwrap();
     assert!(repository.body(&id).await.unwrap().is_none() && repository.attempts(&id).await.unwrap().is_empty());
@@ -193,7 +201,7 @@ async fn a_dead_relays_claims_are_taken_over_and_its_results_are_void(location: 
     other.beat(Some(Timestamp::MAX)).await.unwrap();
     assert_eq!(take(&other, &[]).await.deliveries.len(), 1);
 
-    let void = record(&stalled, results(&old_claim, &[Disposition::Rejected])).await;
+    let void = record(&stalled, results(&old_claim, &[VerdictKind::Rejected])).await;
     assert_eq!(Activity::of(&void.events), Activity::default());
     assert_eq!(column(&other, View::Queue, "state").await, ["sending"]);
     assert!(column(&other, View::Dead, "id").await.is_empty());
@@ -208,9 +216,9 @@ async fn a_failing_destination_gives_out_one_probe(location: &Location) {
     let mut health = Health::default();
     health.fail(Symptom::QuotaUsed, "no credit", Timer::built_in(Fault::Quota), None, first.clock.now());
 
-    record(&first, Results { health: Some(health.clone()), ..results(&delivery, &[Disposition::Deferred]) }).await;
+    record(&first, Results { health: Some(health.clone()), ..results(&delivery, &[VerdictKind::Deferred]) }).await;
 
-    assert_eq!(second.survey(super::Scope::Everything).await.unwrap().destinations[&gateway()].health, health);
+    assert_eq!(second.changes(super::Scope::Everything).await.unwrap().destinations[&gateway()].health, health);
     assert_eq!(column(&second, View::Stuck, "reason").await, ["destination failing (quota): no credit"; 2]);
     assert!(take(&second, &[]).await.deliveries.is_empty());
     first.change_destinations(DestinationChange::Retry, vec![gateway()]).await.unwrap();
@@ -244,7 +252,7 @@ async fn a_hold_outlasts_a_send_in_flight(location: &Location) {
 
     assert_eq!(order(&repository, Store::Queue, Command::Hold, &keys).await, 2);
     assert_eq!(order(&repository, Store::Queue, Command::Fail, &keys).await, 0);
-    record(&repository, results(&delivery, &[Disposition::Delivered, Disposition::Deferred])).await;
+    record(&repository, results(&delivery, &[VerdictKind::Delivered, VerdictKind::Deferred])).await;
 
     assert_eq!(column(&repository, View::Queue, "state").await, ["held"]);
     assert_eq!(order(&repository, Store::Queue, Command::Release, &keys).await, 1);
@@ -311,7 +319,7 @@ async fn a_domains_policy_is_shared_until_it_ends(location: &Location) {
 }
 
 async fn the_counters_and_the_history_match_the_rows_whatever_happens(location: &Location) {
-    use Disposition::{Deferred, Delivered, Rejected, Untried};
+    use VerdictKind::{Deferred, Delivered, Rejected, Untried};
     let (repository, mut random) = (join(location).await, fastrand::Rng::with_seed(1));
     let (mut claimed, mut accepted) = (Vec::new(), 0);
     for _ in 0..400 {
@@ -336,12 +344,12 @@ async fn the_counters_and_the_history_match_the_rows_whatever_happens(location: 
                 order(&repository, store, random.choice(Command::ALL).unwrap(), &keys).await;
             }
         }
-        let census = repository.census().await.unwrap();
+        let queue_counts = repository.queue_counts().await.unwrap();
         let count = async |view: View| repository.count(view, &Selection::default()).await.unwrap();
-        let tallies = census.destinations.values().flat_map(|occupancy| &occupancy.tallies);
+        let tallies = queue_counts.destinations.values().flat_map(|counts| &counts.tallies);
         let stuck: u64 = tallies.filter(|tally| tally.class != Class::Untried).map(Tally::recipients).sum();
         let counted = [count(View::Queue).await, count(View::Stuck).await, count(View::Dead).await];
-        assert_eq!([census.queued(), stuck, census.dead_letters], counted);
+        assert_eq!([queue_counts.queued(), stuck, queue_counts.dead_letters], counted);
     }
     let from_clients = Selection { user: Some("ann".into()), ..Selection::default() };
     assert_eq!(repository.history(&from_clients, None, 10_000).await.unwrap().len(), accepted);

@@ -63,12 +63,12 @@ pub struct Damage {
     /// Only a relay writes it.
     file: Option<PathBuf>,
     clock: Clock,
-    known: Mutex<Known>,
+    known: Mutex<KnownDamage>,
     is_crippled: AtomicBool,
 }
 
 #[derive(Default)]
-struct Known {
+struct KnownDamage {
     since: Option<Timestamp>,
     set_aside: BTreeSet<QueueId>,
     exclusion: Arc<str>,

@@ -6,11 +6,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Repository;
+use super::changes::mark_changed;
 use super::error::Result;
 use super::rows::{self, destination};
 use super::sql::{Fields, Sql, params};
-use super::survey::mark_changed;
-use super::{streaks, unknown_replies};
+use super::{processors, unknown_replies};
 use crate::clock::Timestamp;
 use crate::retry::{Destination, FailureTimer, Health, Name};
 
@@ -216,5 +216,5 @@ pub fn forgive(sql: &mut dyn Sql, processor: &Name, now: Timestamp) -> Result<()
 fn retry_refused_mail(sql: &mut dyn Sql, processor: &Name, now: Timestamp) -> Result<()> {
     let has_kept_mail = unknown_replies::follow(sql, processor, now)?;
     // Kept mail is about to show whether the refusals go on. With none, nothing would.
-    if has_kept_mail { Ok(()) } else { streaks::forget(sql, processor) }
+    if has_kept_mail { Ok(()) } else { processors::forget(sql, processor) }
 }

@@ -9,7 +9,7 @@ use super::sql::{Fields, Sql, params};
 use super::transitions::RecipientEvent;
 use crate::clock::Timestamp;
 use crate::mail::{Address, Message};
-use crate::queue::{AttemptRecord, Command, Event, Outcome, Token};
+use crate::queue::{AttemptOutcome, AttemptRecord, Command, Event, Token};
 
 /// Recipients by what became of their tries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -25,11 +25,11 @@ impl Activity {
     pub fn of(events: &[RecipientEvent]) -> Self {
         let mut activity = Self::default();
         for about in events {
-            match (about.event.counts_as(), about.is_report) {
-                (Some(Outcome::Delivered), true) => activity.reports += 1,
-                (Some(Outcome::Delivered), false) => activity.delivered += 1,
-                (Some(Outcome::Deferred), false) => activity.deferred += 1,
-                (Some(Outcome::Failed), false) => activity.failed += 1,
+            match (about.event.counts_as(), about.is_bounce) {
+                (Some(AttemptOutcome::Delivered), true) => activity.reports += 1,
+                (Some(AttemptOutcome::Delivered), false) => activity.delivered += 1,
+                (Some(AttemptOutcome::Deferred), false) => activity.deferred += 1,
+                (Some(AttemptOutcome::Failed), false) => activity.failed += 1,
                 (Some(_), true) | (None, _) => {}
             }
         }
@@ -122,7 +122,7 @@ pub fn log_attempt(
 pub fn log_commands(sql: &mut dyn Sql, events: &[RecipientEvent], is_logged: bool, now: Timestamp) -> Result<()> {
     for events in events.chunk_by(|a, b| a.key == b.key) {
         let [RecipientEvent { key, recipient, event: Event::Commanded(command), .. }, ..] = events else { continue };
-        let is_failure = events.iter().any(|about| about.event.counts_as() == Some(Outcome::Failed));
+        let is_failure = events.iter().any(|about| about.event.counts_as() == Some(AttemptOutcome::Failed));
         sql.run(
             "INSERT INTO spool_command (id, ordinal, seq, recipient, made_at, command, is_failure, is_logged)
              VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",

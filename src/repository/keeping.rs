@@ -8,7 +8,7 @@ use super::unknown_replies;
 use crate::clock::{Timestamp, earliest};
 use crate::config::Config;
 use crate::queue::{Input, QueuedRecipient};
-use crate::retry::{Answer, AnswerKind, Disposition, Offer, Pair, UnknownReplies};
+use crate::retry::{Answer, AnswerKind, Offer, Pair, UnknownReplies, VerdictKind};
 
 pub struct JudgedOffer {
     /// As they were, but saying which recipients are kept.
@@ -44,9 +44,9 @@ pub fn judge(
         }
     }
     let mut inputs = inputs.to_vec();
-    for (input, fate) in inputs.iter_mut().zip(fates) {
+    for (input, handling) in inputs.iter_mut().zip(fates) {
         if let Input::Result(result) = input {
-            result.keep = fate;
+            result.keep = handling;
         }
     }
     Ok(JudgedOffer { inputs, replies, wake_at: first_wake_at })
@@ -62,9 +62,9 @@ fn kind_of(input: &Input) -> AnswerKind<'_> {
     if let Some(signature) = &verdict.unknown_reply {
         return AnswerKind::Unknown { signature, text: verdict.reply.as_deref().unwrap_or_default() };
     }
-    match verdict.disposition {
-        Disposition::Delivered => AnswerKind::Delivered,
-        Disposition::Deferred | Disposition::Rejected if !verdict.is_evidence => AnswerKind::Other,
-        Disposition::Deferred | Disposition::Rejected | Disposition::Untried => AnswerKind::Missing,
+    match verdict.kind {
+        VerdictKind::Delivered => AnswerKind::Delivered,
+        VerdictKind::Deferred | VerdictKind::Rejected if !verdict.is_evidence => AnswerKind::Other,
+        VerdictKind::Deferred | VerdictKind::Rejected | VerdictKind::Untried => AnswerKind::Missing,
     }
 }

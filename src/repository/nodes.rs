@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::error::{Result, blocking};
 use super::sql::{Sql, Value, params};
-use super::{Repository, bodies, rates, rows, survey};
+use super::{Repository, bodies, changes, rates, rows};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
 use crate::queue::Claim;
@@ -110,5 +110,5 @@ fn abandon(sql: &mut dyn Sql, condition: &str, params: &[Value<'_>], now: Timest
     for (id, row) in &claimed {
         rows::update_queued(sql, id, row, &row.abandoned())?;
     }
-    survey::mark_changed(sql, claimed.iter().map(|(_, row)| &row.progress.destination), now)
+    changes::mark_changed(sql, claimed.iter().map(|(_, row)| &row.progress.destination), now)
 }

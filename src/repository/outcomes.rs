@@ -8,13 +8,13 @@ use super::{outbox, rows};
 use crate::clock::Timestamp;
 use crate::config::HookEvent;
 use crate::mail::{Message, Recipient};
-use crate::queue::{AttemptRecord, Command, Context, Event, Fate, Outcome, Row};
+use crate::queue::{AttemptOutcome, AttemptRecord, Command, Context, Event, Handling, Row};
 use crate::retry::Name;
-use crate::words::words;
+use crate::string_enum::string_enum;
 
-words! {
+string_enum! {
     /// The `outcome` of a row of history.
-    pub enum Standing {
+    pub enum HistoryOutcome {
         Queued = "queued",
         Held = "held",
         Delivered = "delivered",
@@ -24,7 +24,7 @@ words! {
     }
 }
 
-impl Standing {
+impl HistoryOutcome {
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Queued | Self::Held)
     }
@@ -42,7 +42,7 @@ pub struct Entry<'a> {
     username: Option<&'a str>,
     client: Option<String>,
     received_at: Timestamp,
-    outcome: Standing,
+    outcome: HistoryOutcome,
     finished_at: Option<Timestamp>,
     attempts: u64,
     remote: Option<&'a str>,
@@ -64,7 +64,7 @@ impl<'a> Entry<'a> {
             username: message.envelope.user.as_deref(),
             client: message.envelope.client.map(|ip| ip.to_string()),
             received_at: message.received_at,
-            outcome: if is_held { Standing::Held } else { Standing::Queued },
+            outcome: if is_held { HistoryOutcome::Held } else { HistoryOutcome::Queued },
             finished_at: None,
             attempts: 0,
             remote: None,
@@ -77,7 +77,7 @@ impl<'a> Entry<'a> {
 
     pub fn discarded(message: &'a Message, recipient: &'a Recipient) -> Self {
         Self {
-            outcome: Standing::Dropped,
+            outcome: HistoryOutcome::Dropped,
             finished_at: Some(message.received_at),
             ..Self::accepted(message, recipient, false)
         }
@@ -92,7 +92,7 @@ impl<'a> Entry<'a> {
         message: &Message,
         now: Timestamp,
     ) -> Result<()> {
-        for hook in hooks.into_iter().filter(|_| !message.envelope.is_report()) {
+        for hook in hooks.into_iter().filter(|_| !message.envelope.is_bounce()) {
             let reply = self.reply.map(|reply| format!(": {reply}")).unwrap_or_default();
             let sender = if self.sender.is_empty() { "nobody" } else { self.sender };
             let text = format!("Mail {} from {sender} to {} {}{reply}", self.id, self.recipient, event.as_str());
@@ -126,23 +126,23 @@ pub fn note(sql: &mut dyn Sql, context: Context<'_>, ordinal: u32, old: &Row, ev
         Event::Commanded(Command::Replay) => {
             return sql.run("DELETE FROM spool_history WHERE id = ?1 AND ordinal = ?2", params![message.id, ordinal]);
         }
-        Event::Void { attempt } if attempt.outcome == Outcome::Delivered => {
+        Event::Void { attempt } if attempt.outcome == AttemptOutcome::Delivered => {
             return arrived_anyway(sql, context, ordinal, attempt);
         }
         _ => {}
     }
     let Row::Queued(row) = old else { return Ok(()) };
-    let waiting = if row.hold.is_some() { Standing::Held } else { Standing::Queued };
+    let waiting = if row.hold.is_some() { HistoryOutcome::Held } else { HistoryOutcome::Queued };
     let (outcome, attempts, last_error) = match event {
-        Event::Delivered { .. } => (Standing::Delivered, row.progress.attempts + 1, &None),
+        Event::Delivered { .. } => (HistoryOutcome::Delivered, row.progress.attempts + 1, &None),
         Event::Deferred { attempts, .. } | Event::Kept { attempts, .. } => (waiting, *attempts, &None),
-        Event::GivenUp { fate, attempts, last_error, .. } => match fate {
-            Fate::Fallback => (waiting, *attempts, last_error),
-            Fate::Held => (Standing::Held, *attempts, last_error),
-            Fate::DeadLetter => (Standing::Failed, *attempts, last_error),
-            Fate::Dropped => (Standing::Dropped, *attempts, last_error),
+        Event::GivenUp { handling, attempts, last_error, .. } => match handling {
+            Handling::Fallback => (waiting, *attempts, last_error),
+            Handling::Held => (HistoryOutcome::Held, *attempts, last_error),
+            Handling::DeadLetter => (HistoryOutcome::Failed, *attempts, last_error),
+            Handling::Dropped => (HistoryOutcome::Dropped, *attempts, last_error),
         },
-        Event::Commanded(Command::Delete) => (Standing::Deleted, row.progress.attempts, &row.progress.last_error),
+        Event::Commanded(Command::Delete) => (HistoryOutcome::Deleted, row.progress.attempts, &row.progress.last_error),
         _ => return Ok(()),
     };
     let attempt = event.attempt();
@@ -159,9 +159,9 @@ pub fn note(sql: &mut dyn Sql, context: Context<'_>, ordinal: u32, old: &Row, ev
         entry.store(sql, ordinal)?;
     }
     let event = match event.counts_as() {
-        Some(Outcome::Delivered) => HookEvent::Delivered,
-        Some(Outcome::Deferred) => HookEvent::Deferred,
-        Some(Outcome::Failed) => HookEvent::Failed,
+        Some(AttemptOutcome::Delivered) => HookEvent::Delivered,
+        Some(AttemptOutcome::Deferred) => HookEvent::Deferred,
+        Some(AttemptOutcome::Failed) => HookEvent::Failed,
         None => return Ok(()),
     };
     entry.announce(sql, event, config.hooks_for(event), message, now)
@@ -180,7 +180,7 @@ fn arrived_anyway(sql: &mut dyn Sql, context: Context<'_>, ordinal: u32, attempt
     )?;
     let Some((recipient, attempts)) = updated else { return Ok(()) };
     let entry = Entry {
-        outcome: Standing::Delivered,
+        outcome: HistoryOutcome::Delivered,
         finished_at: Some(attempt.at),
         attempts,
         remote: attempt.remote.as_deref(),

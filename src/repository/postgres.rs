@@ -62,7 +62,7 @@ impl Postgres {
     }
 
     /// With the first host that takes writes.
-    fn session(&self, purpose: Purpose) -> Result<Session> {
+    fn session(&self, purpose: Purpose) -> Result<PostgresSession> {
         let (hosts, mut failures) = (self.server.hosts.iter().enumerate(), Vec::new());
         for (index, host) in hosts.clone().cycle().skip(self.primary.load(Ordering::Relaxed)).take(hosts.len()) {
             match self.session_with(host, purpose) {
@@ -76,7 +76,7 @@ impl Postgres {
         Err(Error::Unavailable(failures.join("; ")))
     }
 
-    fn session_with(&self, host: &tokio_postgres::Config, purpose: Purpose) -> Result<Session> {
+    fn session_with(&self, host: &tokio_postgres::Config, purpose: Purpose) -> Result<PostgresSession> {
         let runtime = Handle::current();
         let patience = host.get_connect_timeout().copied().unwrap_or(Duration::from_secs(5));
         let (client, mut connection) = wait(&runtime, patience, host.connect(self.server.tls.clone()))?;
@@ -94,7 +94,7 @@ impl Postgres {
             Purpose::Reading => ([BY_INDEX, "SET plan_cache_mode = force_custom_plan"].concat(), 20),
             Purpose::Searching => (SEARCHING.into(), 60),
         };
-        let session = Session {
+        let session = PostgresSession {
             client,
             runtime,
             driver: driver.abort_handle(),
@@ -124,7 +124,7 @@ impl Backend for Postgres {
     }
 }
 
-struct Session {
+struct PostgresSession {
     client: Client,
     runtime: Handle,
     driver: AbortHandle,
@@ -143,7 +143,7 @@ struct Unsent {
     must_change_one: bool,
 }
 
-impl Session {
+impl PostgresSession {
     fn send_later(&mut self, sql: &str, params: &[Value<'_>], must_change_one: bool) -> Result<()> {
         let statement = self.prepare(sql)?;
         let params = params.iter().copied().map(Owned::from).collect();
@@ -222,7 +222,7 @@ fn translate(sql: &str) -> String {
     plain.replace('?', "$").replace("/*pg", "").replace("*/", "")
 }
 
-impl Sql for Session {
+impl Sql for PostgresSession {
     fn run(&mut self, sql: &str, params: &[Value<'_>]) -> Result<()> {
         self.send_later(sql, params, false)
     }
@@ -257,7 +257,7 @@ impl Sql for Session {
     }
 }
 
-impl Connection for Session {
+impl Connection for PostgresSession {
     fn begin(&mut self) -> Result<()> {
         if self.planned_at.elapsed() > PLAN_LIFE {
             self.planned_at = Instant::now();

@@ -64,7 +64,7 @@ fn copy(old: &Connection, to: &Path, format: usize, report: &DamageReport) -> an
     let filling = new.transaction()?;
     let mut damaged = Vec::new();
     for name in texts(&filling, "SELECT name FROM sqlite_schema WHERE type = 'table'", [])? {
-        let table = Table::describe(old, &filling, name)?;
+        let table = TableCopy::describe(old, &filling, name)?;
         if !DERIVED.contains(&table.name.as_str()) && !table.copy_from_both_ends()? {
             damaged.push(table);
         }
@@ -84,7 +84,7 @@ fn texts(connection: &Connection, query: &str, values: impl Params) -> rusqlite:
     connection.prepare(query)?.query_map(values, |row| row.get(0))?.collect()
 }
 
-struct Table<'a> {
+struct TableCopy<'a> {
     old: &'a Connection,
     new: &'a Connection,
     name: String,
@@ -93,7 +93,7 @@ struct Table<'a> {
     key: Vec<String>,
 }
 
-impl<'a> Table<'a> {
+impl<'a> TableCopy<'a> {
     fn describe(old: &'a Connection, new: &'a Connection, name: String) -> rusqlite::Result<Self> {
         let mut columns = texts(new, "SELECT name FROM pragma_table_info(?1)", [&name])?;
         let mut key = texts(new, "SELECT name FROM pragma_table_info(?1) WHERE pk > 0 ORDER BY pk", [&name])?;

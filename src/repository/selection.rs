@@ -7,7 +7,7 @@ use wildmatch::WildMatch;
 
 use super::destinations::{self, ProcessorFacts};
 use super::error::Result;
-use super::outcomes::Standing;
+use super::outcomes::HistoryOutcome;
 use super::rows::Key;
 use super::sql::{Owned, Sql, ToValue};
 use crate::clock::Timestamp;
@@ -50,7 +50,7 @@ pub struct Selection {
     /// Only what was queued, or a dead letter, by then. `older_than` counts back from it.
     pub as_of: Option<Timestamp>,
     /// Only for history.
-    pub outcome: Option<Standing>,
+    pub outcome: Option<HistoryOutcome>,
     /// Only for history: whom the client named, before a rule. Takes `*`.
     pub original: Option<String>,
     pub older_than: Option<Duration>,

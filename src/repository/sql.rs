@@ -7,7 +7,7 @@
 use super::error::{Error, Result};
 use crate::clock::Timestamp;
 use crate::mail::{Priority, QueueId};
-use crate::queue::{Command, GiveUp, NodeId, NoticeKind, Outcome, Token, WaitCause};
+use crate::queue::{AttemptOutcome, Command, GiveUp, NodeId, NoticeKind, Token, WaitCause};
 use crate::retry::{Deferral, Fault, Name, Symptom};
 
 #[derive(Clone, Copy, Debug)]
@@ -206,7 +206,7 @@ macro_rules! stored_as_word {
     )*};
 }
 
-stored_as_word!(Command, Deferral, Fault, GiveUp, NoticeKind, Outcome, Priority, Symptom, WaitCause);
+stored_as_word!(Command, Deferral, Fault, GiveUp, NoticeKind, AttemptOutcome, Priority, Symptom, WaitCause);
 
 impl ToValue for Value<'_> {
     fn to_value(&self) -> Value<'_> {

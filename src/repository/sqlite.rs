@@ -33,7 +33,7 @@ const CHECKED_SIZE: u64 = 64 << 20;
 const OLDER_RELAY: &str = "a relay of an older version is running on it; restart that relay with this version first";
 
 /// Why a file cannot be used.
-type Problem = Box<dyn std::error::Error>;
+type OpenError = Box<dyn std::error::Error>;
 
 pub struct Sqlite {
     path: PathBuf,
@@ -50,7 +50,7 @@ impl Sqlite {
         })
     }
 
-    fn prepare(path: &Path, role: Role) -> std::result::Result<Self, Problem> {
+    fn prepare(path: &Path, role: Role) -> std::result::Result<Self, OpenError> {
         let path = &follow_safe_link(path)?;
         // Mail and tokens are in it, so it is born private. SQLite gives its other files the same mode.
         match OpenOptions::new()
@@ -128,15 +128,15 @@ impl Sqlite {
     }
 
     /// Keeps a relay from starting on a file that is to be read as it is.
-    pub(super) fn lock_stopped(path: &Path) -> std::result::Result<Self, Problem> {
+    pub(super) fn lock_stopped(path: &Path) -> std::result::Result<Self, OpenError> {
         let mut sqlite = Self { path: path.canonicalize()?, lock: None };
         sqlite.lock = Some(sqlite.take_lock().map_err(|_| "a relay is running on it; stop that first")?);
         Ok(sqlite)
     }
 
     /// Gives the format version of a file that is safe to write to, without having written to it.
-    fn inspect(&self, connection: &rusqlite::Connection, role: Role) -> std::result::Result<usize, Problem> {
-        let damaged = |detail: String| -> Problem {
+    fn inspect(&self, connection: &rusqlite::Connection, role: Role) -> std::result::Result<usize, OpenError> {
+        let damaged = |detail: String| -> OpenError {
             format!("it is corrupt or not a SQLite database ({detail}); run `respool salvage`, or restore a backup")
                 .into()
         };
@@ -182,7 +182,7 @@ impl Sqlite {
     }
 
     /// A file of its own: closing any handle of the database would drop SQLite's locks on it.
-    fn take_lock(&self) -> std::result::Result<File, Problem> {
+    fn take_lock(&self) -> std::result::Result<File, OpenError> {
         let file = open_plain(&self.beside("-lock"), File::options().write(true).create(true).truncate(false))?;
         // `respool status` holds the lock for an instant to see whether it is free.
         for _ in 0..10 {

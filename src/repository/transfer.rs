@@ -2,7 +2,7 @@
 
 use super::error::{Error, Result};
 use super::sql::{Owned, Sql, Value, borrowed, params};
-use super::{Repository, Scope, destinations, survey};
+use super::{Repository, Scope, changes, destinations};
 use crate::mail::QueueId;
 
 /// Set in the source, to a name for the move, so that no relay sends its mail a second time.
@@ -36,13 +36,13 @@ const BATCH_IDS: u32 = 500;
 const BATCH_BYTES: u64 = 8 << 20;
 
 /// Rows of one table.
-struct Rows {
+struct TableRows {
     table: &'static str,
     columns: Vec<String>,
     values: Vec<Vec<Owned>>,
 }
 
-impl Rows {
+impl TableRows {
     /// From SQLite.
     fn read(sql: &mut dyn Sql, table: &'static str, condition: &str, params: &[Value<'_>]) -> Result<Self> {
         let columns: Vec<String> =
@@ -106,8 +106,8 @@ impl Repository {
         }
         target.fold_tallies().await?;
         let now = target.clock.now();
-        let all: Vec<_> = target.survey(Scope::Everything).await?.destinations.into_keys().collect();
-        target.write(move |sql| survey::mark_changed(sql, &all, now)).await?;
+        let all: Vec<_> = target.changes(Scope::Everything).await?.destinations.into_keys().collect();
+        target.write(move |sql| changes::mark_changed(sql, &all, now)).await?;
         Ok(moved)
     }
 
@@ -115,7 +115,7 @@ impl Repository {
         self.read(move |sql| sql.value("SELECT value FROM spool_setting WHERE name = ?1", params![name])).await
     }
 
-    async fn store(&self, rows: Vec<Rows>, name: String, reached: QueueId) -> Result<()> {
+    async fn store(&self, rows: Vec<TableRows>, name: String, reached: QueueId) -> Result<()> {
         self.write_and_announce(move |sql| {
             rows.iter().try_for_each(|rows| rows.insert(sql))?;
             destinations::set(sql, &name, reached.as_str())
@@ -124,7 +124,7 @@ impl Repository {
     }
 }
 
-fn next_batch(sql: &mut dyn Sql, after: &QueueId) -> Result<Option<(QueueId, Vec<Rows>)>> {
+fn next_batch(sql: &mut dyn Sql, after: &QueueId) -> Result<Option<(QueueId, Vec<TableRows>)>> {
     let query =
         "SELECT id, size FROM spool_message WHERE id > ?1 UNION ALL SELECT id, 0 FROM spool_attempt WHERE id > ?1
                  UNION ALL SELECT id, 0 FROM spool_history WHERE id > ?1
@@ -142,6 +142,11 @@ fn next_batch(sql: &mut dyn Sql, after: &QueueId) -> Result<Option<(QueueId, Vec
     Ok(Some((last, rows)))
 }
 
-fn read_rows(sql: &mut dyn Sql, tables: &[&'static str], condition: &str, params: &[Value<'_>]) -> Result<Vec<Rows>> {
-    tables.iter().map(|table| Rows::read(sql, table, condition, params)).collect()
+fn read_rows(
+    sql: &mut dyn Sql,
+    tables: &[&'static str],
+    condition: &str,
+    params: &[Value<'_>],
+) -> Result<Vec<TableRows>> {
+    tables.iter().map(|table| TableRows::read(sql, table, condition, params)).collect()
 }

@@ -6,18 +6,18 @@ use std::sync::Arc;
 use super::bodies::Body;
 use super::error::{Error, Result};
 use super::intake::NewMail;
+use super::processors::{self, ProcessorChange};
 use super::rates::{self, RateUse};
 use super::reports::{self, Reporter, Told};
 use super::rows::{self, Delivery, Key};
 use super::sql::{Sql, params};
-use super::streaks::{self, PulseChange};
 use super::writer::Urgency;
-use super::{Repository, destinations, history, keeping, outcomes, survey};
+use super::{Repository, changes, destinations, history, keeping, outcomes};
 use crate::clock::{Timestamp, earliest};
 use crate::config::Config;
 use crate::mail::{Address, Message, QueueId};
 use crate::queue::{Command, Context, Event, Input, Notice, QueuedRecipient, Row, Transition, transition};
-use crate::retry::{Disposition, Health, Name, UnknownReplies};
+use crate::retry::{Health, Name, UnknownReplies, VerdictKind};
 
 /// What transitions go by.
 #[derive(Clone)]
@@ -48,7 +48,7 @@ pub struct Results {
     /// Of its destination, if the attempt changed that.
     pub health: Option<Health>,
     /// Of its processor, if the attempt changed that.
-    pub pulse: Option<PulseChange>,
+    pub processor_state: Option<ProcessorChange>,
     /// For a processor with a rate, once the claim is over.
     pub rate_use: Option<RateUse>,
     /// When the attempt began, if its results bear on the gateway's unknown replies.
@@ -93,7 +93,7 @@ pub struct Applied {
 pub struct RecipientEvent {
     pub key: Key,
     pub recipient: Address,
-    pub is_report: bool,
+    pub is_bounce: bool,
     pub event: Event,
 }
 
@@ -108,7 +108,8 @@ impl Repository {
 
     /// A message whose rows cannot be changed is set aside, with a note of who has it already.
     async fn record_what_is_sound(&self, results: &[Results], terms: &Terms) -> Result<Applied> {
-        let is_delivery = |input: &Input| matches!(input, Input::Result(result) if result.verdict.disposition == Disposition::Delivered);
+        let is_delivery =
+            |input: &Input| matches!(input, Input::Result(result) if result.verdict.kind == VerdictKind::Delivered);
         let mut applied = Applied::default();
         for one in results {
             match self.record_all([one.clone()].into(), terms).await {
@@ -237,8 +238,8 @@ fn record(
     if let Some(health) = &results.health {
         destinations::write_health(sql, destination, health, now)?;
     }
-    if let Some(change) = &results.pulse {
-        streaks::write(sql, &destination.processor, change, results.at)?;
+    if let Some(change) = &results.processor_state {
+        processors::write(sql, &destination.processor, change, results.at)?;
     }
     if let Some(rate_use) = results.rate_use {
         rates::settle(sql, &results.delivery, rate_use, now)?;
@@ -282,7 +283,7 @@ pub fn revise(sql: &mut dyn Sql, revision: &Revision, terms: &Terms, now: Timest
     if applied.has_commands() {
         history::log_commands(sql, &applied.events, revision.is_logged, now)?;
         let waiting_at = applied.waiting.iter().map(|row| &row.progress.destination);
-        survey::mark_changed(sql, waiting_at.chain(&claimed_at), now)?;
+        changes::mark_changed(sql, waiting_at.chain(&claimed_at), now)?;
     }
     Ok(applied)
 }
@@ -354,11 +355,11 @@ impl<'a> MessageChange<'a> {
             match event {
                 Event::Notice(notice) => self.notices.push((ordinal, notice)),
                 event => {
-                    let is_report = message.envelope.is_report();
+                    let is_bounce = message.envelope.is_bounce();
                     applied.events.push(RecipientEvent {
                         key: key.clone(),
                         recipient: recipient.clone(),
-                        is_report,
+                        is_bounce,
                         event,
                     });
                 }

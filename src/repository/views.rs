@@ -3,8 +3,8 @@
 use serde::ser::SerializeMap;
 
 use super::Repository;
-use super::census::{Census, Occupancy};
 use super::error::Result;
+use super::queue_counts::{DestinationCounts, QueueCounts};
 use super::rows::{self, Key};
 use super::selection::{Query, Selection, View};
 use super::sql::{Fields, Value, borrowed, params};
@@ -230,15 +230,16 @@ impl Repository {
     }
 
     /// One row of `destinations`, for a page that must not pay for all the others.
-    pub async fn destination(&self, census: &Census, at: &Destination) -> Result<ViewRow> {
+    pub async fn destination(&self, queue_counts: &QueueCounts, at: &Destination) -> Result<ViewRow> {
         let stored = self.state_of(at).await?;
         let timer = stored.health.timer.as_ref();
         let state = match timer {
-            _ if census.destinations.get(at).is_some_and(|occupancy| occupancy.is_paused) => "paused",
+            _ if queue_counts.destinations.get(at).is_some_and(|counts| counts.is_paused) => "paused",
             Some(_) => "failing",
             None => "up",
         };
-        let (label, queued) = (census.label(at), census.destinations.get(at).map_or(0, Occupancy::queued));
+        let (label, queued) =
+            (queue_counts.label(at), queue_counts.destinations.get(at).map_or(0, DestinationCounts::queued));
         let (fault, failures) = (timer.map(|timer| timer.symptom.fault()), timer.map_or(0, |timer| timer.failures));
         let (since, probe_at) = (timer.map(|timer| timer.since), timer.map(|timer| timer.next_probe_at));
         let error = timer.map(|timer| &timer.last_error);

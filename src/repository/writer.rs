@@ -55,7 +55,7 @@ struct Inbox {
 
 #[derive(Default)]
 struct InboxState {
-    jobs: VecDeque<Waiting>,
+    jobs: VecDeque<QueuedJob>,
     /// Whether any of the jobs will not ride.
     is_urgent: bool,
     /// The thread will look at the jobs within `LINGER` even if it is not woken.
@@ -65,21 +65,21 @@ struct InboxState {
     is_closed: bool,
 }
 
-struct Waiting {
-    job: Box<dyn Job>,
+struct QueuedJob {
+    job: Box<dyn WriteJob>,
     /// `None` runs alone, outside a transaction.
     urgency: Option<Urgency>,
     _place: OwnedSemaphorePermit,
     _holds_simulated_time: Option<std::sync::mpsc::Sender<()>>,
 }
 
-impl Waiting {
+impl QueuedJob {
     fn size(&self) -> usize {
         if let Some(Urgency::Client(size)) = self.urgency { size } else { 0 }
     }
 }
 
-trait Job: Send {
+trait WriteJob: Send {
     /// May run again, if its first transaction is rolled back.
     fn run(&mut self, connection: &mut dyn Connection) -> Result<()>;
     fn answer(self: Box<Self>, committed: Result<()>);
@@ -91,7 +91,7 @@ struct Call<F, T> {
     caller: oneshot::Sender<Result<T>>,
 }
 
-impl<F: FnMut(&mut dyn Connection) -> Result<T> + Send, T: Send> Job for Call<F, T> {
+impl<F: FnMut(&mut dyn Connection) -> Result<T> + Send, T: Send> WriteJob for Call<F, T> {
     fn run(&mut self, connection: &mut dyn Connection) -> Result<()> {
         let result = catch_unwind(AssertUnwindSafe(|| (self.work)(connection)));
         self.value = Some(result.unwrap_or_else(|_| Err(lost()))?);
@@ -153,7 +153,7 @@ impl Writer {
         };
         let (caller, answer) = oneshot::channel();
         let job = Box::new(Call { work, value: None, caller });
-        self.inbox.push(Waiting { job, urgency, _place: place, _holds_simulated_time: self.clock.hold_still() });
+        self.inbox.push(QueuedJob { job, urgency, _place: place, _holds_simulated_time: self.clock.hold_still() });
         answer.await.map_err(|_| lost())?
     }
 }
@@ -167,7 +167,7 @@ impl Drop for Writer {
 }
 
 impl Inbox {
-    fn push(&self, waiting: Waiting) {
+    fn push(&self, waiting: QueuedJob) {
         let mut state = self.state.lock();
         let is_urgent = waiting.urgency != Some(Urgency::Riding);
         state.is_urgent |= is_urgent;
@@ -188,7 +188,7 @@ impl Inbox {
     }
 
     /// Waits for work. `None` once the writer is closed and there is none.
-    fn next_batch(&self, linger_until: Option<Instant>) -> Option<Vec<Waiting>> {
+    fn next_batch(&self, linger_until: Option<Instant>) -> Option<Vec<QueuedJob>> {
         let mut state = self.state.lock();
         if let Some(until) = linger_until {
             state.is_lingering = true;
@@ -197,13 +197,13 @@ impl Inbox {
         }
         self.has_work.wait_while(&mut state, |state| state.jobs.is_empty() && !state.is_closed);
         let count = batch_size(&state.jobs);
-        let batch: Vec<Waiting> = state.jobs.drain(..count).collect();
+        let batch: Vec<QueuedJob> = state.jobs.drain(..count).collect();
         state.is_urgent = !state.jobs.is_empty();
         (count > 0).then_some(batch)
     }
 }
 
-fn batch_size(jobs: &VecDeque<Waiting>) -> usize {
+fn batch_size(jobs: &VecDeque<QueuedJob>) -> usize {
     let mut bytes = 0;
     for (count, waiting) in jobs.iter().enumerate() {
         bytes += waiting.size();
@@ -234,7 +234,7 @@ impl WriterThread {
         }
     }
 
-    fn settle(&mut self, mut batch: Vec<Waiting>) {
+    fn settle(&mut self, mut batch: Vec<QueuedJob>) {
         let result = self.execute(&mut batch);
         match result {
             // Those still waiting would each wait as long, only to hear the same.
@@ -252,12 +252,12 @@ impl WriterThread {
         }
     }
 
-    fn execute(&mut self, batch: &mut [Waiting]) -> Result<()> {
+    fn execute(&mut self, batch: &mut [QueuedJob]) -> Result<()> {
         if self.connection.is_broken() {
             self.connection = self.backend.connect(Purpose::Writing)?;
         }
         let connection = self.connection.as_mut();
-        if let [Waiting { job, urgency: None, .. }] = batch {
+        if let [QueuedJob { job, urgency: None, .. }] = batch {
             return job.run(connection);
         }
         connection.begin()?;
@@ -267,7 +267,7 @@ impl WriterThread {
         // A server runs the statements at the commit too, so there its time says little of the disk.
         if !self.backend.is_shared() {
             let callers = batch.len() + self.inbox.state.lock().jobs.len();
-            self.pace.note_commit(started.elapsed(), batch.iter().map(Waiting::size).sum(), callers);
+            self.pace.note_commit(started.elapsed(), batch.iter().map(QueuedJob::size).sum(), callers);
         }
         Ok(())
     }

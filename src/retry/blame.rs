@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use super::{Deferral, Disposition, Evidence, Fault, Health, Names, Policy, Refusal, RefusedMail, Stage};
+use super::{AccountRefusal, Deferral, Evidence, Fault, Health, Names, Policy, RefusedMail, Stage, VerdictKind};
 use super::{Symptom, Verdict};
 use crate::clock::Timestamp;
 
@@ -17,7 +17,7 @@ const HANG_UPS: u64 = 3;
 
 /// Why a delivery was let go.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Errand {
+pub enum AttemptKind {
     Normal,
     /// The pause had ended.
     Probe,
@@ -29,7 +29,7 @@ pub enum Errand {
 pub struct Case<'a> {
     pub evidence: &'a Evidence,
     pub error: &'a str,
-    pub errand: Errand,
+    pub attempt_kind: AttemptKind,
     pub began_at: Timestamp,
     /// The destination's health then.
     pub health: &'a Health,
@@ -54,7 +54,7 @@ pub enum HealthChange {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Judgement {
+pub struct BlameDecision {
     /// For the recipients that the evidence is about.
     pub deferral: Deferral,
     /// They went during a pause, so the try costs them nothing.
@@ -62,7 +62,7 @@ pub struct Judgement {
     pub change: Option<HealthChange>,
 }
 
-impl Judgement {
+impl BlameDecision {
     pub fn blaming(deferral: Deferral) -> Self {
         Self { deferral, is_free: false, change: None }
     }
@@ -73,7 +73,7 @@ impl Judgement {
             return (verdict, Deferral::Own);
         }
         if self.is_free {
-            verdict.disposition = Disposition::Untried;
+            verdict.kind = VerdictKind::Untried;
         }
         (verdict, self.deferral)
     }
@@ -102,12 +102,12 @@ impl Blame {
 
     /// The first row that matches decides.
     #[rustfmt::skip]
-    pub fn judge(&mut self, case: &Case<'_>, now: Timestamp) -> Judgement {
+    pub fn judge(&mut self, case: &Case<'_>, now: Timestamp) -> BlameDecision {
         // An attempt that began before the pause tells nothing new of the connection.
         let is_stale = case.health.pause() != self.health.pause();
         match case.evidence {
-            Evidence::Nothing | Evidence::Crowded(_) => Judgement::blaming(Deferral::Own),
-            Evidence::Fault(_) if is_stale           => Judgement::blaming(Deferral::Destination),
+            Evidence::Nothing | Evidence::Crowded(_) => BlameDecision::blaming(Deferral::Own),
+            Evidence::Fault(_) if is_stale           => BlameDecision::blaming(Deferral::Destination),
             Evidence::Fault(symptom)                 => self.pause(case, *symptom, None, now),
             // Recipients that it refused beside those that it took are at fault themselves.
             Evidence::Works                          => self.works(case, Deferral::Message, now),
@@ -116,11 +116,11 @@ impl Blame {
         }
     }
 
-    fn refused(&mut self, case: &Case<'_>, refusal: Refusal, is_stale: bool, now: Timestamp) -> Judgement {
+    fn refused(&mut self, case: &Case<'_>, refusal: AccountRefusal, is_stale: bool, now: Timestamp) -> BlameDecision {
         let is_hang_up = refusal.symptom == Symptom::HangingUp;
         if self.is_messages_own_fault(case) {
             if is_hang_up {
-                return Judgement::blaming(Deferral::Message);
+                return BlameDecision::blaming(Deferral::Message);
             }
             return self.answers(case, refusal.stage, Deferral::Message, now);
         }
@@ -128,13 +128,13 @@ impl Blame {
             return self.refused_during_pause(case, refusal, refused, now);
         }
         if self.health.timer.is_some() && is_stale {
-            return Judgement::blaming(Deferral::Refused);
+            return BlameDecision::blaming(Deferral::Refused);
         }
         let is_unreachable = self.health.timer.as_ref().is_some_and(|timer| timer.symptom.fault() == Fault::Network);
         if is_hang_up && !is_unreachable {
             self.hang_ups_in_a_row += 1;
             if self.hang_ups_in_a_row < HANG_UPS {
-                return Judgement::blaming(Deferral::Destination);
+                return BlameDecision::blaming(Deferral::Destination);
             }
         }
         let mut refused = RefusedMail::new(refusal.stage, case.began_at, self.has_worked, now);
@@ -147,7 +147,7 @@ impl Blame {
         match case.last_deferral {
             Some(Deferral::Message) => true,
             Some(Deferral::Refused) => {
-                case.errand == Errand::Passing || (self.has_worked && self.health.timer.is_none())
+                case.attempt_kind == AttemptKind::Passing || (self.has_worked && self.health.timer.is_none())
             }
             Some(Deferral::Own | Deferral::Destination) | None => false,
         }
@@ -156,22 +156,28 @@ impl Blame {
     fn refused_during_pause(
         &mut self,
         case: &Case<'_>,
-        refusal: Refusal,
+        refusal: AccountRefusal,
         mut refused: RefusedMail,
         now: Timestamp,
-    ) -> Judgement {
-        if case.errand == Errand::Probe {
+    ) -> BlameDecision {
+        if case.attempt_kind == AttemptKind::Probe {
             refused.begin_anew(refusal.stage, now);
             refused.note_refusal(refusal.stage, (case.names)());
             return self.pause(case, refusal.symptom, Some(refused), now);
         }
         refused.note_refusal(refusal.stage, (case.names)());
         self.health.set_refused_mail(refused, now);
-        let is_free = case.errand == Errand::Passing;
-        Judgement { deferral: Deferral::Refused, is_free, change: Some(HealthChange::Noted) }
+        let is_free = case.attempt_kind == AttemptKind::Passing;
+        BlameDecision { deferral: Deferral::Refused, is_free, change: Some(HealthChange::Noted) }
     }
 
-    fn pause(&mut self, case: &Case<'_>, symptom: Symptom, refused: Option<RefusedMail>, now: Timestamp) -> Judgement {
+    fn pause(
+        &mut self,
+        case: &Case<'_>,
+        symptom: Symptom,
+        refused: Option<RefusedMail>,
+        now: Timestamp,
+    ) -> BlameDecision {
         let deferral = if refused.is_some() { Deferral::Refused } else { Deferral::Destination };
         let cut_to = case.policy.schedule.is_written.then_some(case.delay);
         self.health.fail(symptom, case.error, case.policy.timer(symptom.fault()), cut_to, now);
@@ -182,20 +188,22 @@ impl Blame {
         }
         self.hang_ups_in_a_row = 0;
         self.has_worked = false;
-        Judgement { change: Some(HealthChange::Failed), ..Judgement::blaming(deferral) }
+        BlameDecision { change: Some(HealthChange::Failed), ..BlameDecision::blaming(deferral) }
     }
 
-    fn works(&mut self, case: &Case<'_>, deferral: Deferral, now: Timestamp) -> Judgement {
-        let unchanged = Judgement::blaming(deferral);
+    fn works(&mut self, case: &Case<'_>, deferral: Deferral, now: Timestamp) -> BlameDecision {
+        let unchanged = BlameDecision::blaming(deferral);
         let refused = self.health.refused_mail();
         // Such an attempt may have got in just before a block.
-        if case.errand == Errand::Normal && refused.is_some_and(|refused| case.began_at <= refused.first_refused_at) {
+        if case.attempt_kind == AttemptKind::Normal
+            && refused.is_some_and(|refused| case.began_at <= refused.first_refused_at)
+        {
             return unchanged;
         }
         self.hang_ups_in_a_row = 0;
         self.has_worked = true;
         if let Some(before) = refused
-            && case.errand != Errand::Probe
+            && case.attempt_kind != AttemptKind::Probe
         {
             let mut after = before.clone();
             after.note_success(&(case.names)());
@@ -204,28 +212,28 @@ impl Blame {
             }
             if !after.is_empty() {
                 self.health.set_refused_mail(after, now);
-                return Judgement { change: Some(HealthChange::Noted), ..unchanged };
+                return BlameDecision { change: Some(HealthChange::Noted), ..unchanged };
             }
         }
         self.end_any_pause(deferral, now)
     }
 
     /// The hop has answered about this mail alone. That disproves only what the mail had to get past.
-    fn answers(&mut self, case: &Case<'_>, stage: Stage, deferral: Deferral, now: Timestamp) -> Judgement {
+    fn answers(&mut self, case: &Case<'_>, stage: Stage, deferral: Deferral, now: Timestamp) -> BlameDecision {
         self.hang_ups_in_a_row = 0;
         let Some(refused) = self.health.refused_mail() else { return self.end_any_pause(deferral, now) };
         let hangs_up = self.health.timer.as_ref().is_some_and(|timer| timer.symptom == Symptom::HangingUp);
         if stage > refused.stage || (hangs_up && stage == refused.stage) {
             return self.works(case, deferral, now);
         }
-        Judgement::blaming(deferral)
+        BlameDecision::blaming(deferral)
     }
 
-    fn end_any_pause(&mut self, deferral: Deferral, now: Timestamp) -> Judgement {
+    fn end_any_pause(&mut self, deferral: Deferral, now: Timestamp) -> BlameDecision {
         if self.health.timer.is_none() {
-            return Judgement::blaming(deferral);
+            return BlameDecision::blaming(deferral);
         }
         self.health.recover(now);
-        Judgement { change: Some(HealthChange::Recovered), ..Judgement::blaming(deferral) }
+        BlameDecision { change: Some(HealthChange::Recovered), ..BlameDecision::blaming(deferral) }
     }
 }

@@ -9,7 +9,7 @@ use nom::combinator::opt;
 use nom::sequence::{preceded, terminated};
 use nom::{IResult, Offset, Parser};
 
-use crate::text::nearest;
+use crate::format::nearest;
 
 /// Months and years are Gregorian averages, as in James.
 const UNITS: [(u64, &[&str]); 8] = [

@@ -1,8 +1,8 @@
 //! What can be wrong with a destination.
 
-use crate::words::words;
+use crate::string_enum::string_enum;
 
-words! {
+string_enum! {
     /// A class of trouble, with a failure timer of its own. Later ones are more likely to need the operator.
     pub enum Fault {
         Network = "network",
@@ -12,7 +12,7 @@ words! {
     }
 }
 
-words! {
+string_enum! {
     /// The trouble itself, as closely as is needed to advise the operator.
     pub enum Symptom {
         NotInDns = "dns",

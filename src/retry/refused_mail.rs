@@ -65,7 +65,7 @@ impl Names {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Entry {
+struct RefusedNames {
     names: Names,
     refusals: u64,
 }
@@ -89,7 +89,7 @@ pub struct RefusedMail {
     /// Goes up whenever mail that was held may no longer be.
     pub generation: u64,
     /// The newest last.
-    entries: Vec<Entry>,
+    entries: Vec<RefusedNames>,
 }
 
 impl RefusedMail {
@@ -126,13 +126,13 @@ impl RefusedMail {
             }
             let known = self.entries.iter().position(|entry| entry.names == names);
             let earlier = known.map_or(0, |place| self.entries.remove(place).refusals);
-            self.entries.push(Entry { names, refusals: earlier + 1 });
+            self.entries.push(RefusedNames { names, refusals: earlier + 1 });
         }
         self.entries.drain(..self.entries.len().saturating_sub(MAX_ENTRIES));
     }
 
     pub fn note_success(&mut self, passed: &[Names]) {
-        let is_disproved = |entry: &Entry| {
+        let is_disproved = |entry: &RefusedNames| {
             passed.iter().any(|names| entry.names.has_source_of(names) && entry.names.covers_domain_of(names))
         };
         self.entries.retain(|entry| !is_disproved(entry));
@@ -168,7 +168,7 @@ impl RefusedMail {
     /// For mail that was itself refused. A block of the whole account may have been lifted, while
     /// the pause goes on for one sender.
     pub fn holds_refused(&self, names: &Names) -> bool {
-        let is_like = |entry: &Entry| entry.names.has_source_of(names) && entry.names.covers_domain_of(names);
+        let is_like = |entry: &RefusedNames| entry.names.has_source_of(names) && entry.names.covers_domain_of(names);
         !self.has_passed_since_listed || self.entries.iter().any(is_like) || self.holds(names)
     }
 

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::delay_time::Run;
-use crate::text::{counted, exact};
+use crate::format::{counted, exact};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum MaxRetries {

@@ -18,10 +18,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Name, Policy, Signature};
+use super::{Fault, Name, Policy, ReplySignature};
 use crate::clock::{Timestamp, as_millis};
+use crate::format::sha256;
 use crate::mail::{Address, QueueId};
-use crate::text::sha256;
 
 const MAX_BOUNCES: usize = 5;
 const WINDOW: Duration = Duration::from_mins(10);
@@ -73,7 +73,7 @@ pub struct Answer<'a> {
 pub enum AnswerKind<'a> {
     Delivered,
     Unknown {
-        signature: &'a Signature,
+        signature: &'a ReplySignature,
         text: &'a str,
     },
     /// A deferral, or a rejection in known words.

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Symptom;
 use crate::mail::Reply;
-use crate::words::words;
+use crate::string_enum::string_enum;
 
 /// What a next hop did with a recipient.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Disposition {
+pub enum VerdictKind {
     Delivered,
     Deferred,
     Rejected,
@@ -22,7 +22,7 @@ pub enum Disposition {
 /// The result of an attempt for one recipient.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
-    pub disposition: Disposition,
+    pub kind: VerdictKind,
     /// The remote's own words, or ours if it had none. `None` if there is nothing to tell.
     pub reply: Option<String>,
     /// The host that answered, if one did.
@@ -34,7 +34,7 @@ pub struct Verdict {
     /// This failure is the one that the attempt's evidence is about, and not the recipient's own.
     pub is_evidence: bool,
     /// For a rejection in unknown words, which may be a block of the whole account.
-    pub unknown_reply: Option<Signature>,
+    pub unknown_reply: Option<ReplySignature>,
     /// The hop sends success notices itself.
     pub hop_reports: bool,
     /// The deferrals of the hosts that were tried first.
@@ -42,9 +42,9 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    pub fn new(disposition: Disposition, reply: Option<String>) -> Self {
+    pub fn new(kind: VerdictKind, reply: Option<String>) -> Self {
         Self {
-            disposition,
+            kind,
             reply,
             remote: None,
             tls: None,
@@ -70,7 +70,7 @@ pub enum Evidence {
     /// It failed before it was offered any mail, so the fault is its own.
     Fault(Symptom),
     /// It may be about this mail, or about all.
-    Refusal(Refusal),
+    Refusal(AccountRefusal),
 }
 
 /// What a hop was being told of, in order.
@@ -84,7 +84,7 @@ pub enum Stage {
 
 /// Known words about the account, or a hang-up.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Refusal {
+pub struct AccountRefusal {
     pub stage: Stage,
     pub symptom: Symptom,
 }
@@ -100,13 +100,13 @@ pub enum SmtpStep {
 
 /// Two replies are the same if this is. Their words may differ, since they often hold ids and addresses.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Signature {
+pub struct ReplySignature {
     step: SmtpStep,
     code: u16,
     status: Option<String>,
 }
 
-impl Signature {
+impl ReplySignature {
     pub fn of(step: SmtpStep, reply: &Reply) -> Self {
         Self { step, code: reply.code, status: reply.status().map(str::to_owned) }
     }
@@ -117,7 +117,7 @@ impl Signature {
 }
 
 /// As it is stored, such as `RCPT 554 5.7.1`.
-impl fmt::Display for Signature {
+impl fmt::Display for ReplySignature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let step = match self.step {
             SmtpStep::Mail => "MAIL",
@@ -130,7 +130,7 @@ impl fmt::Display for Signature {
     }
 }
 
-words! {
+string_enum! {
     /// Whose fault a recipient's last failure was.
     pub enum Deferral {
         /// An ordinary "later", such as greylisting. It keeps its schedule.

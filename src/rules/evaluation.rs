@@ -22,7 +22,7 @@ pub struct Rejection {
 }
 
 #[derive(Debug, Default)]
-pub struct Ruling {
+pub struct RuleEffects {
     /// If there is one, the rest does not count.
     pub rejection: Option<Rejection>,
     pub matched: Vec<Name>,
@@ -52,21 +52,21 @@ pub fn evaluate(
     mut matches: Vec<Matched<'_>>,
     counts: &Counts,
     now: Timestamp,
-) -> Ruling {
-    let mut ruling = Ruling::default();
+) -> RuleEffects {
+    let mut effects = RuleEffects::default();
     for matched in &mut matches {
-        ruling.charges.add_recipient(matched, facts, counts, now);
+        effects.charges.add_recipient(matched, facts, counts, now);
     }
     let in_order: BTreeMap<usize, &Rule> = matches.iter().flatten().copied().collect();
     for rule in in_order.into_values() {
-        ruling.act_on_message(rule, facts);
+        effects.act_on_message(rule, facts);
     }
     let mut list =
         AddresseeList { usual_priority: rules.has_priorities.then_some(Priority::Normal), ..AddresseeList::default() };
     for (recipient, matched) in recipients.iter().zip(&matches) {
         let recipient = Recipient { rules: names_of(matched), ..recipient.clone() };
         if first(matched, |rule| rule.discard) == Some(true) {
-            ruling.discarded.push(recipient);
+            effects.discarded.push(recipient);
             continue;
         }
         match first(matched, |rule| Some(&rule.redirect).filter(|others| !others.is_empty())) {
@@ -84,7 +84,7 @@ pub fn evaluate(
             );
         }
     }
-    Ruling { addressees: list.addressees, ..ruling }
+    RuleEffects { addressees: list.addressees, ..effects }
 }
 
 /// At RCPT: whether a rule is sure to reject this recipient, whatever the message turns out to say.
@@ -146,7 +146,7 @@ impl AddresseeList {
     }
 }
 
-impl Ruling {
+impl RuleEffects {
     /// What becomes of mail when there are no rules.
     pub fn unchanged(recipients: Vec<Recipient>) -> Self {
         let addressees = recipients.into_iter().map(|recipient| Addressee { recipient, held_by: None, priority: None });

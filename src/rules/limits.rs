@@ -39,7 +39,7 @@ impl Charges {
 /// `None` for mail that has no such user or client, and for our own reports.
 fn counter_of(over: &Over, facts: &Facts<'_>) -> Option<String> {
     let whose = match over.per {
-        _ if facts.envelope.is_report() => return None,
+        _ if facts.envelope.is_bounce() => return None,
         None => String::new(),
         Some(Per::User) => facts.user.first()?.clone(),
         Some(Per::Sender) => facts.sender.last()?.clone(),

@@ -6,6 +6,6 @@ mod limits;
 mod matching;
 
 pub use counts::{Counts, Slot};
-pub use evaluation::{Addressee, Rejection, Ruling, evaluate, screen};
+pub use evaluation::{Addressee, Rejection, RuleEffects, evaluate, screen};
 pub use limits::Charges;
 pub use matching::match_all;

@@ -11,7 +11,7 @@ use super::window::Window;
 use crate::clock::{Moment, Timestamp, earliest};
 use crate::config::Config;
 use crate::repository::{Delivery, DestinationState, Position, RateRoom, Taken};
-use crate::retry::{Blame, Case, Deferral, Destination, Errand, Evidence, Health, HealthChange, Judgement};
+use crate::retry::{AttemptKind, Blame, BlameDecision, Case, Deferral, Destination, Evidence, Health, HealthChange};
 
 /// The wall clock has jumped if it strays this far from the steady one.
 const JUMP: Duration = Duration::from_secs(60);
@@ -78,7 +78,7 @@ pub struct Turn {
     /// As it was when the turn began.
     pub health: Health,
     pub started: Moment,
-    pub errand: Errand,
+    pub attempt_kind: AttemptKind,
     /// No other mail goes to its destination meanwhile.
     pub is_alone: bool,
     pub thread: ThreadId,
@@ -87,14 +87,14 @@ pub struct Turn {
 impl Turn {
     /// Whether it goes to a failing destination.
     pub fn is_test(&self) -> bool {
-        self.errand != Errand::Normal
+        self.attempt_kind != AttemptKind::Normal
     }
 }
 
 /// What follows from an attempt.
 #[derive(Debug)]
 pub struct Sequel {
-    pub judgement: Judgement,
+    pub decision: BlameDecision,
     /// If it changed.
     pub health: Option<Health>,
     /// If waiting mail is to be checked for the end of its schedule: how long this process has
@@ -156,17 +156,17 @@ impl DestinationQueue {
     }
 
     pub fn turn(&self, destination: &Destination, now: Moment) -> Turn {
-        let errand = match self.health().pause() {
-            None => Errand::Normal,
-            Some(until) if until > now.wall => Errand::Passing,
-            Some(_) => Errand::Probe,
+        let attempt_kind = match self.health().pause() {
+            None => AttemptKind::Normal,
+            Some(until) if until > now.wall => AttemptKind::Passing,
+            Some(_) => AttemptKind::Probe,
         };
         let (destination, health) = (destination.clone(), self.health().clone());
         Turn {
             destination,
             health,
             started: now,
-            errand,
+            attempt_kind,
             is_alone: self.health().sends_one_at_a_time(now.wall),
             thread: ThreadId::default(),
         }
@@ -386,7 +386,7 @@ impl DestinationQueue {
     /// `took` is how long the attempt took.
     pub fn judge(&mut self, case: &Case<'_>, took: Duration, now: Moment) -> Sequel {
         let before = self.health().clone();
-        let judgement = self.blame.judge(case, now.wall);
+        let decision = self.blame.judge(case, now.wall);
         self.follow_health(&before);
         match case.evidence {
             Evidence::Crowded(open) => {
@@ -396,14 +396,14 @@ impl DestinationQueue {
             }
             _ if self.health().sends_one_at_a_time(now.wall) => self.window.reset(),
             Evidence::Works | Evidence::Answers(_) => self.window.grow(self.settings.connections, took, now.wall),
-            Evidence::Refusal(_) if judgement.deferral == Deferral::Message => {
+            Evidence::Refusal(_) if decision.deferral == Deferral::Message => {
                 self.window.grow(self.settings.connections, took, now.wall)
             }
             Evidence::Nothing | Evidence::Fault(_) | Evidence::Refusal(_) => {}
         }
-        let has_failed = judgement.change == Some(HealthChange::Failed);
+        let has_failed = decision.change == Some(HealthChange::Failed);
         let sweep = if has_failed { self.start_sweep(now) } else { None };
-        Sequel { judgement, health: judgement.change.map(|_| self.health().clone()), sweep }
+        Sequel { decision, health: decision.change.map(|_| self.health().clone()), sweep }
     }
 
     fn adopt(&mut self, health: Health) {

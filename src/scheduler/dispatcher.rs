@@ -16,7 +16,7 @@ use super::waiting_list::{Line, Place, Priority, WaitingList};
 use crate::clock::{Moment, Timestamp, earliest};
 use crate::config::Config;
 use crate::queue::Progress;
-use crate::repository::{Delivery, Position, RateRoom, Survey, Taken};
+use crate::repository::{Delivery, Position, QueueChanges, RateRoom, Taken};
 use crate::retry::{Case, Deferral, Destination, FailureTimer, HealthChange, Name};
 
 /// The most deliveries to hold in memory ahead of their turn, and of those, with large bodies.
@@ -99,14 +99,14 @@ impl Dispatcher {
     }
 
     /// Takes in the repository's state, after an operator or another relay has changed it.
-    pub fn surveyed(&mut self, mut survey: Survey, now: Moment) {
-        self.alarm = earliest(self.alarm, survey.next_alarm);
-        if survey.is_complete {
+    pub fn surveyed(&mut self, mut changes: QueueChanges, now: Moment) {
+        self.alarm = earliest(self.alarm, changes.next_alarm);
+        if changes.is_complete {
             for destination in self.destinations.keys() {
-                survey.destinations.entry(destination.clone()).or_default();
+                changes.destinations.entry(destination.clone()).or_default();
             }
         }
-        for (destination, state) in survey.destinations {
+        for (destination, state) in changes.destinations {
             if destination.is_gateway() {
                 self.set_processor_paused(&destination.processor, state.is_paused, now);
             }
@@ -114,7 +114,7 @@ impl Dispatcher {
             // The change may concern the mail that is claimed ahead.
             self.give_back(&destination, now);
         }
-        for (destination, due) in survey.fallen_due {
+        for (destination, due) in changes.fallen_due {
             self.note_due(&destination, due, now);
         }
     }
@@ -275,7 +275,7 @@ impl Dispatcher {
         let took = now.steady - turn.started.steady;
         let sequel = self.change(&turn.destination, now, |queue| queue.judge(case, took, now));
         // Mail that is claimed ahead may be like the mail that has just been refused.
-        if sequel.judgement.change == Some(HealthChange::Failed) || sequel.judgement.deferral == Deferral::Refused {
+        if sequel.decision.change == Some(HealthChange::Failed) || sequel.decision.deferral == Deferral::Refused {
             self.give_back(&turn.destination, now);
         }
         sequel

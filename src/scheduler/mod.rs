@@ -123,10 +123,10 @@ impl Scheduler {
 
     /// Catches up with changes that others made to the repository.
     pub async fn refresh(self: &Arc<Self>, scope: Scope) -> repository::Result<()> {
-        let mut survey = self.repository.survey(scope).await?;
-        *self.unknown_replies.lock() = std::mem::take(&mut survey.unknown_replies);
-        self.change_signals.signal(|at| survey.concerns(at));
-        self.update(|dispatcher, now| dispatcher.surveyed(survey, now));
+        let mut changes = self.repository.changes(scope).await?;
+        *self.unknown_replies.lock() = std::mem::take(&mut changes.unknown_replies);
+        self.change_signals.signal(|at| changes.concerns(at));
+        self.update(|dispatcher, now| dispatcher.surveyed(changes, now));
         Ok(())
     }
 

@@ -17,7 +17,7 @@ use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::outbound::Receipts;
 use crate::repository::Delivery;
-use crate::retry::{Deferral, Destination, Judgement, Verdict};
+use crate::retry::{BlameDecision, Deferral, Destination, Verdict};
 
 /// Wakes the attempts that wait for a host, when their destination has changed in the repository.
 #[derive(Default)]
@@ -94,7 +94,7 @@ impl Receipts for AttemptReceipts<'_> {
     async fn delivered(&self, verdicts: Vec<(usize, Verdict)>) {
         self.recorded.lock().extend(verdicts.iter().map(|(index, _)| index));
         let now = self.scheduler.clock.now();
-        let results = results_of(self.delivery, verdicts.into_iter(), Judgement::blaming(Deferral::Own), 0.0, now);
+        let results = results_of(self.delivery, verdicts.into_iter(), BlameDecision::blaming(Deferral::Own), 0.0, now);
         self.scheduler.record_offer(self.config, results, self.began_at).await;
     }
 

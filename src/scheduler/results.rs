@@ -3,19 +3,19 @@
 use crate::clock::Timestamp;
 use crate::queue::{AttemptResult, Input};
 use crate::repository::{Delivery, Results};
-use crate::retry::{Judgement, Verdict};
+use crate::retry::{BlameDecision, Verdict};
 
 /// Each verdict comes with the index of its recipient.
 pub fn results_of(
     delivery: &Delivery,
     verdicts: impl Iterator<Item = (usize, Verdict)>,
-    judgement: Judgement,
+    decision: BlameDecision,
     chance: f64,
     at: Timestamp,
 ) -> Results {
     let Delivery { message, body, destination, claim, checked_at, .. } = delivery;
     let result = |(index, verdict): (usize, Verdict)| {
-        let (verdict, deferral) = judgement.weigh(verdict);
+        let (verdict, deferral) = decision.weigh(verdict);
         let result = AttemptResult {
             token: claim.token,
             destination: destination.clone(),
@@ -29,5 +29,5 @@ pub fn results_of(
     let (recipients, inputs) = verdicts.filter_map(result).unzip();
     let (message, body, destination) = (message.clone(), body.clone(), destination.clone());
     let delivery = Delivery { message, body, destination, claim: *claim, checked_at: *checked_at, recipients };
-    Results { delivery, inputs, at, health: None, pulse: None, rate_use: None, offered_at: None }
+    Results { delivery, inputs, at, health: None, processor_state: None, rate_use: None, offered_at: None }
 }

@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::outbound::{Attempt, Receipts};
 use crate::queue::{Context, Input, QueuedRecipient, may_send};
 use crate::repository::{self, Delivery, Position, RateUse, Results, Taken, Wanted};
-use crate::retry::{Case, Destination, Disposition, Evidence, Fault, Health, HealthChange};
+use crate::retry::{Case, Destination, Evidence, Fault, Health, HealthChange, VerdictKind};
 use crate::retry::{Names, Pair, Verdict};
 use crate::spool;
 
@@ -64,7 +64,7 @@ impl Scheduler {
             delivery,
             at: self.clock.now(),
             health: None,
-            pulse: None,
+            processor_state: None,
             rate_use,
             offered_at: None,
         }
@@ -90,19 +90,23 @@ impl Scheduler {
         let rate_use = rate_use(config, &delivery, attempt.rate_use);
 
         let chance = fastrand::f64() * 2.0 - 1.0;
-        let (config, at, Sequel { judgement, health, sweep }) = self.judge(turn, &delivery, &attempt, chance);
-        let pulse = self.watch.lock().end(&delivery, &attempt.verdicts, judgement.deferral, at);
+        let (config, at, Sequel { decision, health, sweep }) = self.judge(turn, &delivery, &attempt, chance);
+        let processor_state = self.watch.lock().end(&delivery, &attempt.verdicts, decision.deferral, at);
         let verdicts = std::mem::take(&mut attempt.verdicts).into_iter().enumerate();
         let unrecorded = verdicts.filter(|(index, _)| !recorded.contains(index));
-        let results = results_of(&delivery, unrecorded, judgement, chance, at);
-        self.record_offer(&config, Results { health: health.clone(), pulse, rate_use, ..results }, turn.started.wall)
-            .await;
+        let results = results_of(&delivery, unrecorded, decision, chance, at);
+        self.record_offer(
+            &config,
+            Results { health: health.clone(), processor_state, rate_use, ..results },
+            turn.started.wall,
+        )
+        .await;
         drop(attempt.lease);
 
-        if let Some(health) = health.filter(|_| judgement.change != Some(HealthChange::Noted)) {
+        if let Some(health) = health.filter(|_| decision.change != Some(HealthChange::Noted)) {
             log_health(&config, &turn.destination, &health);
         }
-        if judgement.change == Some(HealthChange::Recovered) {
+        if decision.change == Some(HealthChange::Recovered) {
             self.update(|dispatcher, now| dispatcher.note_due(&turn.destination, now.wall, now));
         }
         if let Some(watched) = sweep {
@@ -128,7 +132,7 @@ impl Scheduler {
         self.journal.metrics.attempt_seconds.observe(started.elapsed().as_secs_f64());
         attempt.unwrap_or_else(|_| {
             let reply = "an internal error interrupted the delivery; see the log";
-            let verdict = Verdict::new(Disposition::Deferred, Some(reply.into()));
+            let verdict = Verdict::new(VerdictKind::Deferred, Some(reply.into()));
             Attempt::uniform(delivery.recipients.len(), verdict, Evidence::Nothing)
         })
     }
@@ -142,7 +146,7 @@ impl Scheduler {
         chance: f64,
     ) -> (Arc<Config>, Timestamp, Sequel) {
         let is_concerned = |verdict: &Verdict| match attempt.evidence {
-            Evidence::Works => verdict.disposition == Disposition::Delivered,
+            Evidence::Works => verdict.kind == VerdictKind::Delivered,
             Evidence::Refusal(_) => verdict.is_evidence,
             _ => true,
         };
@@ -160,7 +164,7 @@ impl Scheduler {
             let case = Case {
                 evidence: &attempt.evidence,
                 error: &attempt.error,
-                errand: turn.errand,
+                attempt_kind: turn.attempt_kind,
                 began_at: turn.started.wall,
                 health: &turn.health,
                 names: &names,
@@ -191,7 +195,7 @@ impl Scheduler {
     /// Under MX delivery, and for our own bounces, every rejection stands.
     fn bears_on_unknown_replies(&self, Results { delivery, inputs, .. }: &Results) -> bool {
         let envelope = &delivery.message.envelope;
-        if !delivery.destination.is_gateway() || envelope.is_report() {
+        if !delivery.destination.is_gateway() || envelope.is_bounce() {
             return false;
         }
         let mut delivered = Vec::new();
@@ -200,7 +204,7 @@ impl Scheduler {
             if result.verdict.unknown_reply.is_some() || row.progress.kept.is_some() {
                 return true;
             }
-            if result.verdict.disposition == Disposition::Delivered {
+            if result.verdict.kind == VerdictKind::Delivered {
                 delivered.push(&row.recipient.address);
             }
         }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
-use crate::repository::{Delivery, PulseChange, Silence, Streak};
-use crate::retry::{Deferral, Destination, Disposition, Name, Verdict};
+use crate::repository::{Delivery, ProcessorChange, RefusalRun, Silence};
+use crate::retry::{Deferral, Destination, Name, Verdict, VerdictKind};
 
 /// A large message is given this long before its hop counts as silent.
 const SLOWEST_BYTES_PER_SECOND: u64 = 100_000;
@@ -47,7 +47,7 @@ impl Watch {
         verdicts: &[Verdict],
         blamed: Deferral,
         now: Timestamp,
-    ) -> Option<PulseChange> {
+    ) -> Option<ProcessorChange> {
         let in_flight = self.in_flight.get_mut(&delivery.destination)?;
         in_flight.attempts -= 1;
         in_flight.quiet_since = in_flight.quiet_since.max(now);
@@ -55,25 +55,26 @@ impl Watch {
             self.in_flight.remove(&delivery.destination);
         }
         let recent = self.processors.entry(delivery.destination.processor.clone()).or_default();
-        let change = if verdicts.iter().any(|verdict| verdict.disposition == Disposition::Delivered) {
+        let change = if verdicts.iter().any(|verdict| verdict.kind == VerdictKind::Delivered) {
             // A gateway that has stopped relaying for us may still take our bounces, which go to our own domain.
-            if delivery.message.envelope.is_report() && delivery.destination.is_gateway() {
+            if delivery.message.envelope.is_bounce() && delivery.destination.is_gateway() {
                 return None;
             }
             recent.refused.clear();
-            PulseChange::Delivered
+            ProcessorChange::Delivered
         } else if blamed == Deferral::Message {
             // Other mail has been seen to get through.
             return None;
         } else {
-            PulseChange::Refusing(Box::new(recent.add_refusal(delivery, verdicts, now)?))
+            ProcessorChange::Refusing(Box::new(recent.add_refusal(delivery, verdicts, now)?))
         };
-        let is_streak = change != PulseChange::Delivered;
-        if recent.stored.is_some_and(|(at, was_streak)| was_streak == is_streak && at <= now && now.since(at) < REPEAT)
-        {
+        let is_refusal_run = change != ProcessorChange::Delivered;
+        if recent.stored.is_some_and(|(at, was_refusal_run)| {
+            was_refusal_run == is_refusal_run && at <= now && now.since(at) < REPEAT
+        }) {
             return None;
         }
-        recent.stored = Some((now, is_streak));
+        recent.stored = Some((now, is_refusal_run));
         Some(change)
     }
 
@@ -93,24 +94,24 @@ impl Watch {
 }
 
 impl Recent {
-    fn add_refusal(&mut self, delivery: &Delivery, verdicts: &[Verdict], now: Timestamp) -> Option<Streak> {
+    fn add_refusal(&mut self, delivery: &Delivery, verdicts: &[Verdict], now: Timestamp) -> Option<RefusalRun> {
         let Delivery { message, destination, recipients, .. } = delivery;
         // With no remote the hop was not asked, and its failure timer tells of that.
-        let is_answer = |verdict: &Verdict| verdict.remote.is_some() && verdict.disposition != Disposition::Untried;
+        let is_answer = |verdict: &Verdict| verdict.remote.is_some() && verdict.kind != VerdictKind::Untried;
         let (verdict, row) = verdicts.iter().zip(recipients).find(|(verdict, _)| is_answer(verdict))?;
         // Reports go to senders that may not exist, as a printer's, while the hop is well. Kept mail has had its say.
-        if message.envelope.is_report() || row.progress.kept.is_some() {
+        if message.envelope.is_bounce() || row.progress.kept.is_some() {
             return None;
         }
         self.refused.retain(|(id, domain, _)| (id, domain) != (&message.id, &destination.domain));
         self.refused.push_front((message.id.clone(), destination.domain.clone(), now));
-        self.refused.truncate(Streak::LENGTH);
-        let (_, _, since) = self.refused.get(Streak::LENGTH - 1)?;
+        self.refused.truncate(RefusalRun::LENGTH);
+        let (_, _, since) = self.refused.get(RefusalRun::LENGTH - 1)?;
         let is_one_domain = self.refused.iter().all(|(_, domain, _)| *domain == destination.domain);
-        (destination.is_gateway() || !is_one_domain).then(|| Streak {
+        (destination.is_gateway() || !is_one_domain).then(|| RefusalRun {
             since: *since,
             reply: verdict.reply.clone().unwrap_or_default(),
-            is_deferral: verdict.disposition == Disposition::Deferred,
+            is_deferral: verdict.kind == VerdictKind::Deferred,
             sender: message.envelope.sender_text().into(),
             recipient: row.recipient.address.to_string(),
         })

@@ -3,8 +3,8 @@
 use std::io::{self, BufRead, Read, Write};
 use std::net::Ipv4Addr;
 
-use super::Failure;
-use super::drop_file::{Addressed, Dropbox, Request, Writer};
+use super::SendmailError;
+use super::drop_file::{Addressed, DropRequest, DropWriter, Dropbox};
 use crate::config::{Limits, Listener};
 use crate::inbound::data::DataDecoder;
 use crate::inbound::{Action, Client, Session, Settings};
@@ -15,7 +15,7 @@ const HOST: &str = "sendmail.invalid";
 const MAX_LINE: u64 = 4096;
 
 /// A message under way. Once it has failed, the rest of it is read and dropped.
-struct Upload<'a>(Result<Writer<'a>, Failure>);
+struct IncomingMessage<'a>(Result<DropWriter<'a>, SendmailError>);
 
 pub fn converse(dropbox: &Dropbox, mut input: impl BufRead, mut output: impl Write) -> io::Result<()> {
     let limits = Limits { message_size: dropbox.message_size, ..Limits::default() };
@@ -37,12 +37,12 @@ pub fn converse(dropbox: &Dropbox, mut input: impl BufRead, mut output: impl Wri
             Action::Close(reply) => return say(&reply),
             Action::Data => {
                 say("354 End data with <CR><LF>.<CR><LF>")?;
-                let mut upload = Upload::begin(dropbox, &mut session);
+                let mut upload = IncomingMessage::begin(dropbox, &mut session);
                 read_data(&mut input, line.ends_with(b"\r\n"), &mut upload)?;
                 say(&upload.finish(&mut session))?;
             }
             Action::Chunk { size, is_last } => {
-                let mut upload = chunked.take().unwrap_or_else(|| Upload::begin(dropbox, &mut session));
+                let mut upload = chunked.take().unwrap_or_else(|| IncomingMessage::begin(dropbox, &mut session));
                 if io::copy(&mut input.by_ref().take(size), &mut upload)? < size {
                     return Err(io::ErrorKind::UnexpectedEof.into());
                 }
@@ -63,7 +63,7 @@ pub fn converse(dropbox: &Dropbox, mut input: impl BufRead, mut output: impl Wri
 }
 
 /// A script that ends its commands with a bare LF ends its message so too.
-fn read_data(input: &mut impl BufRead, uses_crlf: bool, upload: &mut Upload<'_>) -> io::Result<()> {
+fn read_data(input: &mut impl BufRead, uses_crlf: bool, upload: &mut IncomingMessage<'_>) -> io::Result<()> {
     let (mut decoder, mut pending) = (DataDecoder::default(), Vec::new());
     loop {
         if input.by_ref().take(MAX_LINE).read_until(b'\n', &mut pending)? == 0 {
@@ -80,7 +80,7 @@ fn read_data(input: &mut impl BufRead, uses_crlf: bool, upload: &mut Upload<'_>)
     }
 }
 
-impl<'a> Upload<'a> {
+impl<'a> IncomingMessage<'a> {
     fn begin(dropbox: &'a Dropbox, session: &mut Session) -> Self {
         let as_given = |address: &Address| {
             if address.domain() == HOST { address.local_part() } else { address.as_str() }.to_owned()
@@ -90,7 +90,7 @@ impl<'a> Upload<'a> {
             notify: to.notify.map(|notify| notify.to_string()),
             orcpt: to.orcpt,
         };
-        let request = session.begin_message().map(|(_, envelope, recipients)| Request {
+        let request = session.begin_message().map(|(_, envelope, recipients)| DropRequest {
             sender: Some(envelope.sender.as_ref().map(as_given).unwrap_or_default()),
             recipients: recipients.into_iter().map(addressed).collect(),
             ret: envelope.ret.map(|ret| ret.as_str().into()),
@@ -107,17 +107,17 @@ impl<'a> Upload<'a> {
 
     /// Gives the reply.
     fn finish(self, session: &mut Session) -> String {
-        let stored = self.0.and_then(Writer::commit);
+        let stored = self.0.and_then(DropWriter::commit);
         session.finish(stored.is_ok());
         match stored {
             Ok(()) => "250 2.0.0 Ok: queued".into(),
-            Err(Failure::BadMessage(problem)) => format!("552 5.3.4 {problem}"),
+            Err(SendmailError::BadMessage(problem)) => format!("552 5.3.4 {problem}"),
             Err(failure) => format!("451 4.3.0 {failure}"),
         }
     }
 }
 
-impl Write for Upload<'_> {
+impl Write for IncomingMessage<'_> {
     fn write(&mut self, text: &[u8]) -> io::Result<usize> {
         self.add(text);
         Ok(text.len())

@@ -8,17 +8,17 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
-use super::Failure;
-use super::folder::Stage;
+use super::SendmailError;
+use super::folder::FileStage;
+use crate::format::is_unprintable;
 use crate::mail::{Address, Envelope, Notify, Recipient, Return};
-use crate::text::is_unprintable;
 
 const MARK: &str = "respool-drop-1 ";
 const MAX_ENVELOPE: u64 = 1 << 20;
 
 /// What the submitter asks for. A bare name is completed by the relay, which knows the host name.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Request {
+pub struct DropRequest {
     /// `None` is the file's owner, and an empty one is `<>`.
     pub sender: Option<String>,
     pub recipients: Vec<Addressed>,
@@ -33,7 +33,7 @@ pub struct Addressed {
     pub orcpt: Option<String>,
 }
 
-impl Request {
+impl DropRequest {
     /// Any user can write a file by hand, so nothing in it is trusted. `None` if it is no envelope.
     pub fn envelope(&self, user: &str, hostname: &str) -> Option<(Envelope, Vec<Recipient>)> {
         let sender = match self.sender.clone().unwrap_or_else(|| super::own_address(user)).as_str() {
@@ -73,7 +73,7 @@ pub struct Dropbox {
 }
 
 /// A file that is being written. It is removed unless it is committed.
-pub struct Writer<'a> {
+pub struct DropWriter<'a> {
     dropbox: &'a Dropbox,
     path: PathBuf,
     file: BufWriter<File>,
@@ -81,27 +81,27 @@ pub struct Writer<'a> {
 }
 
 impl Dropbox {
-    pub fn begin(&self, request: &Request) -> Result<Writer<'_>, Failure> {
+    pub fn begin(&self, request: &DropRequest) -> Result<DropWriter<'_>, SendmailError> {
         let envelope = serde_json::to_string(request).map_err(|error| self.failure(error.into()))?;
         if envelope.len() as u64 >= MAX_ENVELOPE {
-            return Err(Failure::BadMessage("there are too many recipients; send it to fewer at a time".into()));
+            return Err(SendmailError::BadMessage("there are too many recipients; send it to fewer at a time".into()));
         }
         self.create(&envelope).map_err(|error| self.failure(error))
     }
 
-    fn create(&self, envelope: &str) -> io::Result<Writer<'_>> {
-        let path = self.folder.join(Stage::Partial.new_name()?);
+    fn create(&self, envelope: &str) -> io::Result<DropWriter<'_>> {
+        let path = self.folder.join(FileStage::Partial.new_name()?);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         // Cron may take days to finish a message. The lock tells the relay that it is not abandoned.
         file.lock()?;
         // The relay reads it as a member of the folder's group, whatever the caller's umask is.
         file.set_permissions(Permissions::from_mode(0o640))?;
-        let mut writer = Writer { dropbox: self, path, file: BufWriter::new(file), message_size: 0 };
+        let mut writer = DropWriter { dropbox: self, path, file: BufWriter::new(file), message_size: 0 };
         writeln!(writer.file, "{}{envelope}", first_line(0))?;
         Ok(writer)
     }
 
-    fn failure(&self, error: io::Error) -> Failure {
+    fn failure(&self, error: io::Error) -> SendmailError {
         let advice = match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
                 "; it must be the relay's `[sendmail] directory`, with mode 3733"
@@ -111,7 +111,7 @@ impl Dropbox {
             }
             _ => "",
         };
-        Failure::NotStored(format!("cannot write in {}: {error}{advice}", self.folder.display()))
+        SendmailError::NotStored(format!("cannot write in {}: {error}{advice}", self.folder.display()))
     }
 }
 
@@ -119,18 +119,18 @@ fn first_line(length: u64) -> String {
     format!("{MARK}{length:020}\n")
 }
 
-impl Writer<'_> {
-    pub fn write(&mut self, text: &[u8]) -> Result<(), Failure> {
+impl DropWriter<'_> {
+    pub fn write(&mut self, text: &[u8]) -> Result<(), SendmailError> {
         self.message_size += text.len() as u64;
         if self.message_size > self.dropbox.message_size {
             let limit = bytesize::ByteSize(self.dropbox.message_size);
-            return Err(Failure::BadMessage(format!("the message is larger than the limit of {limit}")));
+            return Err(SendmailError::BadMessage(format!("the message is larger than the limit of {limit}")));
         }
         self.file.write_all(text).map_err(|error| self.dropbox.failure(error))
     }
 
     /// Returns once the message is on disk.
-    pub fn commit(mut self) -> Result<(), Failure> {
+    pub fn commit(mut self) -> Result<(), SendmailError> {
         self.publish().map_err(|error| self.dropbox.failure(error))
     }
 
@@ -139,13 +139,13 @@ impl Writer<'_> {
         let (file, folder) = (self.file.get_ref(), &self.dropbox.folder);
         file.write_all_at(first_line(file.metadata()?.len()).as_bytes(), 0)?;
         file.sync_all()?;
-        fs::rename(&self.path, folder.join(Stage::Fresh.new_name()?))?;
+        fs::rename(&self.path, folder.join(FileStage::Fresh.new_name()?))?;
         // Only its owner can open the folder. On ext4, XFS and btrfs a file's sync covers its new name too.
         File::open(folder).as_ref().unwrap_or(file).sync_all()
     }
 }
 
-impl Drop for Writer<'_> {
+impl Drop for DropWriter<'_> {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }
@@ -154,7 +154,7 @@ impl Drop for Writer<'_> {
 /// A whole file, as the relay finds it.
 pub struct Dropped {
     pub owner: u32,
-    pub request: Request,
+    pub request: DropRequest,
     pub file: File,
     /// Where in the file the message is.
     pub message: std::ops::Range<u64>,

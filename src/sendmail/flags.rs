@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::Failure;
-use super::drop_file::Request;
+use super::SendmailError;
+use super::drop_file::DropRequest;
 use crate::mail::{Address, Notify, Return, address_list};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -28,19 +28,19 @@ pub struct Flags {
     pub(super) full_name: Option<String>,
     pub(super) notify: Option<String>,
     pub(super) recipients: Vec<String>,
-    pub(super) request: Request,
+    pub(super) request: DropRequest,
 }
 
 const WITH_VALUE: &str = "ABCFLNORVXbcfhopr";
 
 impl Flags {
     /// `mode` is what the program's name implies.
-    pub fn parse(mode: Mode, arguments: impl IntoIterator<Item = String>) -> Result<Self, Failure> {
+    pub fn parse(mode: Mode, arguments: impl IntoIterator<Item = String>) -> Result<Self, SendmailError> {
         let mut flags = Self { mode, ..Self::default() };
         let mut arguments = arguments.into_iter();
         while let Some(argument) = arguments.next() {
             let mut value = |joined: &str| match joined {
-                "" => arguments.next().ok_or_else(|| Failure::Usage(format!("{argument} needs a value"))),
+                "" => arguments.next().ok_or_else(|| SendmailError::Usage(format!("{argument} needs a value"))),
                 joined => Ok(joined.to_owned()),
             };
             match (argument.split_once('=').unwrap_or((&argument, "")), argument.strip_prefix('-')) {
@@ -67,19 +67,19 @@ impl Flags {
         Ok(flags)
     }
 
-    fn switch_on(&mut self, letter: char) -> Result<(), Failure> {
+    fn switch_on(&mut self, letter: char) -> Result<(), SendmailError> {
         match letter {
             't' => self.takes_header_recipients = true,
             'i' => self.ignores_dots = true,
             'I' => self.mode = Mode::Nothing,
             'G' | 'U' | 'm' | 'n' | 'v' => {}
-            _ => return Err(Failure::Usage(format!("unknown option -{letter}; --help lists the options"))),
+            _ => return Err(SendmailError::Usage(format!("unknown option -{letter}; --help lists the options"))),
         }
         Ok(())
     }
 
-    fn set(&mut self, letter: char, value: String) -> Result<(), Failure> {
-        let bad = |advice: &str| Failure::Usage(format!("bad value {value:?} for -{letter}; write {advice}"));
+    fn set(&mut self, letter: char, value: String) -> Result<(), SendmailError> {
+        let bad = |advice: &str| SendmailError::Usage(format!("bad value {value:?} for -{letter}; write {advice}"));
         match (letter, value.as_str()) {
             ('b', "m") => self.mode = Mode::Submit,
             ('b', "s") => self.mode = Mode::Smtp,
@@ -108,8 +108,9 @@ impl Flags {
         Ok(())
     }
 
-    fn add_recipients(&mut self, list: &str) -> Result<(), Failure> {
-        let found = addresses(list.as_bytes()).ok_or_else(|| Failure::Usage(format!("{list:?} is not an address")))?;
+    fn add_recipients(&mut self, list: &str) -> Result<(), SendmailError> {
+        let found =
+            addresses(list.as_bytes()).ok_or_else(|| SendmailError::Usage(format!("{list:?} is not an address")))?;
         self.recipients.extend(found);
         Ok(())
     }

@@ -6,14 +6,14 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use crate::clock::Timestamp;
-use crate::text::hex;
+use crate::format::hex;
 
 /// Anyone may add a file, and nobody may list them or remove another's. Files get the folder's group.
 const MODE: u32 = 0o3733;
 const MAX_COUNTED: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stage {
+pub enum FileStage {
     /// Being written, or left by a command that was killed.
     Partial,
     Fresh,
@@ -25,7 +25,7 @@ pub enum Stage {
     Refused,
 }
 
-impl Stage {
+impl FileStage {
     /// Nobody can guess it, and so nobody can put something else in its place.
     pub fn new_name(self) -> io::Result<String> {
         let mut random = [0; 12];
@@ -94,8 +94,8 @@ impl Lock {
     }
 }
 
-pub fn entries(folder: &Path) -> io::Result<impl Iterator<Item = (Stage, DirEntry)>> {
-    Ok(fs::read_dir(folder)?.flatten().filter_map(|entry| Some((Stage::of(&entry)?, entry))))
+pub fn entries(folder: &Path) -> io::Result<impl Iterator<Item = (FileStage, DirEntry)>> {
+    Ok(fs::read_dir(folder)?.flatten().filter_map(|entry| Some((FileStage::of(&entry)?, entry))))
 }
 
 /// Of the entry itself, if it is a link.
@@ -114,7 +114,7 @@ pub struct Backlog {
 pub fn backlog(folder: &Path) -> io::Result<Backlog> {
     let mut backlog = Backlog::default();
     for (stage, entry) in entries(folder)?.take(MAX_COUNTED) {
-        backlog.refused += u64::from(stage == Stage::Refused);
+        backlog.refused += u64::from(stage == FileStage::Refused);
         if stage.is_waiting() && entry.file_type().is_ok_and(|kind| kind.is_file()) {
             backlog.waiting += 1;
             backlog.oldest_at = crate::clock::earliest(backlog.oldest_at, written_at(&entry));

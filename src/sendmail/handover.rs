@@ -10,14 +10,14 @@ use crate::repository::NewMail;
 use crate::rules::Charges;
 use crate::spool::{MAX_HEADER, Origin, Refusal, Spool};
 
-pub enum Outcome {
+pub enum Submitted {
     Done,
     /// With the reply that an SMTP client would have got.
     Deferred(String),
 }
 
 /// A dropped message. It is stored for `limits.recipients` of its recipients at a time.
-pub struct Message<'a> {
+pub struct DroppedMessage<'a> {
     spool: &'a Spool,
     file: tokio::fs::File,
     start: u64,
@@ -28,7 +28,7 @@ pub struct Message<'a> {
     may_wait: bool,
 }
 
-impl<'a> Message<'a> {
+impl<'a> DroppedMessage<'a> {
     pub fn new(spool: &'a Spool, dropped: Dropped, envelope: Envelope, may_wait: bool) -> Self {
         let Dropped { file, message, owner, .. } = dropped;
         let size = message.end - message.start;
@@ -36,14 +36,14 @@ impl<'a> Message<'a> {
     }
 
     /// Stores the mail of those recipients that are accepted, and the bounce for the others, or else nothing.
-    pub async fn submit(&mut self, recipients: &[Recipient]) -> io::Result<Outcome> {
+    pub async fn submit(&mut self, recipients: &[Recipient]) -> io::Result<Submitted> {
         let mut accepted = Vec::new();
         let mut refused = Vec::new();
         let mut charges = Charges::default();
         for recipient in recipients {
             match self.spool.screen(&self.envelope, recipient, &mut charges) {
                 Some(rejection) if self.may_wait && rejection.reply.starts_with('4') => {
-                    return Ok(Outcome::Deferred(rejection.reply));
+                    return Ok(Submitted::Deferred(rejection.reply));
                 }
                 Some(rejection) => refused.push((recipient.clone(), rejection.reply)),
                 None => accepted.push(recipient.clone()),
@@ -53,22 +53,22 @@ impl<'a> Message<'a> {
         if !accepted.is_empty() {
             let Err(refusal) = self.store(&accepted, &refused).await? else {
                 self.log_refusal(&refused);
-                return Ok(Outcome::Done);
+                return Ok(Submitted::Done);
             };
             let reply = refusal.to_string();
             let has_waited_enough = matches!(refusal, Refusal::Rule(_)) && !self.may_wait;
             if reply.starts_with('4') && !has_waited_enough {
-                return Ok(Outcome::Deferred(reply));
+                return Ok(Submitted::Deferred(reply));
             }
             refused.extend(accepted.into_iter().map(|recipient| (recipient, reply.clone())));
         }
         if let Some(bounce) = self.bounce_for(&refused).await?
             && let Err(refusal) = self.spool.store_bounce(bounce).await
         {
-            return Ok(Outcome::Deferred(refusal.to_string()));
+            return Ok(Submitted::Deferred(refusal.to_string()));
         }
         self.log_refusal(&refused);
-        Ok(Outcome::Done)
+        Ok(Submitted::Done)
     }
 
     fn log_refusal(&self, refused: &[(Recipient, String)]) {

@@ -4,18 +4,18 @@ use std::io::{BufRead, Read};
 
 use mail_builder::headers::Header as _;
 
-use super::drop_file::{Addressed, Dropbox, Request};
+use super::drop_file::{Addressed, DropRequest, Dropbox};
 use super::flags::{self, Flags};
-use super::{Failure, own_address, user_name};
+use super::{SendmailError, own_address, user_name};
+use crate::format::printable;
 use crate::mail::{LineMender, header};
 use crate::spool::MAX_HEADER;
-use crate::text::printable;
 
 const PIECE: u64 = 64 * 1024;
 
-pub fn submit(flags: &Flags, dropbox: &Dropbox, input: impl BufRead) -> Result<(), Failure> {
+pub fn submit(flags: &Flags, dropbox: &Dropbox, input: impl BufRead) -> Result<(), SendmailError> {
     if flags.recipients.is_empty() && !flags.takes_header_recipients {
-        return Err(Failure::Usage("name the recipients, or give -t to take them from the header".into()));
+        return Err(SendmailError::Usage("name the recipients, or give -t to take them from the header".into()));
     }
     let mut lines =
         Lines { input, ends_at_dot: !flags.ignores_dots, mender: Some(LineMender::default()), is_mid_line: false };
@@ -26,7 +26,7 @@ pub fn submit(flags: &Flags, dropbox: &Dropbox, input: impl BufRead) -> Result<(
     }
     header::mend_start(&mut start);
     if header::length(&start) >= MAX_HEADER {
-        return Err(Failure::BadMessage("the header is larger than 256 KiB".into()));
+        return Err(SendmailError::BadMessage("the header is larger than 256 KiB".into()));
     }
     let mut writer = dropbox.begin(&request(flags, &start)?)?;
     writer.write(&named_author(flags, &start))?;
@@ -47,12 +47,12 @@ struct Lines<R> {
 
 impl<R: BufRead> Lines<R> {
     /// Some whole lines, each with CRLF.
-    fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
+    fn next(&mut self) -> Result<Option<Vec<u8>>, SendmailError> {
         let Some(mender) = &mut self.mender else { return Ok(None) };
         let mut line = Vec::new();
         while (mender.ready().len() as u64) < PIECE {
             line.clear();
-            self.input.by_ref().take(PIECE).read_until(b'\n', &mut line).map_err(Failure::Input)?;
+            self.input.by_ref().take(PIECE).read_until(b'\n', &mut line).map_err(SendmailError::Input)?;
             let is_lone_dot = !self.is_mid_line && matches!(&line[..], b"." | b".\n" | b".\r\n");
             if line.is_empty() || (self.ends_at_dot && is_lone_dot) {
                 return Ok(self.mender.take().map(|mut mender| mender.finish()));
@@ -64,7 +64,7 @@ impl<R: BufRead> Lines<R> {
     }
 }
 
-fn request(flags: &Flags, message: &[u8]) -> Result<Request, Failure> {
+fn request(flags: &Flags, message: &[u8]) -> Result<DropRequest, SendmailError> {
     let mut addresses = flags.recipients.clone();
     if flags.takes_header_recipients {
         // Mail that is passed on must not go to its first recipients again (RFC 5322 §3.6.6).
@@ -73,16 +73,20 @@ fn request(flags: &Flags, message: &[u8]) -> Result<Request, Failure> {
         let names = if is_resent { resent } else { ["To", "Cc", "Bcc"] };
         for field in header::fields(message).filter(|field| field.is_any(&names)) {
             let bad = || {
-                Failure::BadMessage(format!("{} has a bad address: {}", field.name(), printable(&field.text(), 200)))
+                SendmailError::BadMessage(format!(
+                    "{} has a bad address: {}",
+                    field.name(),
+                    printable(&field.text(), 200)
+                ))
             };
             addresses.extend(flags::addresses(field.value()).ok_or_else(bad)?);
         }
     }
     if addresses.is_empty() {
-        return Err(Failure::BadMessage("the header names no recipient in To, Cc or Bcc".into()));
+        return Err(SendmailError::BadMessage("the header names no recipient in To, Cc or Bcc".into()));
     }
     let addressed = |address: String| Addressed { address, notify: flags.notify.clone(), orcpt: None };
-    Ok(Request { recipients: addresses.into_iter().map(addressed).collect(), ..flags.request.clone() })
+    Ok(DropRequest { recipients: addresses.into_iter().map(addressed).collect(), ..flags.request.clone() })
 }
 
 /// The From field that -F asks for, if the message has none.

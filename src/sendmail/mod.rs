@@ -19,7 +19,7 @@ pub use pickup::Pickup;
 
 /// Why the command has not taken a message.
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum SendmailError {
     #[error("{0}")]
     Usage(String),
     #[error("{0}")]
@@ -33,7 +33,7 @@ pub enum Failure {
     NoQueue(String),
 }
 
-impl Failure {
+impl SendmailError {
     /// From sysexits.h. None is 75, which PHP and other callers take for "queued".
     pub fn exit_code(&self) -> u8 {
         match self {

@@ -14,8 +14,8 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::drop_file::{self, Dropped};
-use super::folder::{self, Stage};
-use super::handover::{Message, Outcome};
+use super::folder::{self, FileStage};
+use super::handover::{DroppedMessage, Submitted};
 use crate::clock::{Clock, Timestamp};
 use crate::config::Config;
 use crate::spool::Spool;
@@ -34,17 +34,17 @@ pub struct Pickup {
     config: watch::Receiver<Arc<Config>>,
     spool: Arc<Spool>,
     clock: Clock,
-    access: Arc<Mutex<Access>>,
+    access: Arc<Mutex<FolderAccess>>,
 }
 
 /// Only one relay at a time takes mail from a folder.
 #[derive(Default)]
-struct Access {
+struct FolderAccess {
     lock: Option<folder::Lock>,
     is_waiting: bool,
 }
 
-impl Access {
+impl FolderAccess {
     /// False while another relay has the folder. Blocks.
     fn gain(&mut self, folder: &Path) -> io::Result<bool> {
         if let Some(lock) = &self.lock
@@ -61,10 +61,10 @@ impl Access {
     }
 }
 
-struct Waiting {
+struct DueFile {
     path: PathBuf,
     written_at: Timestamp,
-    stage: Stage,
+    stage: FileStage,
 }
 
 impl Pickup {
@@ -109,14 +109,14 @@ impl Pickup {
     }
 
     /// `is_first` also takes the files that the last run had begun on.
-    async fn list(&self, is_first: bool) -> io::Result<Vec<Waiting>> {
+    async fn list(&self, is_first: bool) -> io::Result<Vec<DueFile>> {
         let folder = self.config.borrow().sendmail.clone();
         let now = self.clock.now();
         let has_space = self.spool.has_space();
         let access = self.access.clone();
         tokio::task::spawn_blocking(move || {
             if !folder.is_in_use() {
-                *access.lock() = Access::default();
+                *access.lock() = FolderAccess::default();
                 return Ok(Vec::new());
             }
             if folder.is_written {
@@ -130,25 +130,25 @@ impl Pickup {
         .await?
     }
 
-    async fn take(&self, file: Waiting) -> io::Result<()> {
+    async fn take(&self, file: DueFile) -> io::Result<()> {
         let now = self.clock.now();
         // Before anything is stored, since a file that we could not remove would be sent for ever.
         let done = file.stage.recipients_done();
-        let mut path = match move_to(&file.path, Stage::Taken { again_at: now + TRY_AGAIN, done }).await {
+        let mut path = match move_to(&file.path, FileStage::Taken { again_at: now + TRY_AGAIN, done }).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             moved => moved?,
         };
         let may_wait = now.since(file.written_at) < LIFETIME;
         let outcome = self.submit(&mut path, done, may_wait).await;
         match outcome {
-            Ok(Outcome::Done) => tokio::fs::remove_file(path).await,
-            Ok(Outcome::Deferred(reply)) if file.stage == Stage::Fresh => {
+            Ok(Submitted::Done) => tokio::fs::remove_file(path).await,
+            Ok(Submitted::Deferred(reply)) if file.stage == FileStage::Fresh => {
                 tracing::info!(reply, "a message from sendmail waits in its folder");
                 Ok(())
             }
-            Ok(Outcome::Deferred(_)) => Ok(()),
+            Ok(Submitted::Deferred(_)) => Ok(()),
             Err(error) if error.kind() == io::ErrorKind::InvalidData || !may_wait => {
-                let kept = move_to(&path, Stage::Refused).await?;
+                let kept = move_to(&path, FileStage::Refused).await?;
                 tracing::warn!(file = %kept.display(), %error, "a file in the sendmail folder is not sent");
                 Ok(())
             }
@@ -157,7 +157,7 @@ impl Pickup {
     }
 
     /// Goes on after the first `done` recipients. The file's name keeps count, so that none gets the mail twice.
-    async fn submit(&self, path: &mut PathBuf, mut done: usize, may_wait: bool) -> io::Result<Outcome> {
+    async fn submit(&self, path: &mut PathBuf, mut done: usize, may_wait: bool) -> io::Result<Submitted> {
         let config = self.config.borrow().clone();
         let read = {
             let path = path.clone();
@@ -170,41 +170,43 @@ impl Pickup {
             }
         };
         let ((envelope, recipients), dropped) = tokio::task::spawn_blocking(read).await??;
-        let mut message = Message::new(&self.spool, dropped, envelope, may_wait);
+        let mut message = DroppedMessage::new(&self.spool, dropped, envelope, may_wait);
         for group in recipients.get(done..).unwrap_or_default().chunks(config.limits.recipients) {
-            if let Outcome::Deferred(reply) = message.submit(group).await? {
-                return Ok(Outcome::Deferred(reply));
+            if let Submitted::Deferred(reply) = message.submit(group).await? {
+                return Ok(Submitted::Deferred(reply));
             }
             done += group.len();
             if done < recipients.len() {
-                *path = move_to(path, Stage::Taken { again_at: self.clock.now() + TRY_AGAIN, done }).await?;
+                *path = move_to(path, FileStage::Taken { again_at: self.clock.now() + TRY_AGAIN, done }).await?;
             }
         }
-        Ok(Outcome::Done)
+        Ok(Submitted::Done)
     }
 }
 
-async fn move_to(path: &Path, stage: Stage) -> io::Result<PathBuf> {
+async fn move_to(path: &Path, stage: FileStage) -> io::Result<PathBuf> {
     let new = path.with_file_name(stage.new_name()?);
     tokio::fs::rename(path, &new).await.map(|()| new)
 }
 
 /// Also removes what has been left behind.
-fn due_files(folder: &Path, now: Timestamp, takes_all: bool) -> io::Result<Vec<Waiting>> {
-    let mut by_owner: BTreeMap<u32, BTreeMap<(Timestamp, PathBuf), Stage>> = BTreeMap::new();
+fn due_files(folder: &Path, now: Timestamp, takes_all: bool) -> io::Result<Vec<DueFile>> {
+    let mut by_owner: BTreeMap<u32, BTreeMap<(Timestamp, PathBuf), FileStage>> = BTreeMap::new();
     for (stage, entry) in folder::entries(folder)? {
         let Ok(facts) = entry.metadata() else { continue };
         let written_at = facts.modified().map_or(now, Timestamp::of);
         let is_unlocked = || drop_file::open(&entry.path()).is_ok_and(|file| file.try_lock().is_ok());
         match stage {
-            Stage::Partial if now.since(written_at) > ABANDONED && is_unlocked() => drop(fs::remove_file(entry.path())),
-            Stage::Refused if now.since(Timestamp::from_millis(facts.ctime() * 1000)) > LIFETIME => {
+            FileStage::Partial if now.since(written_at) > ABANDONED && is_unlocked() => {
                 drop(fs::remove_file(entry.path()))
             }
-            Stage::Partial | Stage::Refused => {}
+            FileStage::Refused if now.since(Timestamp::from_millis(facts.ctime() * 1000)) > LIFETIME => {
+                drop(fs::remove_file(entry.path()))
+            }
+            FileStage::Partial | FileStage::Refused => {}
             // A later time than we ever write means that the clock has gone back.
-            Stage::Taken { again_at, .. } if again_at > now && again_at <= now + TRY_AGAIN && !takes_all => {}
-            Stage::Fresh | Stage::Taken { .. } => {
+            FileStage::Taken { again_at, .. } if again_at > now && again_at <= now + TRY_AGAIN && !takes_all => {}
+            FileStage::Fresh | FileStage::Taken { .. } => {
                 let oldest = by_owner.entry(facts.uid()).or_default();
                 oldest.insert((written_at, entry.path()), stage);
                 if oldest.len() > FILES_FOR_EACH_USER {
@@ -215,5 +217,5 @@ fn due_files(folder: &Path, now: Timestamp, takes_all: bool) -> io::Result<Vec<W
     }
     let mut files: Vec<_> = by_owner.into_values().flat_map(|oldest| oldest.into_iter().enumerate()).collect();
     files.sort_by(|(turn, (key, _)), (other_turn, (other_key, _))| (turn, key).cmp(&(other_turn, other_key)));
-    Ok(files.into_iter().map(|(_, ((written_at, path), stage))| Waiting { path, written_at, stage }).collect())
+    Ok(files.into_iter().map(|(_, ((written_at, path), stage))| DueFile { path, written_at, stage }).collect())
 }

@@ -13,7 +13,7 @@ use crate::mail::repair::{Defaults, repair};
 use crate::mail::{Envelope, LineMender, Message, QueueId, Recipient};
 use crate::queue::{Hold, QueuedRecipient, place};
 use crate::repository::{NewMail, Upload};
-use crate::rules::{self, Addressee, Counts, Rejection, Ruling};
+use crate::rules::{self, Addressee, Counts, Rejection, RuleEffects};
 
 pub const MAX_HEADER: usize = 256 * 1024;
 const ORDINARY_HEADER: usize = 16 * 1024;
@@ -47,15 +47,15 @@ pub struct Draft {
     counts: Arc<Mutex<Counts>>,
     /// `None` until the header has been read.
     summary: Option<Summary>,
-    ruling: Ruling,
+    effects: RuleEffects,
     /// Of what has been taken out to be stored.
     size: u64,
 }
 
 impl Draft {
     pub fn begin(id: QueueId, origin: Origin, envelope: Envelope, recipients: Vec<Recipient>) -> Self {
-        let (mender, counts, ruling) = Default::default();
-        Self { id, origin, envelope, recipients, mender, counts, summary: None, ruling, size: 0 }
+        let (mender, counts, effects) = Default::default();
+        Self { id, origin, envelope, recipients, mender, counts, summary: None, effects, size: 0 }
     }
 
     /// For a client's mail, which rules with `over` count.
@@ -80,7 +80,7 @@ impl Draft {
 
     /// Whether the next piece, or the end, may take so long to work out that other clients would notice.
     pub(super) fn has_long_work_ahead(&self) -> bool {
-        let recipients = self.recipients.len() + self.ruling.addressees.len();
+        let recipients = self.recipients.len() + self.effects.addressees.len();
         let has_large_header = self.summary.is_none()
             && self.pending() > ORDINARY_HEADER
             && !header::has_ended(&self.mender.ready()[..ORDINARY_HEADER]);
@@ -97,7 +97,8 @@ impl Draft {
     pub fn finish(mut self, upload: Upload, config: &Config, now: Timestamp) -> Result<NewMail, Refusal> {
         let lines = self.mender.finish();
         let last_lines = self.prepare(lines, config, now)?;
-        let Self { id, envelope, summary, size, ruling: Ruling { addressees, discarded, send_as, .. }, .. } = self;
+        let Self { id, envelope, summary, size, effects: RuleEffects { addressees, discarded, send_as, .. }, .. } =
+            self;
         let queue = |(ordinal, Addressee { recipient, held_by, priority }): (u32, Addressee)| {
             let progress = place(config, &envelope, &recipient.address, now);
             QueuedRecipient {
@@ -142,11 +143,11 @@ impl Draft {
         if hops >= MAX_HOPS {
             return Err(Refusal::Loop);
         }
-        self.ruling = self.apply_rules(&lines, config, now)?;
-        let lines = self.ruling.remove_fields(lines);
+        self.effects = self.apply_rules(&lines, config, now)?;
+        let lines = self.effects.remove_fields(lines);
         let (id, hostname, date) = (&self.id, &config.hostname, &now.rfc5322());
         let message_id = &format!("{id}@{hostname}");
-        let received = match self.ruling.removes("Received") {
+        let received = match self.effects.removes("Received") {
             true => Origin::discreet_received_field(hops, hostname, id, date),
             false => self.origin.received_field(&self.envelope, hostname, id, date),
         };
@@ -157,32 +158,32 @@ impl Draft {
         if header::length(&repaired) >= 2 * MAX_HEADER {
             return Err(Refusal::HeaderTooLarge);
         }
-        let repaired = self.ruling.add_fields(repaired);
+        let repaired = self.effects.add_fields(repaired);
         self.summary = Some(header::summarize(&repaired));
         Ok(repaired)
     }
 
-    fn apply_rules(&mut self, lines: &[u8], config: &Config, now: Timestamp) -> Result<Ruling, Refusal> {
+    fn apply_rules(&mut self, lines: &[u8], config: &Config, now: Timestamp) -> Result<RuleEffects, Refusal> {
         let recipients = std::mem::take(&mut self.recipients);
         if config.rules.all.is_empty() {
-            return Ok(Ruling::unchanged(recipients));
+            return Ok(RuleEffects::unchanged(recipients));
         }
         let facts = Facts::new(&self.envelope, Some((lines, &config.hostname)));
         let matches = rules::match_all(&config.rules, &facts, &recipients);
         // One lock for both steps, so that of two messages only one takes the last place under a limit.
         let mut counts = self.counts.lock();
-        let mut ruling = rules::evaluate(&config.rules, &facts, &recipients, matches, &counts, now);
-        match ruling.rejection.take() {
-            None => std::mem::take(&mut ruling.charges).into_slots().for_each(|slot| counts.add(slot, now)),
+        let mut effects = rules::evaluate(&config.rules, &facts, &recipients, matches, &counts, now);
+        match effects.rejection.take() {
+            None => std::mem::take(&mut effects.charges).into_slots().for_each(|slot| counts.add(slot, now)),
             // A report has no client to refuse, so its history says what became of it.
-            Some(Rejection { rule, .. }) if self.envelope.is_report() => {
+            Some(Rejection { rule, .. }) if self.envelope.is_bounce() => {
                 let discarded =
                     recipients.into_iter().map(|recipient| Recipient { rules: Some(rule.to_string()), ..recipient });
-                ruling = Ruling { discarded: discarded.collect(), ..Ruling::default() };
+                effects = RuleEffects { discarded: discarded.collect(), ..RuleEffects::default() };
             }
             Some(rejection) => return Err(Refusal::Rule(rejection)),
         }
-        Ok(ruling)
+        Ok(effects)
     }
 }
 

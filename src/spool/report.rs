@@ -10,10 +10,10 @@ use super::draft::Draft;
 use super::origin::Origin;
 use crate::clock::Timestamp;
 use crate::config::Config;
+use crate::format::counted;
 use crate::mail::{Address, Envelope, LineMender, Message, QueueId, Recipient, Return, header, status_in};
 use crate::queue::{GiveUp, Notice, NoticeKind};
 use crate::repository::{NewMail, Original, Upload};
-use crate::text::counted;
 
 /// Larger mail is returned whole only if the sender asked for that.
 const USUAL_RETURN: u64 = 64 * 1024;

@@ -26,7 +26,7 @@ type Copy<'a> = (&'a str, &'a str);
 /// Whether no mail is queued, and the hook is owed nothing.
 pub async fn is_at_rest(admin: &Admin) -> bool {
     let is_owed = admin.repository.is_any_event_owed().await.unwrap();
-    !is_owed && admin.repository.census().await.unwrap().queued() == 0
+    !is_owed && admin.repository.queue_counts().await.unwrap().queued() == 0
 }
 
 pub async fn check(admin: &Admin, scenario: &Scenario, observer: &Observer) -> Vec<String> {

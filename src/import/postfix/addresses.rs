@@ -5,18 +5,18 @@ use std::collections::HashMap;
 use serde_json::json;
 use wildmatch::WildMatch;
 
-use super::maps::{self, Entry};
-use super::routes::{Fate, SenderRewrite, Transport, transport_of};
-use super::settings::{Settings, match_list, words};
+use super::maps::{self, MapEntry};
+use super::routes::{SenderRewrite, TransportEntry, Treatment, transport_of};
+use super::settings::{MainCf, match_list, words};
 use crate::import::read_text;
-use crate::import::sheet::{Sheet, Table};
+use crate::import::sheet::{Sheet, TomlTable};
 
 /// Aliases may name each other in a circle, or many times over.
 const MAX_LOOKUPS: usize = 1000;
 
 /// A table whose keys are `user@domain`, `user` or `@domain`.
 struct Map {
-    entries: Vec<Entry>,
+    entries: Vec<MapEntry>,
     places: HashMap<String, usize>,
     pattern_places: Vec<usize>,
 }
@@ -33,22 +33,22 @@ struct Targets {
     has_dropped: bool,
 }
 
-pub struct Site {
+pub struct Addressing {
     /// Completes bare names in respool.
     hostname: String,
     /// Completes them in Postfix.
     origin: String,
     destinations: Vec<String>,
     /// Empty until the routes have been made.
-    transports: Vec<Transport>,
+    transports: Vec<TransportEntry>,
     virtuals: Map,
     aliases: Map,
     generic: Map,
     canonical: Map,
 }
 
-impl Site {
-    pub fn read(settings: &Settings<'_>, sheet: &mut Sheet) -> Self {
+impl Addressing {
+    pub fn read(settings: &MainCf<'_>, sheet: &mut Sheet) -> Self {
         let hostname = settings.text("myhostname").to_lowercase();
         let names = settings.match_list("mydestination").into_iter().map(|name| name.to_lowercase());
         let (destinations, tables): (Vec<String>, Vec<String>) =
@@ -67,7 +67,7 @@ impl Site {
     }
 
     pub fn sender_rewrites(&self) -> Vec<SenderRewrite> {
-        let rewrite = |entry: &Entry| {
+        let rewrite = |entry: &MapEntry| {
             let to = if entry.value.starts_with('@') { entry.value.clone() } else { self.completed(&entry.value) };
             SenderRewrite { patterns: self.patterns(entry), to: to.to_lowercase() }
         };
@@ -79,7 +79,7 @@ impl Site {
         rewrites
     }
 
-    pub fn add_rules(mut self, settings: &Settings<'_>, transports: Vec<Transport>, sheet: &mut Sheet) {
+    pub fn add_rules(mut self, settings: &MainCf<'_>, transports: Vec<TransportEntry>, sheet: &mut Sheet) {
         self.transports = transports;
         self.add_senders(sheet);
         let redirected = self.add_redirects(sheet);
@@ -97,7 +97,7 @@ impl Site {
 }
 
 /// Debian's Postfix also takes a file's name.
-fn origin(settings: &Settings<'_>, sheet: &mut Sheet) -> Option<String> {
+fn origin(settings: &MainCf<'_>, sheet: &mut Sheet) -> Option<String> {
     let written = settings.text("myorigin");
     let text = if written.starts_with('/') {
         read_text(&settings.path(&written)).unwrap_or_default()
@@ -111,13 +111,13 @@ fn origin(settings: &Settings<'_>, sheet: &mut Sheet) -> Option<String> {
     origin
 }
 
-fn rule(name: &str) -> Table {
-    Table::new("[[rule]]").with("name", name)
+fn rule(name: &str) -> TomlTable {
+    TomlTable::new("[[rule]]").with("name", name)
 }
 
 impl Map {
     /// In the order in which Postfix tries them: every table for the whole address, then for the name, then for the domain.
-    fn of(mut entries: Vec<Entry>) -> Self {
+    fn of(mut entries: Vec<MapEntry>) -> Self {
         entries.sort_by_key(|entry| {
             if entry.is_pattern { 0 } else { entry.key.find('@').map_or(2, |at| if at == 0 { 3 } else { 0 }) }
         });
@@ -127,17 +127,17 @@ impl Map {
     }
 
     /// The first entry that has this address, or a pattern for it.
-    fn for_whole(&self, address: &str) -> Option<&Entry> {
+    fn for_whole(&self, address: &str) -> Option<&MapEntry> {
         let by_pattern = self.pattern_places.iter().find(|place| self.entries[**place].matches(address));
         self.entries.get(*self.places.get(address).into_iter().chain(by_pattern).min()?)
     }
 
-    fn get(&self, key: &str) -> Option<&Entry> {
+    fn get(&self, key: &str) -> Option<&MapEntry> {
         self.entries.get(*self.places.get(key)?)
     }
 }
 
-impl Site {
+impl Addressing {
     fn completed(&self, address: &str) -> String {
         let address = address.trim_matches(['<', '>', '\\']);
         if address.contains('@') { address.into() } else { format!("{address}@{}", self.origin) }
@@ -150,7 +150,7 @@ impl Site {
         domains
     }
 
-    fn look_up<'m>(&self, map: &'m Map, address: &str) -> Option<&'m Entry> {
+    fn look_up<'m>(&self, map: &'m Map, address: &str) -> Option<&'m MapEntry> {
         let address = address.to_lowercase();
         let (local, domain) = address.rsplit_once('@')?;
         let by_name = || map.get(local).filter(|_| self.own_domains().iter().any(|own| *own == domain));
@@ -158,7 +158,7 @@ impl Site {
     }
 
     /// The addresses that a key stands for. A bare name gets our host name where Postfix's got myorigin.
-    fn patterns(&self, entry: &Entry) -> Vec<String> {
+    fn patterns(&self, entry: &MapEntry) -> Vec<String> {
         let mut patterns = match entry.key.find('@') {
             _ if entry.is_pattern => return vec![if entry.key == "*" { "*@*".into() } else { entry.key.clone() }],
             Some(0) => vec![format!("*{}", entry.key)],
@@ -210,8 +210,9 @@ impl Site {
     fn is_local(&self, address: &str) -> bool {
         let is_own =
             address.rsplit_once('@').is_some_and(|(_, domain)| self.destinations.contains(&domain.to_lowercase()));
-        let is_taken = |transport: &Transport| {
-            !matches!(transport.fate, Fate::Usual | Fate::Held) && transport.origin.starts_with("transport_maps")
+        let is_taken = |transport: &TransportEntry| {
+            !matches!(transport.fate, Treatment::Usual | Treatment::Held)
+                && transport.origin.starts_with("transport_maps")
         };
         is_own && !transport_of(&self.transports, address).is_some_and(is_taken)
     }
@@ -252,9 +253,9 @@ impl Site {
                 continue;
             }
             match transport_of(&self.transports, &target).map(|transport| &transport.fate) {
-                Some(Fate::Rejected(_) | Fate::Discarded) => targets.has_dropped = true,
-                Some(Fate::Held) => targets.held.push(self.as_sent(target)),
-                Some(Fate::Usual | Fate::Sent(_)) | None => targets.sent.push(self.as_sent(target)),
+                Some(Treatment::Rejected(_) | Treatment::Discarded) => targets.has_dropped = true,
+                Some(Treatment::Held) => targets.held.push(self.as_sent(target)),
+                Some(Treatment::Usual | Treatment::Sent(_)) | None => targets.sent.push(self.as_sent(target)),
             }
         }
         targets
@@ -334,7 +335,7 @@ impl Site {
     }
 
     /// In virtual(5), a domain by itself says that it has no other addresses than those listed.
-    fn declares_domain(&self, entry: &Entry) -> bool {
+    fn declares_domain(&self, entry: &MapEntry) -> bool {
         let has_addresses =
             || self.virtuals.entries.iter().any(|other| other.key.ends_with(&format!("@{}", entry.key)));
         !entry.is_pattern
@@ -344,39 +345,39 @@ impl Site {
     }
 
     /// For the recipients whose mail Postfix does not relay.
-    fn add_endings(&self, settings: &Settings<'_>, redirected: &[String], sheet: &mut Sheet) {
-        let unknown = Fate::Rejected("550 5.1.1 User unknown in virtual alias table".into());
+    fn add_endings(&self, settings: &MainCf<'_>, redirected: &[String], sheet: &mut Sheet) {
+        let unknown = Treatment::Rejected("550 5.1.1 User unknown in virtual alias table".into());
         let declared =
             self.virtuals.entries.iter().filter(|entry| self.declares_domain(entry)).map(|entry| entry.key.clone());
         let listed = settings
             .take("virtual_alias_domains", |text| Some(match_list(text)).filter(|_| !text.contains([':', '/'])));
-        let of_domain = |domain: String, fate: &Fate, origin: &str| Transport {
+        let of_domain = |domain: String, fate: &Treatment, origin: &str| TransportEntry {
             pattern: format!("*@{domain}"),
             fate: fate.clone(),
             origin: origin.into(),
         };
-        let aliased: Vec<Transport> = declared
+        let aliased: Vec<TransportEntry> = declared
             .chain(listed.unwrap_or_default())
             .map(|domain| of_domain(domain, &unknown, "virtual_alias_domains"))
             .collect();
         let local = self.destinations.iter().filter(|domain| self.is_local(&format!("*@{domain}")));
-        let local: Vec<Transport> =
-            local.map(|domain| of_domain(domain.clone(), &Fate::Held, "mydestination")).collect();
-        let (mapped, default): (Vec<&Transport>, Vec<&Transport>) =
+        let local: Vec<TransportEntry> =
+            local.map(|domain| of_domain(domain.clone(), &Treatment::Held, "mydestination")).collect();
+        let (mapped, default): (Vec<&TransportEntry>, Vec<&TransportEntry>) =
             self.transports.iter().partition(|transport| transport.origin.starts_with("transport_maps"));
         let mut earlier: Vec<&String> = redirected.iter().collect();
-        for Transport { pattern, fate, origin } in aliased
+        for TransportEntry { pattern, fate, origin } in aliased
             .iter()
-            .chain(mapped.iter().copied().filter(|one| one.fate != Fate::Usual || one.pattern != "*"))
+            .chain(mapped.iter().copied().filter(|one| one.fate != Treatment::Usual || one.pattern != "*"))
             .chain(&local)
             .chain(default)
         {
             let wide = WildMatch::new(pattern);
             let ending = match fate {
-                Fate::Rejected(reply) => Some(rule(origin).with("reject", reply.as_str())),
-                Fate::Discarded => Some(rule(origin).with("discard", true)),
-                Fate::Held => Some(rule(origin).with("hold", true)),
-                Fate::Usual | Fate::Sent(_) => None,
+                Treatment::Rejected(reply) => Some(rule(origin).with("reject", reply.as_str())),
+                Treatment::Discarded => Some(rule(origin).with("discard", true)),
+                Treatment::Held => Some(rule(origin).with("hold", true)),
+                Treatment::Usual | Treatment::Sent(_) => None,
             };
             if let Some(ending) = ending.filter(|_| !earlier.contains(&pattern)) {
                 let exceptions: Vec<&&String> =
@@ -384,7 +385,7 @@ impl Site {
                 let unless = (!exceptions.is_empty()).then(|| json!({ "recipient": exceptions }));
                 sheet.add_if_valid(&ending.with("recipient", pattern.as_str()).with("unless", unless), origin);
             }
-            if *fate == Fate::Held {
+            if *fate == Treatment::Held {
                 sheet.advise(format!("Postfix does not relay mail for {pattern} ({origin}), so a rule holds it. Redirect it instead, if you can."));
             }
             earlier.push(pattern);

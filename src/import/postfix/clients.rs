@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::settings::{Settings, logical_lines, match_list, words};
+use super::settings::{MainCf, logical_lines, match_list, words};
 use crate::import::read_text;
 use crate::import::sheet::Sheet;
 
@@ -22,7 +22,7 @@ const ABOUT_MAIL: [&str; 8] = [
 ];
 const MAX_NESTING: usize = 4;
 
-pub fn allowed(settings: &Settings<'_>, listener: &str, sheet: &mut Sheet) -> Vec<String> {
+pub fn allowed(settings: &MainCf<'_>, listener: &str, sheet: &mut Sheet) -> Vec<String> {
     let mut networks = Networks::default();
     if settings.is_written("mynetworks") {
         networks.read(&settings.match_list("mynetworks"), settings, 0, sheet);
@@ -47,7 +47,7 @@ pub fn allowed(settings: &Settings<'_>, listener: &str, sheet: &mut Sheet) -> Ve
 }
 
 /// The restriction that keeps some or all of mynetworks from relaying, if one may.
-fn obstacle(settings: &Settings<'_>, stage: &str, sheet: &mut Sheet) -> Option<String> {
+fn obstacle(settings: &MainCf<'_>, stage: &str, sheet: &mut Sheet) -> Option<String> {
     let name = format!("smtpd_{stage}_restrictions");
     let restrictions = settings.list(&name);
     let usual = [
@@ -79,7 +79,7 @@ struct Networks {
 }
 
 impl Networks {
-    fn read(&mut self, items: &[String], settings: &Settings<'_>, depth: usize, sheet: &mut Sheet) {
+    fn read(&mut self, items: &[String], settings: &MainCf<'_>, depth: usize, sheet: &mut Sheet) {
         for item in items {
             let (text, is_excluded) = item.strip_prefix('!').map_or((&**item, false), |rest| (rest, true));
             let is_list = !is_excluded && depth < MAX_NESTING && (text.starts_with('/') || text.starts_with("cidr:/"));

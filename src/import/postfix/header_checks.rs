@@ -3,9 +3,9 @@
 use serde_json::json;
 use wildmatch::WildMatch;
 
-use super::maps::{self, Line};
-use super::settings::Settings;
-use crate::import::sheet::{Sheet, Table};
+use super::maps::{self, RegexpLine};
+use super::settings::MainCf;
+use crate::import::sheet::{Sheet, TomlTable};
 
 /// These keep mail from its recipients.
 const HARSH: [&str; 3] = ["REJECT", "DISCARD", "REDIRECT"];
@@ -39,7 +39,7 @@ impl EarlierLines {
     }
 
     /// `None` if the rule could reach mail that an earlier line let through.
-    fn restrict(&self, rule: Table, name: &str, action: &str) -> Option<Table> {
+    fn restrict(&self, rule: TomlTable, name: &str, action: &str) -> Option<TomlTable> {
         if self.excepted_names.iter().any(|excepted| excepted.matches(name)) {
             return None;
         }
@@ -55,7 +55,7 @@ impl EarlierLines {
     }
 }
 
-pub fn add(settings: &Settings<'_>, sheet: &mut Sheet) {
+pub fn add(settings: &MainCf<'_>, sheet: &mut Sheet) {
     for setting in ["header_checks", "smtp_header_checks"] {
         let mut earlier = EarlierLines::default();
         for table in settings.list(setting) {
@@ -75,7 +75,7 @@ pub fn add(settings: &Settings<'_>, sheet: &mut Sheet) {
     }
 }
 
-fn add_line(setting: &str, file: &str, line: &Line, earlier: &mut EarlierLines, sheet: &mut Sheet) {
+fn add_line(setting: &str, file: &str, line: &RegexpLine, earlier: &mut EarlierLines, sheet: &mut Sheet) {
     let origin = format!("{setting}: line {} of {file}", line.number);
     let (action, text) = line.result.split_once(char::is_whitespace).unwrap_or((&line.result, ""));
     let action = &*action.to_uppercase();
@@ -121,8 +121,8 @@ fn field_of(pattern: &str) -> (&str, &str) {
     pattern.split_once(':').unwrap_or((pattern, "*"))
 }
 
-fn rule_for(name: &str, value: &str, action: &str, text: &str) -> Option<Table> {
-    let rule = Table::new("[[rule]]");
+fn rule_for(name: &str, value: &str, action: &str, text: &str) -> Option<TomlTable> {
+    let rule = TomlTable::new("[[rule]]");
     if name.starts_with('*') {
         return None;
     }

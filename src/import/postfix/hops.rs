@@ -3,45 +3,45 @@
 use std::collections::BTreeSet;
 
 use super::listeners::port;
-use super::maps::{self, Entry};
-use super::settings::{Settings, words};
-use super::tls::{self, Policies};
+use super::maps::{self, MapEntry};
+use super::settings::{MainCf, words};
+use super::tls::{self, TlsPolicies};
 use crate::config::{Gateway, PASSWORD_PLACEHOLDER};
-use crate::import::sheet::{Sheet, Table};
+use crate::import::sheet::{Sheet, TomlTable};
 use crate::mail::dns_name;
 
 pub struct Hops {
-    logins: Vec<Entry>,
+    logins: Vec<MapEntry>,
     used_logins: BTreeSet<String>,
-    pub policies: Policies,
-    processors: Vec<Processor>,
+    pub policies: TlsPolicies,
+    processors: Vec<ImportedProcessor>,
 }
 
-struct Processor {
+struct ImportedProcessor {
     name: String,
-    table: Table,
+    table: TomlTable,
     login_key: Option<String>,
 }
 
 /// Hosts that come one after another, and can share a processor since they share a login and a level of TLS.
 struct HostGroup {
     gateways: Vec<Gateway>,
-    login: Option<Entry>,
+    login: Option<MapEntry>,
     tls_level: String,
 }
 
 impl Hops {
-    pub fn new(settings: &Settings<'_>, sheet: &mut Sheet) -> Self {
+    pub fn new(settings: &MainCf<'_>, sheet: &mut Sheet) -> Self {
         Self {
             logins: maps::read(settings, "smtp_sasl_password_maps", sheet),
             used_logins: BTreeSet::new(),
-            policies: Policies::read(settings, sheet),
+            policies: TlsPolicies::read(settings, sheet),
             processors: Vec::new(),
         }
     }
 
     /// The keys of the logins that belong to a sender.
-    pub fn senders(&self, settings: &Settings<'_>) -> Vec<String> {
+    pub fn senders(&self, settings: &MainCf<'_>) -> Vec<String> {
         let is_on = settings.is_yes("smtp_sender_dependent_authentication");
         self.logins
             .iter()
@@ -53,7 +53,7 @@ impl Hops {
     /// Gives the processor's name, or `None` for a next hop that is no host. An empty one is each domain's MX.
     pub fn processor(
         &mut self,
-        settings: &Settings<'_>,
+        settings: &MainCf<'_>,
         next_hop: &str,
         sender: Option<&str>,
         sheet: &mut Sheet,
@@ -67,7 +67,7 @@ impl Hops {
             let gateway = gateway(hop, sheet)?;
             let login = self.login(settings, sender, &gateway.host, hop);
             let tls_level = self.policies.level(settings, hop);
-            let value_of = |login: &Option<Entry>| login.as_ref().map(|login| login.value.clone());
+            let value_of = |login: &Option<MapEntry>| login.as_ref().map(|login| login.value.clone());
             match groups.last_mut() {
                 Some(last) if value_of(&last.login) == value_of(&login) && last.tls_level == tls_level => {
                     last.gateways.push(gateway)
@@ -92,7 +92,7 @@ impl Hops {
     }
 
     /// Gives the name of a processor that delivers by MX at this security level.
-    pub fn mx_processor(&mut self, settings: &Settings<'_>, tls_level: &str, sheet: &mut Sheet) -> String {
+    pub fn mx_processor(&mut self, settings: &MainCf<'_>, tls_level: &str, sheet: &mut Sheet) -> String {
         let group = HostGroup { gateways: Vec::new(), login: None, tls_level: tls_level.into() };
         self.add(group.table(settings, sheet), &group, "hop", sheet)
     }
@@ -102,7 +102,7 @@ impl Hops {
     }
 
     /// Gives the processor's name. That of the first whose `kind` is "hop" is `outbound`.
-    fn add(&mut self, table: Table, group: &HostGroup, kind: &str, sheet: &mut Sheet) -> String {
+    fn add(&mut self, table: TomlTable, group: &HostGroup, kind: &str, sheet: &mut Sheet) -> String {
         let login_key = group.login.as_ref().map(|login| login.key.clone());
         if let Some(same) = self.processors.iter().find(|known| known.table == table && known.login_key == login_key) {
             return same.name.clone();
@@ -115,11 +115,11 @@ impl Hops {
             ));
             self.used_logins.insert(key.clone());
         }
-        self.processors.push(Processor { name: name.clone(), table, login_key });
+        self.processors.push(ImportedProcessor { name: name.clone(), table, login_key });
         name
     }
 
-    fn login(&self, settings: &Settings<'_>, sender: Option<&str>, host: &str, hop: &str) -> Option<Entry> {
+    fn login(&self, settings: &MainCf<'_>, sender: Option<&str>, host: &str, hop: &str) -> Option<MapEntry> {
         let by_sender = match sender {
             Some(sender) if settings.is_yes("smtp_sender_dependent_authentication") => {
                 maps::find_address(&self.logins, sender)
@@ -129,12 +129,12 @@ impl Hops {
         let found =
             by_sender.or_else(|| maps::find(&self.logins, host, &[])).or_else(|| maps::find(&self.logins, hop, &[]));
         // With no colon there is no telling a name from a password.
-        let has_name = |login: &&Entry| login.value.find(':').is_some_and(|colon| colon > 0);
+        let has_name = |login: &&MapEntry| login.value.find(':').is_some_and(|colon| colon > 0);
         found.filter(has_name).filter(|_| settings.is_yes("smtp_sasl_auth_enable")).cloned()
     }
 
     pub fn add_to(self, sheet: &mut Sheet) {
-        for Processor { name, mut table, .. } in self.processors {
+        for ImportedProcessor { name, mut table, .. } in self.processors {
             table.heading = format!("[processor.{name}]");
             sheet.add(&table);
         }
@@ -145,8 +145,8 @@ impl Hops {
 }
 
 impl HostGroup {
-    fn table(&self, settings: &Settings<'_>, sheet: &mut Sheet) -> Table {
-        let mut table = Table::new("").with("type", "smtp");
+    fn table(&self, settings: &MainCf<'_>, sheet: &mut Sheet) -> TomlTable {
+        let mut table = TomlTable::new("").with("type", "smtp");
         if !self.gateways.is_empty() {
             table.set("gateway", self.gateways.iter().map(Gateway::to_string).collect::<Vec<_>>());
         }
@@ -167,7 +167,7 @@ fn gateway(hop: &str, sheet: &mut Sheet) -> Option<Gateway> {
     Some(gateway)
 }
 
-fn tuned(table: Table, settings: &Settings<'_>) -> Table {
+fn tuned(table: TomlTable, settings: &MainCf<'_>) -> TomlTable {
     let limit = |name: &str| {
         let written = settings
             .number(&format!("smtp_destination_{name}"))

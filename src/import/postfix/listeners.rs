@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use super::clients;
 use super::master::Service;
-use super::settings::Settings;
-use crate::import::sheet::{Sheet, Table};
+use super::settings::MainCf;
+use crate::import::sheet::{Sheet, TomlTable};
 use crate::tls;
 
 pub fn port(text: &str) -> Option<u16> {
@@ -17,7 +17,7 @@ pub fn port(text: &str) -> Option<u16> {
     }
 }
 
-pub fn add(main: &Settings<'_>, services: &[Service], sheet: &mut Sheet) {
+pub fn add(main: &MainCf<'_>, services: &[Service], sheet: &mut Sheet) {
     let disabled = main.list("master_service_disable");
     let is_on = |service: &&Service| {
         !disabled.iter().any(|word| word == "inet" || word.replace('.', "/") == format!("{}/inet", service.name))
@@ -43,11 +43,11 @@ pub fn add(main: &Settings<'_>, services: &[Service], sheet: &mut Sheet) {
     }
     if taken.is_empty() {
         sheet.advise("No listener is carried over. The one below relays for nobody, so only sendmail brings mail.");
-        sheet.add(&Table::new("[[listener]]").with("allow", Vec::<String>::new()));
+        sheet.add(&TomlTable::new("[[listener]]").with("allow", Vec::<String>::new()));
     }
 }
 
-fn addresses(settings: &Settings<'_>, name: &str, sheet: &mut Sheet) -> Vec<SocketAddr> {
+fn addresses(settings: &MainCf<'_>, name: &str, sheet: &mut Sheet) -> Vec<SocketAddr> {
     let (hosts, service) = name
         .rsplit_once(':')
         .map_or_else(|| (settings.match_list("inet_interfaces"), name), |(host, service)| (vec![host.into()], service));
@@ -76,8 +76,8 @@ fn addresses(settings: &Settings<'_>, name: &str, sheet: &mut Sheet) -> Vec<Sock
 }
 
 /// `None` if it needs TLS and can have none.
-fn secured(settings: &Settings<'_>, name: &str, sheet: &mut Sheet) -> Option<Table> {
-    let listener = Table::new("[[listener]]");
+fn secured(settings: &MainCf<'_>, name: &str, sheet: &mut Sheet) -> Option<TomlTable> {
+    let listener = TomlTable::new("[[listener]]");
     if settings.is_yes("smtpd_sasl_auth_enable") {
         sheet.leave_out(&format!("smtpd_sasl_auth_enable at {name}"), "list the users in a `users_file`");
     }

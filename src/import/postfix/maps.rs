@@ -5,12 +5,12 @@ use std::cell::Cell;
 use wildmatch::WildMatch;
 
 use super::pattern;
-use super::settings::{Settings, logical_lines, without_braces, words};
+use super::settings::{MainCf, logical_lines, without_braces, words};
 use crate::import::read_text;
 use crate::import::sheet::Sheet;
 
 #[derive(Clone)]
-pub struct Entry {
+pub struct MapEntry {
     /// In lower case. From a table that matches whole addresses, it is a pattern.
     pub key: String,
     pub is_pattern: bool,
@@ -21,7 +21,7 @@ pub struct Entry {
     pub is_in_doubt: bool,
 }
 
-impl Entry {
+impl MapEntry {
     /// `key` is in lower case.
     pub fn matches(&self, key: &str) -> bool {
         self.key == key || (self.is_pattern && (self.key == "*@*" || WildMatch::new(&self.key).matches(key)))
@@ -29,32 +29,32 @@ impl Entry {
 }
 
 /// As Postfix looks up `whole` and then each of its `parts`: every table in order, and patterns only for the whole.
-pub fn find<'a>(entries: &'a [Entry], whole: &str, parts: &[&str]) -> Option<&'a Entry> {
+pub fn find<'a>(entries: &'a [MapEntry], whole: &str, parts: &[&str]) -> Option<&'a MapEntry> {
     let whole = whole.to_lowercase();
     let by_part = |part: &&str| entries.iter().find(|entry| !entry.is_pattern && entry.key.eq_ignore_ascii_case(part));
     entries.iter().find(|entry| entry.matches(&whole)).or_else(|| parts.iter().find_map(by_part))
 }
 
 /// By the whole address, and then by `@domain`.
-pub fn find_address<'a>(entries: &'a [Entry], address: &str) -> Option<&'a Entry> {
+pub fn find_address<'a>(entries: &'a [MapEntry], address: &str) -> Option<&'a MapEntry> {
     let domain = address.rfind('@').map(|at| &address[at..]);
     find(entries, address, domain.as_slice())
 }
 
 /// The tables of one setting.
 pub struct Tables {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<MapEntry>,
     /// False if a table or a line could not be read.
     pub is_whole: bool,
 }
 
 /// The entries of all the tables that a setting names. Of two with one key the first counts.
-pub fn read(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) -> Vec<Entry> {
+pub fn read(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> Vec<MapEntry> {
     read_tables(settings, setting, sheet).entries
 }
 
 /// For a table that says where mail goes. If part of it cannot be read, mail may go where it did not before.
-pub fn read_for_recipients(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) -> Vec<Entry> {
+pub fn read_for_recipients(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> Vec<MapEntry> {
     let tables = read_tables(settings, setting, sheet);
     if !tables.is_whole {
         sheet
@@ -63,7 +63,7 @@ pub fn read_for_recipients(settings: &Settings<'_>, setting: &str, sheet: &mut S
     tables.entries
 }
 
-pub fn read_tables(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) -> Tables {
+pub fn read_tables(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> Tables {
     let mut tables = settings.list(setting);
     let usual = settings.path("/etc/aliases");
     if setting == "alias_maps" && !settings.is_written(setting) && usual.exists() {
@@ -76,7 +76,7 @@ pub fn read_tables(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) ->
         let entry = |key: &str, value: &str| {
             let key = key.trim().trim_matches('"').to_lowercase();
             let is_pattern = ["static", "regexp", "pcre"].contains(&kind);
-            Entry {
+            MapEntry {
                 origin: format!("{setting}: {key}"),
                 key,
                 is_pattern,
@@ -100,7 +100,7 @@ pub fn read_tables(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) ->
                     is_in_doubt.set(true);
                     continue;
                 };
-                for Line { number, patterns, result } in lines {
+                for RegexpLine { number, patterns, result } in lines {
                     match patterns {
                         Some(patterns) if !result.contains('$') => {
                             entries.extend(patterns.iter().map(|pattern| entry(pattern, &result)))
@@ -146,13 +146,13 @@ pub fn read_tables(settings: &Settings<'_>, setting: &str, sheet: &mut Sheet) ->
     Tables { entries, is_whole: !is_in_doubt.get() }
 }
 
-fn lines(settings: &Settings<'_>, setting: &str, file: &str, sheet: &mut Sheet) -> Option<Vec<(usize, String)>> {
+fn lines(settings: &MainCf<'_>, setting: &str, file: &str, sheet: &mut Sheet) -> Option<Vec<(usize, String)>> {
     let text = read_text(&settings.path(file)).inspect_err(|error| sheet.leave_out(setting, &error.to_string()));
     Some(logical_lines(&text.ok()?))
 }
 
 /// A line of a regexp or pcre table.
-pub struct Line {
+pub struct RegexpLine {
     pub number: usize,
     /// `None` if patterns cannot say it.
     pub patterns: Option<Vec<String>>,
@@ -161,7 +161,7 @@ pub struct Line {
 }
 
 /// `None` if the file cannot be read. The lines of an `if` have no patterns.
-pub fn expressions(settings: &Settings<'_>, setting: &str, file: &str, sheet: &mut Sheet) -> Option<Vec<Line>> {
+pub fn expressions(settings: &MainCf<'_>, setting: &str, file: &str, sheet: &mut Sheet) -> Option<Vec<RegexpLine>> {
     let mut open_conditions = 0;
     let mut found = Vec::new();
     for (number, line) in lines(settings, setting, file, sheet)? {
@@ -172,7 +172,7 @@ pub fn expressions(settings: &Settings<'_>, setting: &str, file: &str, sheet: &m
                 let (expression, flags, result) = pattern::split_line(line.trim_start_matches('!')).unwrap_or_default();
                 let is_plain = open_conditions <= 0 && flags.is_empty() && !line.starts_with('!') && !result.is_empty();
                 let patterns = if is_plain { pattern::patterns(expression) } else { None };
-                found.push(Line { number, patterns, result: result.into() });
+                found.push(RegexpLine { number, patterns, result: result.into() });
             }
         }
     }

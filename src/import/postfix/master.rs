@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::Path;
 
-use super::settings::{Written, logical_lines, split_outside_braces, without_braces};
+use super::settings::{WrittenSettings, logical_lines, split_outside_braces, without_braces};
 use crate::config::ConfigError;
 use crate::import::read_text;
 use crate::import::sheet::Sheet;
@@ -16,7 +16,7 @@ pub struct Service {
     pub name: String,
     pub kind: String,
     pub program: String,
-    pub options: Written,
+    pub options: WrittenSettings,
     pub is_used: Cell<bool>,
 }
 
@@ -35,7 +35,7 @@ pub fn read(folder: &Path, sheet: &mut Sheet) -> Result<Vec<Service>, ConfigErro
         };
         let joined = arguments.iter().filter_map(|argument| argument.strip_prefix("-o"));
         let apart = arguments.windows(2).filter(|pair| pair[0] == "-o").map(|pair| pair[1].as_str());
-        let mut options = Written::default();
+        let mut options = WrittenSettings::default();
         let settings = joined.chain(apart).filter_map(|option| without_braces(option).split_once('='));
         options.values.extend(settings.map(|(name, value)| (name.trim().into(), value.trim().into())));
         Ok(Service {

@@ -16,20 +16,20 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::sheet::{Sheet, Table};
+use super::sheet::{Sheet, TomlTable};
 use crate::config::ConfigError;
-use settings::Settings;
+use settings::MainCf;
 
 pub fn postfix(folder: &Path) -> Result<String, ConfigError> {
     let mut sheet = Sheet::default();
-    let settings = Settings::read(folder)?;
+    let settings = MainCf::read(folder)?;
     let services = master::read(folder, &mut sheet)?;
     let named = settings.take("myhostname", crate::mail::dns_name);
-    sheet.add(&Table::new("").with("hostname", named));
+    sheet.add(&TomlTable::new("").with("hostname", named));
     listeners::add(&settings, &services, &mut sheet);
     add_limits(&settings, &mut sheet);
     add_retry(&settings, &mut sheet);
-    let site = addresses::Site::read(&settings, &mut sheet);
+    let site = addresses::Addressing::read(&settings, &mut sheet);
     let transports = routes::add(&settings, &services, &site.sender_rewrites(), &mut sheet);
     hold_readdressed_mail(&settings, &mut sheet);
     header_checks::add(&settings, &mut sheet);
@@ -40,10 +40,10 @@ pub fn postfix(folder: &Path) -> Result<String, ConfigError> {
 }
 
 /// Postfix sends this mail to other recipients than its envelope names.
-fn hold_readdressed_mail(settings: &Settings<'_>, sheet: &mut Sheet) {
+fn hold_readdressed_mail(settings: &MainCf<'_>, sheet: &mut Sheet) {
     for setting in ["recipient_canonical_maps", "canonical_maps"] {
         let tables = maps::read_tables(settings, setting, sheet);
-        let pattern = |entry: &maps::Entry| match entry.key.find('@') {
+        let pattern = |entry: &maps::MapEntry| match entry.key.find('@') {
             _ if entry.is_pattern => entry.key.clone(),
             Some(0) => format!("*{}", entry.key),
             Some(_) => entry.key.clone(),
@@ -55,21 +55,21 @@ fn hold_readdressed_mail(settings: &Settings<'_>, sheet: &mut Sheet) {
             sheet.demand(format!(
                 "Replace {setting} with rules. Until then, a rule holds the mail that it readdresses."
             ));
-            let rule = Table::new("[[rule]]").with("name", setting).with("recipient", patterns);
+            let rule = TomlTable::new("[[rule]]").with("name", setting).with("recipient", patterns);
             sheet.add_if_valid(&rule.with("hold", true), setting);
         }
     }
 }
 
-fn add_limits(settings: &Settings<'_>, sheet: &mut Sheet) {
+fn add_limits(settings: &MainCf<'_>, sheet: &mut Sheet) {
     // Zero is no limit.
     let size = settings.number("message_size_limit").map_or(10_240_000, |size| if size == 0 { 1 << 30 } else { size });
     let recipients = settings.number("smtpd_recipient_limit").map(|count| count.clamp(1, 100_000));
-    sheet.add(&Table::new("[limits]").with("message_size", size).with("recipients", recipients));
+    sheet.add(&TomlTable::new("[limits]").with("message_size", size).with("recipients", recipients));
 }
 
 /// Postfix doubles the delay between two bounds, and gives up by age.
-fn add_retry(settings: &Settings<'_>, sheet: &mut Sheet) {
+fn add_retry(settings: &MainCf<'_>, sheet: &mut Sheet) {
     let initial = settings.seconds("minimal_backoff_time", 1).unwrap_or(300).max(1);
     let max = settings.seconds("maximal_backoff_time", 1).unwrap_or(4000).max(initial);
     let lifetime = settings.seconds("maximal_queue_lifetime", 86_400).unwrap_or(5 * 86_400);
@@ -83,7 +83,7 @@ fn add_retry(settings: &Settings<'_>, sheet: &mut Sheet) {
     retry.set("warn_after", settings.seconds("delay_warning_time", 3600).filter(|seconds| *seconds > 0).map(duration));
     sheet.add(&retry);
     if settings.is_yes("soft_bounce") {
-        sheet.add(&Table::new("[processor.error]").with("type", "hold"));
+        sheet.add(&TomlTable::new("[processor.error]").with("type", "hold"));
     }
 }
 

@@ -6,20 +6,20 @@ use std::collections::HashSet;
 use wildmatch::WildMatch;
 
 use super::hops::Hops;
-use super::maps::{self, Entry};
+use super::maps::{self, MapEntry};
 use super::master::Service;
-use super::settings::Settings;
-use crate::import::sheet::{Sheet, Table};
+use super::settings::MainCf;
+use crate::import::sheet::{Sheet, TomlTable};
 
 /// What becomes of the recipients that match a pattern.
-pub struct Transport {
+pub struct TransportEntry {
     pub pattern: String,
-    pub fate: Fate,
+    pub fate: Treatment,
     pub origin: String,
 }
 
 #[derive(Clone, PartialEq)]
-pub enum Fate {
+pub enum Treatment {
     /// As if there were no entry.
     Usual,
     Sent(String),
@@ -30,7 +30,7 @@ pub enum Fate {
 }
 
 /// The first that matches decides.
-pub fn transport_of<'a>(transports: &'a [Transport], address: &str) -> Option<&'a Transport> {
+pub fn transport_of<'a>(transports: &'a [TransportEntry], address: &str) -> Option<&'a TransportEntry> {
     transports.iter().find(|transport| WildMatch::new_case_insensitive(&transport.pattern).matches(address))
 }
 
@@ -48,7 +48,7 @@ pub fn reply(usual_status: &str, text: &str) -> String {
 }
 
 struct Router<'a> {
-    settings: &'a Settings<'a>,
+    settings: &'a MainCf<'a>,
     services: &'a [Service],
     hops: Hops,
 }
@@ -61,7 +61,7 @@ pub struct SenderRewrite {
 }
 
 #[derive(Clone)]
-struct Route {
+struct ImportedRoute {
     sender: Option<String>,
     recipient: Option<String>,
     processor: String,
@@ -69,43 +69,45 @@ struct Route {
 
 /// Adds the processors and the routes, and gives the entries for recipients.
 pub fn add(
-    settings: &Settings<'_>,
+    settings: &MainCf<'_>,
     services: &[Service],
     rewrites: &[SenderRewrite],
     sheet: &mut Sheet,
-) -> Vec<Transport> {
+) -> Vec<TransportEntry> {
     let mut router = Router { settings, services, hops: Hops::new(settings, sheet) };
     let usual = router.fate(&settings.text("default_transport"), &settings.text("relayhost"), None, sheet);
-    let outbound = Fate::Sent("outbound".into());
+    let outbound = Treatment::Sent("outbound".into());
     if usual != outbound {
         // Mail that is released needs a next hop.
         router.hops.processor(settings, &settings.text("relayhost"), None, sheet);
     }
     let mut transports = router.transports(sheet);
     let mut usual_routes = router.sender_routes(rewrites, sheet);
-    usual_routes.push(Route { sender: None, recipient: None, processor: "outbound".into() });
+    usual_routes.push(ImportedRoute { sender: None, recipient: None, processor: "outbound".into() });
     let mut routes = Vec::new();
-    for Transport { pattern, fate, .. } in &transports {
+    for TransportEntry { pattern, fate, .. } in &transports {
         let recipient = Some(pattern.clone());
         match fate {
-            Fate::Sent(processor) => routes.push(Route { sender: None, recipient, processor: processor.clone() }),
-            Fate::Usual => {
-                routes.extend(usual_routes.iter().map(|usual| Route { recipient: recipient.clone(), ..usual.clone() }))
+            Treatment::Sent(processor) => {
+                routes.push(ImportedRoute { sender: None, recipient, processor: processor.clone() })
             }
-            Fate::Rejected(_) | Fate::Discarded | Fate::Held => {}
+            Treatment::Usual => routes.extend(
+                usual_routes.iter().map(|usual| ImportedRoute { recipient: recipient.clone(), ..usual.clone() }),
+            ),
+            Treatment::Rejected(_) | Treatment::Discarded | Treatment::Held => {}
         }
     }
     routes.extend(usual_routes);
     let routes = router.with_tls_policies(routes, sheet);
     router.hops.add_to(sheet);
-    for Route { sender, recipient, processor } in routes {
+    for ImportedRoute { sender, recipient, processor } in routes {
         if sender.is_some() || recipient.is_some() {
-            let route = Table::new("[[route]]").with("sender", sender).with("recipient", recipient);
+            let route = TomlTable::new("[[route]]").with("sender", sender).with("recipient", recipient);
             sheet.add(&route.with("processor", processor));
         }
     }
     if usual != outbound {
-        transports.push(Transport {
+        transports.push(TransportEntry {
             pattern: "*".into(),
             fate: usual,
             origin: "default_transport and relayhost".into(),
@@ -144,7 +146,7 @@ fn is_sound(pattern: &str) -> bool {
 }
 
 impl Router<'_> {
-    fn sender_routes(&mut self, rewrites: &[SenderRewrite], sheet: &mut Sheet) -> Vec<Route> {
+    fn sender_routes(&mut self, rewrites: &[SenderRewrite], sheet: &mut Sheet) -> Vec<ImportedRoute> {
         let settings = self.settings;
         let relays = maps::read(settings, "sender_dependent_relayhost_maps", sheet);
         let own_transports = maps::read(settings, "sender_dependent_default_transport_maps", sheet);
@@ -154,13 +156,13 @@ impl Router<'_> {
             return Vec::new();
         }
         keys.sort_by_key(|key| (key.starts_with('@'), key.contains('*')));
-        let mut routes: Vec<Route> = Vec::new();
+        let mut routes: Vec<ImportedRoute> = Vec::new();
         let mut routed = HashSet::new();
         for (pattern, sender) in senders_as_routed(&keys, rewrites) {
             if !routed.insert(pattern.clone()) {
                 continue;
             }
-            let own = |entries: &[Entry], usual: &str| {
+            let own = |entries: &[MapEntry], usual: &str| {
                 let found =
                     maps::find_address(entries, &sender).filter(|entry| !entry.value.eq_ignore_ascii_case("DUNNO"));
                 found.map_or_else(|| settings.text(usual), |entry| entry.value.clone())
@@ -171,16 +173,16 @@ impl Router<'_> {
                 Some(&sender),
                 sheet,
             ) {
-                Fate::Sent(processor) if is_sound(&pattern) || pattern == "<>" => {
-                    routes.push(Route { sender: Some(pattern), recipient: None, processor })
+                Treatment::Sent(processor) if is_sound(&pattern) || pattern == "<>" => {
+                    routes.push(ImportedRoute { sender: Some(pattern), recipient: None, processor })
                 }
-                Fate::Sent(_) => {
+                Treatment::Sent(_) => {
                     sheet.leave_out(&format!("the next hop for the sender {sender}"), "a route cannot say it")
                 }
                 _ => {
                     sheet.advise(format!("Postfix does not relay mail from {sender}, so a rule holds it."));
                     let origin = format!("the transport for the sender {sender}");
-                    let rule = Table::new("[[rule]]").with("name", origin.as_str()).with("sender", pattern);
+                    let rule = TomlTable::new("[[rule]]").with("name", origin.as_str()).with("sender", pattern);
                     sheet.add_if_valid(&rule.with("hold", true), &origin);
                 }
             }
@@ -189,7 +191,7 @@ impl Router<'_> {
     }
 
     /// Under MX delivery, a domain's TLS policy needs a route of its own before each route that the domain's mail may take.
-    fn with_tls_policies(&mut self, routes: Vec<Route>, sheet: &mut Sheet) -> Vec<Route> {
+    fn with_tls_policies(&mut self, routes: Vec<ImportedRoute>, sheet: &mut Sheet) -> Vec<ImportedRoute> {
         let policies = self.hops.policies.of_domains();
         let mut all = Vec::new();
         for route in routes {
@@ -202,7 +204,11 @@ impl Router<'_> {
                         _ => continue,
                     };
                     let processor = self.hops.mx_processor(self.settings, level, sheet);
-                    all.push(Route { sender: route.sender.clone(), recipient: Some(recipient.into()), processor });
+                    all.push(ImportedRoute {
+                        sender: route.sender.clone(),
+                        recipient: Some(recipient.into()),
+                        processor,
+                    });
                 }
             }
             all.push(route);
@@ -211,7 +217,7 @@ impl Router<'_> {
     }
 
     /// In the order in which Postfix tries them: an address, its domain, and then ever shorter parents.
-    fn transports(&mut self, sheet: &mut Sheet) -> Vec<Transport> {
+    fn transports(&mut self, sheet: &mut Sheet) -> Vec<TransportEntry> {
         let mut entries = maps::read_for_recipients(self.settings, "transport_maps", sheet);
         entries.sort_by_key(|entry| match entry.is_pattern || entry.key.contains('@') {
             true => (0, Reverse(0)),
@@ -220,7 +226,7 @@ impl Router<'_> {
         let has_subdomains =
             self.settings.list("parent_domain_matches_subdomains").iter().any(|word| word == "transport_maps");
         let mut transports = Vec::new();
-        for Entry { key, is_pattern, value, origin, is_in_doubt } in entries {
+        for MapEntry { key, is_pattern, value, origin, is_in_doubt } in entries {
             let patterns = match &*key {
                 _ if is_pattern || key == "*" || key.contains('@') => vec![key.clone()],
                 _ if key.starts_with('.') => vec![format!("*@*{key}")],
@@ -232,14 +238,14 @@ impl Router<'_> {
                 continue;
             }
             let mut fate = match &*value {
-                ":" => Fate::Usual,
-                _ if is_pattern && value.contains('$') => Fate::Held,
+                ":" => Treatment::Usual,
+                _ if is_pattern && value.contains('$') => Treatment::Held,
                 _ => self.fate(&value, "", None, sheet),
             };
-            if is_in_doubt && matches!(fate, Fate::Rejected(_) | Fate::Discarded) {
-                fate = Fate::Held;
+            if is_in_doubt && matches!(fate, Treatment::Rejected(_) | Treatment::Discarded) {
+                fate = Treatment::Held;
             }
-            transports.extend(patterns.into_iter().map(|pattern| Transport {
+            transports.extend(patterns.into_iter().map(|pattern| TransportEntry {
                 pattern,
                 fate: fate.clone(),
                 origin: origin.clone(),
@@ -249,23 +255,23 @@ impl Router<'_> {
     }
 
     /// `value` is `transport:nexthop`, where either may be empty.
-    fn fate(&mut self, value: &str, usual_hop: &str, sender: Option<&str>, sheet: &mut Sheet) -> Fate {
+    fn fate(&mut self, value: &str, usual_hop: &str, sender: Option<&str>, sheet: &mut Sheet) -> Treatment {
         let (name, next_hop) = value.split_once(':').unwrap_or((value, ""));
         let (name, next_hop) = (if name.trim().is_empty() { "smtp" } else { name.trim() }, next_hop.trim());
         let service = self.services.iter().find(|service| service.name == name && service.kind == "unix");
         let own = service.map(|service| self.settings.of_service(&service.options));
         match service.map_or(name, |service| &service.program) {
-            _ if self.settings.list("defer_transports").iter().any(|deferred| deferred == name) => Fate::Held,
+            _ if self.settings.list("defer_transports").iter().any(|deferred| deferred == name) => Treatment::Held,
             "smtp" | "relay" => {
                 let next_hop = if next_hop.is_empty() { usual_hop } else { next_hop };
                 let processor = self.hops.processor(own.as_ref().unwrap_or(self.settings), next_hop, sender, sheet);
-                processor.map_or(Fate::Held, Fate::Sent)
+                processor.map_or(Treatment::Held, Treatment::Sent)
             }
             "error" if name != "retry" => {
-                Fate::Rejected(reply("5.0.0", if next_hop.is_empty() { "not deliverable" } else { next_hop }))
+                Treatment::Rejected(reply("5.0.0", if next_hop.is_empty() { "not deliverable" } else { next_hop }))
             }
-            "discard" => Fate::Discarded,
-            _ => Fate::Held,
+            "discard" => Treatment::Discarded,
+            _ => Treatment::Held,
         }
     }
 }

@@ -44,14 +44,14 @@ const DEFAULTS: [(&str, &str); 9] = [
 
 /// Those of main.cf, or a service's over them.
 #[derive(Default)]
-pub struct Settings<'a> {
+pub struct MainCf<'a> {
     folder: PathBuf,
-    own: Option<&'a Written>,
-    main: std::rc::Rc<Written>,
+    own: Option<&'a WrittenSettings>,
+    main: std::rc::Rc<WrittenSettings>,
 }
 
 #[derive(Default)]
-pub struct Written {
+pub struct WrittenSettings {
     pub values: BTreeMap<String, String>,
     used: RefCell<BTreeSet<String>>,
 }
@@ -97,7 +97,7 @@ fn is_name_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
 }
 
-impl Written {
+impl WrittenSettings {
     fn get(&self, name: &str) -> Option<&String> {
         self.used.borrow_mut().insert(name.into());
         self.values.get(name)
@@ -129,9 +129,9 @@ impl Written {
     }
 }
 
-impl Settings<'_> {
+impl MainCf<'_> {
     pub fn read(folder: &Path) -> Result<Self, ConfigError> {
-        let (file, mut main) = (folder.join("main.cf"), Written::default());
+        let (file, mut main) = (folder.join("main.cf"), WrittenSettings::default());
         for (number, line) in logical_lines(&read_text(&file)?) {
             let setting = line.split_once('=').filter(|(name, _)| !name.trim().contains(char::is_whitespace));
             let (name, value) = setting.ok_or_else(|| {
@@ -149,8 +149,8 @@ impl Settings<'_> {
         Ok(Self { folder: folder.into(), own: None, main: main.into() })
     }
 
-    pub fn of_service<'a>(&self, own: &'a Written) -> Settings<'a> {
-        Settings { folder: self.folder.clone(), own: Some(own), main: self.main.clone() }
+    pub fn of_service<'a>(&self, own: &'a WrittenSettings) -> MainCf<'a> {
+        MainCf { folder: self.folder.clone(), own: Some(own), main: self.main.clone() }
     }
 
     pub fn leave_out_unused(&self, sheet: &mut Sheet) {

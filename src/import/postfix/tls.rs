@@ -1,18 +1,18 @@
 //! The TLS that Postfix would use with a next hop. Where that is in doubt, it is stronger.
 
-use super::maps::{self, Entry, Tables};
-use super::settings::{Settings, words};
-use crate::import::sheet::{Sheet, Table};
+use super::maps::{self, MapEntry, Tables};
+use super::settings::{MainCf, words};
+use crate::import::sheet::{Sheet, TomlTable};
 
 /// From `smtp_tls_policy_maps`, and the older `smtp_tls_per_site`.
-pub struct Policies {
-    entries: Vec<Entry>,
+pub struct TlsPolicies {
+    entries: Vec<MapEntry>,
     /// If not, any hop may have had TLS required.
     is_whole: bool,
 }
 
-impl Policies {
-    pub fn read(settings: &Settings<'_>, sheet: &mut Sheet) -> Self {
+impl TlsPolicies {
+    pub fn read(settings: &MainCf<'_>, sheet: &mut Sheet) -> Self {
         let Tables { mut entries, is_whole } = maps::read_tables(settings, "smtp_tls_policy_maps", sheet);
         let per_site = maps::read_tables(settings, "smtp_tls_per_site", sheet);
         entries.extend(per_site.entries);
@@ -26,7 +26,7 @@ impl Policies {
     }
 
     /// The security level for a next hop as main.cf writes it. An empty one is a domain that has no policy.
-    pub fn level(&self, settings: &Settings<'_>, next_hop: &str) -> String {
+    pub fn level(&self, settings: &MainCf<'_>, next_hop: &str) -> String {
         let host = next_hop.split(':').next().unwrap_or_default();
         let mut others = vec![host.trim_matches(['[', ']'])];
         others.extend(host.match_indices('.').map(|(dot, _)| &host[dot..]));
@@ -41,11 +41,11 @@ impl Policies {
 
     /// For MX delivery: the pattern of each domain's recipients, and its level. The narrower come first.
     pub fn of_domains(&self) -> Vec<(String, String)> {
-        let mut entries: Vec<&Entry> =
+        let mut entries: Vec<&MapEntry> =
             self.entries.iter().filter(|entry| !entry.key.contains(['[', ':', '@'])).collect();
         entries.retain(|entry| level_of(entry) != "none");
         entries.sort_by_key(|entry| if entry.key.starts_with('.') { usize::MAX - entry.key.len() } else { 0 });
-        let with_pattern = |entry: &Entry| {
+        let with_pattern = |entry: &MapEntry| {
             let subdomains = if entry.key.starts_with('.') { "*" } else { "" };
             let level = level_of(entry);
             let level = if self.is_whole || requires_tls(&level) { level } else { "verify".into() };
@@ -55,7 +55,7 @@ impl Policies {
     }
 }
 
-fn level_of(entry: &Entry) -> String {
+fn level_of(entry: &MapEntry) -> String {
     words(&entry.value).first().map(|level| level.to_lowercase()).unwrap_or_default()
 }
 
@@ -63,7 +63,7 @@ fn requires_tls(level: &str) -> bool {
     !["none", "may", "dane"].contains(&level)
 }
 
-fn usual_level(settings: &Settings<'_>) -> String {
+fn usual_level(settings: &MainCf<'_>) -> String {
     match settings.text("smtp_tls_security_level").to_lowercase() {
         level if !level.is_empty() => level,
         _ if settings.is_yes("smtp_enforce_tls") => "verify".into(),
@@ -73,7 +73,7 @@ fn usual_level(settings: &Settings<'_>) -> String {
 }
 
 /// Adds the keys for TLS to a processor that already has its gateway and login.
-pub fn secured(table: Table, level: &str, settings: &Settings<'_>, sheet: &mut Sheet) -> Table {
+pub fn secured(table: TomlTable, level: &str, settings: &MainCf<'_>, sheet: &mut Sheet) -> TomlTable {
     let has_login = table.has("username");
     if !table.has("gateway") && ["dane", "dane-only"].contains(&level) {
         return table.with("dane", true).with("tls", (level == "dane-only").then_some("required"));

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use mail_builder::headers::Header as _;
 use mail_builder::headers::address::Address as Written;
 
+use crate::format::printable;
 use crate::mail::{Address, header};
-use crate::text::printable;
 
 const RECIPIENT_FIELDS: [&str; 7] = ["To", "Cc", "Bcc", "Resent-To", "Resent-Cc", "Resent-Bcc", "Apparently-To"];
 

@@ -11,13 +11,13 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Secret;
+use crate::format::{exact, printable};
 use crate::mail::Reply;
+use crate::outbound::error::{SendError, SendErrorKind};
 use crate::outbound::setup::Processor;
 use crate::outbound::transport::Receipts;
-use crate::outbound::trouble::{Setback, Trouble};
 use crate::repository::Repository;
 use crate::retry::Symptom;
-use crate::text::{exact, printable};
 use crate::{tls, web};
 
 const TIMEOUT: Duration = Duration::from_mins(5);
@@ -39,7 +39,7 @@ pub struct Api {
 
 /// What a request is for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
+pub enum RequestPurpose {
     SendMail,
     MakeDraft,
     Attach,
@@ -49,7 +49,7 @@ pub enum Purpose {
     CleanUp,
 }
 
-impl Purpose {
+impl RequestPurpose {
     pub fn sends(self) -> bool {
         matches!(self, Self::SendMail | Self::SendDraft)
     }
@@ -64,18 +64,18 @@ impl Purpose {
     }
 }
 
-pub struct Request<'a> {
-    pub purpose: Purpose,
+pub struct GraphRequest<'a> {
+    pub purpose: RequestPurpose,
     pub mailbox: &'a str,
     pub url: Url,
     pub headers: Vec<(&'static str, String)>,
     pub body: Bytes,
 }
 
-pub enum Failure {
+pub enum GraphError {
     /// The reply has the HTTP status as its code, and then Graph's own code and words.
     Refused {
-        purpose: Purpose,
+        purpose: RequestPurpose,
         reply: Reply,
         retry_after: Option<Duration>,
     },
@@ -85,8 +85,8 @@ pub enum Failure {
         wait: Duration,
     },
     /// Nothing was asked, for another reason.
-    Unasked(Setback),
-    Unanswered(Setback),
+    Unasked(SendError),
+    Unanswered(SendError),
 }
 
 pub struct Caller<'a> {
@@ -108,12 +108,12 @@ impl Api {
     }
 
     /// `path` is below the mailbox, and each of its parts is escaped.
-    pub fn request<'a>(&self, purpose: Purpose, mailbox: &'a str, path: &[&str]) -> Request<'a> {
+    pub fn request<'a>(&self, purpose: RequestPurpose, mailbox: &'a str, path: &[&str]) -> GraphRequest<'a> {
         let mut url = self.base.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(["users", mailbox]).extend(path);
         }
-        Request { purpose, mailbox, url, headers: Vec::new(), body: Bytes::new() }
+        GraphRequest { purpose, mailbox, url, headers: Vec::new(), body: Bytes::new() }
     }
 
     fn throttle(&self, mailbox: &str, wait: Duration, reply: &Reply) {
@@ -131,7 +131,7 @@ impl Api {
     }
 }
 
-impl Request<'_> {
+impl GraphRequest<'_> {
     pub fn with_body(mut self, content_type: &str, body: impl Into<Bytes>) -> Self {
         self.headers.push(("Content-Type", content_type.into()));
         Self { body: body.into(), ..self }
@@ -143,24 +143,25 @@ impl Caller<'_> {
         self.processor.smtp.gateway_list().unwrap_or_default()
     }
 
-    pub async fn token(&self, refused: Option<Secret>) -> Result<Option<Secret>, Failure> {
+    pub async fn token(&self, refused: Option<Secret>) -> Result<Option<Secret>, GraphError> {
         let Some(tokens) = &self.processor.tokens else { return Ok(None) };
-        tokens.access_token(self.repository, refused).await.map(Some).map_err(Failure::Unasked)
+        tokens.access_token(self.repository, refused).await.map(Some).map_err(GraphError::Unasked)
     }
 
     /// Gives the JSON of a successful answer, if it has any.
-    pub async fn call(&self, request: &Request<'_>) -> Result<Value, Failure> {
+    pub async fn call(&self, request: &GraphRequest<'_>) -> Result<Value, GraphError> {
         let (purpose, mut refused_token, mut tries) = (request.purpose, None, 0);
         loop {
             let is_offered = tries > 0 || !purpose.begins_a_message();
             self.wait_for_mailbox(request, is_offered).await?;
             let has_renewed = refused_token.is_some();
-            let token = if purpose == Purpose::Upload { None } else { self.token(refused_token.clone()).await? };
+            let token =
+                if purpose == RequestPurpose::Upload { None } else { self.token(refused_token.clone()).await? };
             if let Some(receipts) = self.receipts
                 && purpose.begins_a_message()
                 && receipts.is_recalled().await
             {
-                return Err(Failure::Unasked(Setback::recalled()));
+                return Err(GraphError::Unasked(SendError::recalled()));
             }
             let response = self.exchange(request, token.as_ref()).await?;
             let (status, retry_after) = (response.status(), web::retry_after(&response));
@@ -175,34 +176,34 @@ impl Caller<'_> {
             match retry_after {
                 Some(wait) => self.api.throttle(request.mailbox, wait, &reply),
                 None if status == 401 && !has_renewed => refused_token.clone_from(&token),
-                None => return Err(Failure::Refused { purpose, reply, retry_after }),
+                None => return Err(GraphError::Refused { purpose, reply, retry_after }),
             }
             if tries == MAX_TRIES {
-                return Err(Failure::Refused { purpose, reply, retry_after });
+                return Err(GraphError::Refused { purpose, reply, retry_after });
             }
         }
     }
 
     /// `is_offered` if Graph has already been asked about this message.
-    async fn wait_for_mailbox(&self, request: &Request<'_>, is_offered: bool) -> Result<(), Failure> {
+    async fn wait_for_mailbox(&self, request: &GraphRequest<'_>, is_offered: bool) -> Result<(), GraphError> {
         let given_up_at = Instant::now() + request.purpose.patience();
         while let Some((wait, reply)) = self.api.throttling_of(request.mailbox) {
             if Instant::now() + wait > given_up_at {
                 if !is_offered {
-                    return Err(Failure::Throttled { reply, wait });
+                    return Err(GraphError::Throttled { reply, wait });
                 }
-                return Err(Failure::Refused { purpose: request.purpose, reply, retry_after: Some(wait) });
+                return Err(GraphError::Refused { purpose: request.purpose, reply, retry_after: Some(wait) });
             }
             self.stopping.run_until_cancelled(tokio::time::sleep(wait)).await.ok_or_else(interrupted)?;
         }
         Ok(())
     }
 
-    async fn exchange(&self, request: &Request<'_>, token: Option<&Secret>) -> Result<Response, Failure> {
+    async fn exchange(&self, request: &GraphRequest<'_>, token: Option<&Secret>) -> Result<Response, GraphError> {
         let limit = self.processor.smtp.timeout.unwrap_or(TIMEOUT);
         let (method, limit) = match request.purpose {
-            Purpose::Upload => (Method::PUT, limit),
-            Purpose::CleanUp => (Method::DELETE, limit.min(CLEAN_UP_TIMEOUT)),
+            RequestPurpose::Upload => (Method::PUT, limit),
+            RequestPurpose::CleanUp => (Method::DELETE, limit.min(CLEAN_UP_TIMEOUT)),
             _ => (Method::POST, limit),
         };
         let builder = self.api.client.request(method, request.url.clone()).timeout(limit);
@@ -212,7 +213,7 @@ impl Caller<'_> {
         let sending = token.iter().fold(builder, |builder, token| builder.bearer_auth(token.reveal())).send();
         // Hanging up on the others would send mail twice, or leave a draft behind.
         let result = match request.purpose {
-            Purpose::Attach | Purpose::Upload => {
+            RequestPurpose::Attach | RequestPurpose::Upload => {
                 self.stopping.run_until_cancelled(sending).await.ok_or_else(interrupted)?
             }
             _ => sending.await,
@@ -220,7 +221,7 @@ impl Caller<'_> {
         result.map_err(|error| self.failure_of(error.without_url(), request.purpose, limit))
     }
 
-    fn failure_of(&self, error: reqwest::Error, purpose: Purpose, limit: Duration) -> Failure {
+    fn failure_of(&self, error: reqwest::Error, purpose: RequestPurpose, limit: Duration) -> GraphError {
         let (remote, is_unasked, is_timeout) =
             (self.remote(), error.is_connect() || error.is_builder(), error.is_timeout());
         let error = anyhow::Error::from(error);
@@ -228,18 +229,18 @@ impl Caller<'_> {
         match error.chain().find_map(tls_error).filter(|_| is_unasked) {
             Some(cause) => {
                 let text = format!("TLS with {remote} failed: {}", tls::explain(cause));
-                Failure::Unasked(Setback::new(Trouble::Misconfigured(Symptom::UntrustedCertificate), text))
+                GraphError::Unasked(SendError::new(SendErrorKind::Misconfigured(Symptom::UntrustedCertificate), text))
             }
-            None if is_unasked => Failure::Unasked(Setback::new(
-                Trouble::Broken,
+            None if is_unasked => GraphError::Unasked(SendError::new(
+                SendErrorKind::Broken,
                 format!("cannot connect to {remote}: {}", error.root_cause()),
             )),
-            None if is_timeout => Failure::Unanswered(Setback::new(
-                Trouble::TimedOut,
+            None if is_timeout => GraphError::Unanswered(SendError::new(
+                SendErrorKind::TimedOut,
                 format!("{remote} timed out ({}){doubt}", exact(limit)),
             )),
-            None => Failure::Unanswered(Setback::new(
-                Trouble::Broken,
+            None => GraphError::Unanswered(SendError::new(
+                SendErrorKind::Broken,
                 format!("lost the connection to {remote}{doubt}: {}", error.root_cause()),
             )),
         }
@@ -247,8 +248,8 @@ impl Caller<'_> {
 
     /// One that cannot be deleted now is tried again after the next mail that gets through.
     pub async fn delete_draft(&self, mailbox: &str, id: &str) {
-        let deleted = self.call(&self.api.request(Purpose::CleanUp, mailbox, &["messages", id])).await;
-        if !matches!(deleted, Ok(_) | Err(Failure::Refused { reply: Reply { code: 404, .. }, .. })) {
+        let deleted = self.call(&self.api.request(RequestPurpose::CleanUp, mailbox, &["messages", id])).await;
+        if !matches!(deleted, Ok(_) | Err(GraphError::Refused { reply: Reply { code: 404, .. }, .. })) {
             tracing::warn!(mailbox, "cannot delete a draft just now");
             let mut left = self.api.left_drafts.lock();
             left.truncate(MAX_LEFT_DRAFTS - 1);
@@ -264,8 +265,8 @@ impl Caller<'_> {
     }
 }
 
-fn interrupted() -> Failure {
-    Failure::Unasked(Setback::new(Trouble::Interrupted, "the relay is stopping"))
+fn interrupted() -> GraphError {
+    GraphError::Unasked(SendError::new(SendErrorKind::Interrupted, "the relay is stopping"))
 }
 
 /// It may be wrapped in several errors of the socket.

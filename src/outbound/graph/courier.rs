@@ -3,17 +3,17 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::addressing::addressed_to;
-use super::api::{Caller, Failure, Purpose};
+use super::api::{Caller, GraphError, RequestPurpose};
 use super::draft;
 use super::fault_table::judge;
 use super::reader::Reader;
 use crate::mail::{Address, Reply, header};
 use crate::outbound::content::Outgoing;
+use crate::outbound::error::{SendError, SendErrorKind};
 use crate::outbound::setup::Setup;
 use crate::outbound::transport::{Attempt, ProbeStep, Receipts};
-use crate::outbound::trouble::{Setback, Trouble};
 use crate::repository::{Delivery, RateUse};
-use crate::retry::{Disposition, Evidence, Verdict};
+use crate::retry::{Evidence, Verdict, VerdictKind};
 
 /// In base64 this stays under the 4 MB of a request.
 pub const MAX_IN_ONE_REQUEST: u64 = 2_990_000;
@@ -22,12 +22,12 @@ pub async fn send(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery, recei
     let count = delivery.recipients.len();
     let (mailbox, outgoing) = match prepare(caller, setup, delivery).await {
         Ok(prepared) => prepared,
-        Err(setback) => {
-            let (verdict, evidence) = ruling(caller, &Failure::Unasked(setback));
+        Err(send_error) => {
+            let (verdict, evidence) = classification(caller, &GraphError::Unasked(send_error));
             return Attempt::uniform(count, verdict, evidence);
         }
     };
-    let mut attempt = Attempt::uniform(count, Verdict::new(Disposition::Untried, None), Evidence::Nothing);
+    let mut attempt = Attempt::uniform(count, Verdict::new(VerdictKind::Untried, None), Evidence::Nothing);
     let everyone = 0..count;
     let mut groups = vec![everyone];
     while let Some(group) = groups.pop() {
@@ -36,16 +36,17 @@ pub async fn send(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery, recei
         let sent = send_to(caller, &mailbox, &outgoing, &recipients).await;
         // One bad address has the whole message refused, and Graph does not say plainly which.
         if group.len() > 1
-            && matches!(&sent, Err(Failure::Refused { reply, .. }) if reply.to_string().contains("ErrorInvalidRecipients"))
+            && matches!(&sent, Err(GraphError::Refused { reply, .. }) if reply.to_string().contains("ErrorInvalidRecipients"))
         {
             let middle = group.start + group.len() / 2;
             groups.extend([middle..group.end, group.start..middle]);
             continue;
         }
-        let (verdict, evidence) = sent.as_ref().map_or_else(|failure| ruling(caller, failure), |()| accepted(caller));
+        let (verdict, evidence) =
+            sent.as_ref().map_or_else(|failure| classification(caller, failure), |()| accepted(caller));
         attempt.verdicts[group.clone()].fill(verdict.clone());
-        let is_answered = matches!(verdict.disposition, Disposition::Delivered | Disposition::Rejected);
-        if is_answered || matches!(sent, Err(Failure::Unanswered(_))) {
+        let is_answered = matches!(verdict.kind, VerdictKind::Delivered | VerdictKind::Rejected);
+        if is_answered || matches!(sent, Err(GraphError::Unanswered(_))) {
             attempt.rate_use = RateUse::Message { recipients: group.end as u32 };
         }
         if attempt.evidence != Evidence::Works || !is_answered {
@@ -69,10 +70,10 @@ fn own_mailbox<'a>(caller: &Caller<'a>) -> Option<&'a str> {
     caller.processor.smtp.login.as_ref().map(|login| login.username.as_str()).filter(|name| !name.is_empty())
 }
 
-fn ruling(caller: &Caller<'_>, failure: &Failure) -> (Verdict, Evidence) {
+fn classification(caller: &Caller<'_>, failure: &GraphError) -> (Verdict, Evidence) {
     let (verdict, evidence) = judge(failure, &caller.processor.smtp.vocabulary, own_mailbox(caller).is_some());
     (
-        if matches!(failure, Failure::Unasked(_) | Failure::Throttled { .. }) {
+        if matches!(failure, GraphError::Unasked(_) | GraphError::Throttled { .. }) {
             verdict
         } else {
             from_remote(caller, verdict)
@@ -82,7 +83,7 @@ fn ruling(caller: &Caller<'_>, failure: &Failure) -> (Verdict, Evidence) {
 }
 
 fn accepted(caller: &Caller<'_>) -> (Verdict, Evidence) {
-    (from_remote(caller, Verdict::new(Disposition::Delivered, Some("HTTP 202 Accepted".into()))), Evidence::Works)
+    (from_remote(caller, Verdict::new(VerdictKind::Delivered, Some("HTTP 202 Accepted".into()))), Evidence::Works)
 }
 
 fn from_remote(caller: &Caller<'_>, verdict: Verdict) -> Verdict {
@@ -90,21 +91,22 @@ fn from_remote(caller: &Caller<'_>, verdict: Verdict) -> Verdict {
 }
 
 /// Gives the mailbox too. Exchange builds the message anew, which would break a signature of ours.
-async fn prepare(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery) -> Result<(String, Outgoing), Setback> {
+async fn prepare(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery) -> Result<(String, Outgoing), SendError> {
     let smtp = &caller.processor.smtp;
     let mut outgoing = Outgoing::unsigned(setup, smtp, delivery, caller.repository).await?;
-    let is_report = delivery.message.envelope.is_report();
+    let is_bounce = delivery.message.envelope.is_bounce();
     // A report goes back to a sender, and so to one of the mailboxes that mail goes from.
-    let of_null_sender = || match is_report {
+    let of_null_sender = || match is_bounce {
         true => delivery.recipients.first().map(|row| row.recipient.address.clone()),
         false => header::author(&outgoing.header)?.0,
     };
     let sender = outgoing.sender.clone().or_else(|| smtp.sender_for(&delivery.message)).or_else(of_null_sender);
     let mailbox = own_mailbox(caller).map(str::to_owned).or(sender.map(|sender| sender.to_string()));
-    let mailbox = mailbox
-        .ok_or_else(|| Setback::new(Trouble::Impossible, "5.1.7 it has no sender, and Graph needs a mailbox"))?;
+    let mailbox = mailbox.ok_or_else(|| {
+        SendError::new(SendErrorKind::Impossible, "5.1.7 it has no sender, and Graph needs a mailbox")
+    })?;
     if let Some(address) =
-        Address::parse(&mailbox, "").filter(|_| is_report && smtp.sender_for(&delivery.message).is_none())
+        Address::parse(&mailbox, "").filter(|_| is_bounce && smtp.sender_for(&delivery.message).is_none())
     {
         outgoing.replace_header(header::rewrite_from(&outgoing.header, &address));
     }
@@ -116,16 +118,16 @@ async fn send_to(
     mailbox: &str,
     outgoing: &Outgoing,
     recipients: &[&Address],
-) -> Result<(), Failure> {
+) -> Result<(), GraphError> {
     let mut message = addressed_to(&outgoing.header, recipients);
     let content_size = outgoing.size.saturating_sub(outgoing.header.len() as u64);
     if message.len() as u64 + content_size > MAX_IN_ONE_REQUEST {
         return draft::send(caller, mailbox, &message, &outgoing.content).await;
     }
-    Reader::new(&outgoing.content).copy(0..u64::MAX, &mut message).await.map_err(Failure::Unasked)?;
+    Reader::new(&outgoing.content).copy(0..u64::MAX, &mut message).await.map_err(GraphError::Unasked)?;
     let request = caller
         .api
-        .request(Purpose::SendMail, mailbox, &["sendMail"])
+        .request(RequestPurpose::SendMail, mailbox, &["sendMail"])
         .with_body("text/plain", BASE64_STANDARD.encode(message));
     caller.call(&request).await.map(drop)
 }
@@ -136,8 +138,8 @@ pub async fn probe(
     sender: Option<&Address>,
     tell: &(dyn Fn(ProbeStep<'_>) + Sync),
 ) -> Result<(), &'static str> {
-    let fail = |name: &'static str, failure: &Failure| {
-        tell(ProbeStep { name, text: &ruling(caller, failure).0.reply.unwrap_or_default(), is_ok: false });
+    let fail = |name: &'static str, failure: &GraphError| {
+        tell(ProbeStep { name, text: &classification(caller, failure).0.reply.unwrap_or_default(), is_ok: false });
         name
     };
     caller.token(None).await.map_err(|failure| fail("login", &failure))?;
@@ -146,14 +148,14 @@ pub async fn probe(
         tell(ProbeStep { name: "mailbox", text: "not tried; name one with --from", is_ok: true });
         return Ok(());
     };
-    let request = caller.api.request(Purpose::SendMail, mailbox, &["sendMail"]).with_body("text/plain", "!");
+    let request = caller.api.request(RequestPurpose::SendMail, mailbox, &["sendMail"]).with_body("text/plain", "!");
     match caller.call(&request).await {
-        Ok(_) | Err(Failure::Refused { reply: Reply { code: 400, .. }, .. }) => {
+        Ok(_) | Err(GraphError::Refused { reply: Reply { code: 400, .. }, .. }) => {
             let text = format!("{mailbox} may send: a request with no message got past the permissions");
             tell(ProbeStep { name: "mailbox", text: &text, is_ok: true });
             Ok(())
         }
-        Err(failure @ Failure::Refused { .. }) => Err(fail("mailbox", &failure)),
+        Err(failure @ GraphError::Refused { .. }) => Err(fail("mailbox", &failure)),
         Err(failure) => Err(fail("connection", &failure)),
     }
 }

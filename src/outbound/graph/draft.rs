@@ -6,12 +6,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::Url;
 use serde_json::{Value, json};
 
-use super::api::{Caller, Failure, Purpose, Request};
+use super::api::{Caller, GraphError, GraphRequest, RequestPurpose};
 use super::courier::MAX_IN_ONE_REQUEST;
 use super::parts::{Leaf, Scanner};
 use super::reader::Reader;
 use crate::mail::{Reply, header};
-use crate::outbound::trouble::{Setback, Trouble};
+use crate::outbound::error::{SendError, SendErrorKind};
 use crate::repository::Content;
 
 /// Upload sessions are for "3 MB" or more, which may mean this.
@@ -27,36 +27,36 @@ struct Attachment {
     size: u64,
 }
 
-struct Draft<'a> {
+struct GraphDraft<'a> {
     caller: &'a Caller<'a>,
     mailbox: &'a str,
     id: &'a str,
 }
 
-pub async fn send(caller: &Caller<'_>, mailbox: &str, header: &[u8], content: &Content) -> Result<(), Failure> {
-    let (rest, attachments) = take_apart(header, content).await.map_err(Failure::Unasked)?;
+pub async fn send(caller: &Caller<'_>, mailbox: &str, header: &[u8], content: &Content) -> Result<(), GraphError> {
+    let (rest, attachments) = take_apart(header, content).await.map_err(GraphError::Unasked)?;
     let request = caller
         .api
-        .request(Purpose::MakeDraft, mailbox, &["messages"])
+        .request(RequestPurpose::MakeDraft, mailbox, &["messages"])
         .with_body("text/plain", BASE64_STANDARD.encode(rest));
     let id = caller.call(&request).await?["id"]
         .as_str()
         .map(str::to_owned)
         .ok_or_else(|| senseless(caller, "no id for the draft"))?;
     drop(request);
-    let sent = Draft { caller, mailbox, id: &id }.finish(&attachments, content).await;
+    let sent = GraphDraft { caller, mailbox, id: &id }.finish(&attachments, content).await;
     if sent.is_err() {
         caller.delete_draft(mailbox, &id).await;
     }
     sent
 }
 
-fn senseless(caller: &Caller<'_>, what: &str) -> Failure {
-    Failure::Unanswered(Setback::new(Trouble::Broken, format!("{} gave {what}", caller.remote())))
+fn senseless(caller: &Caller<'_>, what: &str) -> GraphError {
+    GraphError::Unanswered(SendError::new(SendErrorKind::Broken, format!("{} gave {what}", caller.remote())))
 }
 
 /// Gives the message without the attachments.
-async fn take_apart(header: &[u8], content: &Content) -> Result<(Vec<u8>, Vec<Attachment>), Setback> {
+async fn take_apart(header: &[u8], content: &Content) -> Result<(Vec<u8>, Vec<Attachment>), SendError> {
     let (mut scanner, mut reader) = (Scanner::new(header), Reader::new(content));
     while let Some(lines) = reader.next(&(0..u64::MAX)).await? {
         scanner.scan(&lines);
@@ -81,7 +81,7 @@ async fn take_apart(header: &[u8], content: &Content) -> Result<(Vec<u8>, Vec<At
                 rest.extend(b"\r\n");
             }
         }
-        let (mut size, mut pieces) = (0, Decoded::new(&leaf));
+        let (mut size, mut pieces) = (0, DecodedPart::new(&leaf));
         while let Some(piece) = pieces.next(&mut reader, 1).await? {
             size += piece.len() as u64;
         }
@@ -92,7 +92,7 @@ async fn take_apart(header: &[u8], content: &Content) -> Result<(Vec<u8>, Vec<At
 }
 
 /// Gives the parts to take out, in their order, and the others. The text goes last of all.
-fn choose(mut leaves: Vec<Leaf>, mut size: u64) -> Result<(Vec<Leaf>, Vec<Leaf>), Setback> {
+fn choose(mut leaves: Vec<Leaf>, mut size: u64) -> Result<(Vec<Leaf>, Vec<Leaf>), SendError> {
     let length = |leaf: &Leaf| leaf.whole.end - leaf.whole.start;
     leaves.sort_by_key(|leaf| (leaf.is_text, Reverse(length(leaf))));
     let (mut taken, kept): (Vec<Leaf>, Vec<Leaf>) = leaves.into_iter().partition(|leaf| {
@@ -102,26 +102,26 @@ fn choose(mut leaves: Vec<Leaf>, mut size: u64) -> Result<(Vec<Leaf>, Vec<Leaf>)
     });
     if size > MAX_IN_ONE_REQUEST {
         let text = "5.3.4 Graph takes more than 3 MB only in parts, and this message is signed, encrypted, or has no such parts";
-        return Err(Setback::new(Trouble::Impossible, text));
+        return Err(SendError::new(SendErrorKind::Impossible, text));
     }
     taken.sort_by_key(|leaf| leaf.whole.start);
     Ok((taken, kept))
 }
 
 /// A part's bytes, as its author had them.
-struct Decoded {
+struct DecodedPart {
     leaf: Leaf,
     ready: Vec<u8>,
     has_ended: bool,
 }
 
-impl Decoded {
+impl DecodedPart {
     fn new(leaf: &Leaf) -> Self {
         Self { leaf: leaf.clone(), ready: Vec::new(), has_ended: false }
     }
 
     /// At least `wanted` bytes, unless they are the last.
-    async fn next(&mut self, reader: &mut Reader, wanted: usize) -> Result<Option<Vec<u8>>, Setback> {
+    async fn next(&mut self, reader: &mut Reader, wanted: usize) -> Result<Option<Vec<u8>>, SendError> {
         while self.ready.len() < wanted && !self.has_ended {
             let lines = reader.next(&self.leaf.body).await?;
             self.has_ended = lines.is_none();
@@ -131,12 +131,12 @@ impl Decoded {
     }
 }
 
-impl Draft<'_> {
-    fn request(&self, purpose: Purpose, path: &[&str]) -> Request<'_> {
+impl GraphDraft<'_> {
+    fn request(&self, purpose: RequestPurpose, path: &[&str]) -> GraphRequest<'_> {
         self.caller.api.request(purpose, self.mailbox, &[&["messages", self.id], path].concat())
     }
 
-    async fn finish(&self, attachments: &[Attachment], content: &Content) -> Result<(), Failure> {
+    async fn finish(&self, attachments: &[Attachment], content: &Content) -> Result<(), GraphError> {
         let mut reader = Reader::new(content);
         for attachment in attachments {
             match self.upload_url(attachment).await? {
@@ -145,22 +145,22 @@ impl Draft<'_> {
             }
         }
         drop(reader);
-        self.caller.call(&self.request(Purpose::SendDraft, &["send"])).await.map(drop)
+        self.caller.call(&self.request(RequestPurpose::SendDraft, &["send"])).await.map(drop)
     }
 
     /// `None` if it is too small for an upload session.
-    async fn upload_url(&self, attachment: &Attachment) -> Result<Option<Url>, Failure> {
+    async fn upload_url(&self, attachment: &Attachment) -> Result<Option<Url>, GraphError> {
         if attachment.size <= MAX_IN_ONE_REQUEST {
             return Ok(None);
         }
         let item = described(&attachment.leaf, json!({ "attachmentType": "file", "size": attachment.size }));
-        let request = self.request(Purpose::Attach, &["attachments", "createUploadSession"]);
+        let request = self.request(RequestPurpose::Attach, &["attachments", "createUploadSession"]);
         let session = match self
             .caller
             .call(&request.with_body("application/json", json!({ "AttachmentItem": item }).to_string()))
             .await
         {
-            Err(Failure::Refused { reply: Reply { code: 400, .. }, .. }) if attachment.size < SURELY_LARGE => {
+            Err(GraphError::Refused { reply: Reply { code: 400, .. }, .. }) if attachment.size < SURELY_LARGE => {
                 return Ok(None);
             }
             session => session?,
@@ -169,26 +169,27 @@ impl Draft<'_> {
         url.map(Some).ok_or_else(|| senseless(self.caller, "no https URL to upload to"))
     }
 
-    async fn upload(&self, url: Url, attachment: &Attachment, reader: &mut Reader) -> Result<(), Failure> {
-        let (mut pieces, mut start) = (Decoded::new(&attachment.leaf), 0);
-        while let Some(piece) = pieces.next(reader, UPLOAD_PIECE).await.map_err(Failure::Unasked)? {
+    async fn upload(&self, url: Url, attachment: &Attachment, reader: &mut Reader) -> Result<(), GraphError> {
+        let (mut pieces, mut start) = (DecodedPart::new(&attachment.leaf), 0);
+        while let Some(piece) = pieces.next(reader, UPLOAD_PIECE).await.map_err(GraphError::Unasked)? {
             let range = format!("bytes {start}-{}/{}", start + piece.len() - 1, attachment.size);
             start += piece.len();
-            let request = Request {
+            let request = GraphRequest {
                 url: url.clone(),
                 headers: vec![("Content-Range", range)],
-                ..self.request(Purpose::Upload, &[])
+                ..self.request(RequestPurpose::Upload, &[])
             };
             self.caller.call(&request.with_body("application/octet-stream", piece)).await?;
         }
         Ok(())
     }
 
-    async fn attach(&self, attachment: &Attachment, reader: &mut Reader) -> Result<(), Failure> {
-        let bytes = Decoded::new(&attachment.leaf).next(reader, usize::MAX).await.map_err(Failure::Unasked)?;
+    async fn attach(&self, attachment: &Attachment, reader: &mut Reader) -> Result<(), GraphError> {
+        let bytes = DecodedPart::new(&attachment.leaf).next(reader, usize::MAX).await.map_err(GraphError::Unasked)?;
         let mut item = described(&attachment.leaf, json!({ "@odata.type": "#microsoft.graph.fileAttachment" }));
         item["contentBytes"] = BASE64_STANDARD.encode(bytes.unwrap_or_default()).into();
-        let request = self.request(Purpose::Attach, &["attachments"]).with_body("application/json", item.to_string());
+        let request =
+            self.request(RequestPurpose::Attach, &["attachments"]).with_body("application/json", item.to_string());
         drop(item);
         self.caller.call(&request).await.map(drop)
     }

@@ -8,7 +8,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use mail_parser::decoders::quoted_printable::quoted_printable_decode;
 use mail_parser::{MessageParser, MimeHeaders};
 
-use crate::text::printable;
+use crate::format::printable;
 
 const MAX_PARTS: usize = 1000;
 const MAX_DEPTH: usize = 20;

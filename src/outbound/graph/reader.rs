@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 
-use crate::outbound::trouble::Setback;
+use crate::outbound::error::SendError;
 use crate::repository::Content;
 
 pub struct Reader {
@@ -20,10 +20,10 @@ impl Reader {
     }
 
     /// The next piece of `range`. Pieces end where lines do, unless the range ends first.
-    pub async fn next(&mut self, range: &Range<u64>) -> Result<Option<Bytes>, Setback> {
+    pub async fn next(&mut self, range: &Range<u64>) -> Result<Option<Bytes>, SendError> {
         while self.offset < range.end {
             if self.unread.is_empty() {
-                let Some(lines) = self.content.next().await.map_err(Setback::reading)? else { break };
+                let Some(lines) = self.content.next().await.map_err(SendError::reading)? else { break };
                 self.unread = lines;
             }
             let is_before = self.offset < range.start;
@@ -38,7 +38,7 @@ impl Reader {
         Ok(None)
     }
 
-    pub async fn copy(&mut self, range: Range<u64>, output: &mut Vec<u8>) -> Result<(), Setback> {
+    pub async fn copy(&mut self, range: Range<u64>, output: &mut Vec<u8>) -> Result<(), SendError> {
         while let Some(piece) = self.next(&range).await? {
             output.extend_from_slice(&piece);
         }

@@ -4,13 +4,13 @@ use lettre::transport::smtp::commands::{Data, Mail, Rcpt};
 use lettre::transport::smtp::extension::{Extension, MailBodyParameter, MailParameter, RcptParameter};
 
 use super::connection::{Connection, Features};
-use super::failure::{Failure, Step};
+use super::failure::{SmtpError, Step};
 use crate::mail::{Address, Envelope, Recipient};
 use crate::outbound::content::Outgoing;
-use crate::outbound::trouble::Trouble;
-use crate::retry::{Disposition, Verdict};
+use crate::outbound::error::SendErrorKind;
+use crate::retry::{Verdict, VerdictKind};
 
-pub struct Command {
+pub struct CommandLine {
     pub step: Step,
     /// For RCPT, the index of its recipient.
     pub recipient: usize,
@@ -24,10 +24,10 @@ pub fn build(
     recipients: &[&Recipient],
     content: &Outgoing,
     verdicts: &mut [Option<Verdict>],
-) -> Result<Vec<Command>, Failure> {
+) -> Result<Vec<CommandLine>, SmtpError> {
     let features = &connection.features;
     let peer = &connection.wire.patience.peer;
-    let impossible = |text: String| Failure::new(Step::Mail, Trouble::Impossible, text);
+    let impossible = |text: String| SmtpError::new(Step::Mail, SendErrorKind::Impossible, text);
     let needs_utf8 =
         |address: &Address| format!("5.6.7 {peer} does not offer SMTPUTF8, which the address {address} needs");
     if let Some(limit) = features.size.filter(|limit| (1..content.size).contains(limit)) {
@@ -46,16 +46,16 @@ pub fn build(
         sender.map(|sender| for_lettre(sender, is_utf8).ok_or_else(|| impossible(needs_utf8(sender)))).transpose()?;
 
     let line = Mail::new(sender, mail_parameters(envelope, features, content.size, is_utf8)).to_string();
-    let mut commands = vec![Command { step: Step::Mail, recipient: 0, line }];
+    let mut commands = vec![CommandLine { step: Step::Mail, recipient: 0, line }];
     for (index, recipient) in recipients.iter().enumerate() {
         let Some(address) = for_lettre(&recipient.address, is_utf8) else {
-            verdicts[index] = Some(Verdict::new(Disposition::Rejected, Some(needs_utf8(&recipient.address))));
+            verdicts[index] = Some(Verdict::new(VerdictKind::Rejected, Some(needs_utf8(&recipient.address))));
             continue;
         };
         let line = Rcpt::new(address, rcpt_parameters(recipient, features)).to_string();
-        commands.push(Command { step: Step::Rcpt, recipient: index, line });
+        commands.push(CommandLine { step: Step::Rcpt, recipient: index, line });
     }
-    commands.push(Command { step: Step::Data, recipient: 0, line: Data.to_string() });
+    commands.push(CommandLine { step: Step::Data, recipient: 0, line: Data.to_string() });
     Ok(commands)
 }
 

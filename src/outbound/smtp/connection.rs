@@ -9,9 +9,9 @@ use lettre::transport::smtp::response::Response;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
-use super::demand::Demand;
 use super::failure::Step;
 use super::host::Host;
+use super::tls_policy::TlsPolicy;
 use super::wire::Wire;
 use crate::config::Gateway;
 use crate::mail::Reply;
@@ -22,7 +22,7 @@ pub struct Connection {
     /// The name that it was made to.
     pub name: Gateway,
     /// What it was held to.
-    pub demand: Demand,
+    pub tls_policy: TlsPolicy,
     pub host: Arc<Host>,
     /// `None` while it is idle.
     pub turn: Option<OwnedSemaphorePermit>,
@@ -76,7 +76,7 @@ impl Connection {
             wire,
             features: Arc::new(features),
             name,
-            demand: Demand::Nothing,
+            tls_policy: TlsPolicy::Nothing,
             counted: Some(host.note_connected()),
             host,
             turn: Some(turn),
@@ -94,7 +94,7 @@ impl Connection {
             wire: self.wire.split_off(),
             features: self.features.clone(),
             name: self.name.clone(),
-            demand: self.demand.clone(),
+            tls_policy: self.tls_policy.clone(),
             host: self.host.clone(),
             turn: self.turn.take(),
             counted: self.counted.take(),

@@ -7,16 +7,16 @@ use tokio_util::sync::CancellationToken;
 
 use super::dialer::Dialer;
 use super::failover::Failover;
-use super::failure::{Failure, Step};
-use super::fault_table::{Circumstances, Ruling, judge};
+use super::failure::{SmtpError, Step};
+use super::fault_table::{Circumstances, Classification, judge};
 use super::pool::Pool;
-use super::transaction::{self, Offer, Sequel, Session};
+use super::transaction::{self, HostResult, NextStep, OutgoingMail};
 use crate::mail::Recipient;
 use crate::outbound::content::Outgoing;
 use crate::outbound::setup::{Processor, Setup};
 use crate::outbound::transport::{Attempt, Receipts};
 use crate::repository::{Delivery, RateUse, Repository};
-use crate::retry::{Disposition, Evidence, Verdict};
+use crate::retry::{Evidence, Verdict, VerdictKind};
 
 pub struct Courier<'a> {
     pub setup: &'a Setup,
@@ -39,19 +39,19 @@ impl Courier<'_> {
         let everyone: Vec<usize> = (0..delivery.recipients.len()).collect();
         let mut session = match self.transact(&mut failover, delivery, &everyone, &mut outgoing).await {
             Ok(session) => session,
-            Err(Ruling { verdict, evidence }) => return Attempt::uniform(everyone.len(), verdict, evidence),
+            Err(Classification { verdict, evidence }) => return Attempt::uniform(everyone.len(), verdict, evidence),
         };
-        let with = |disposition: Disposition| {
+        let with = |kind: VerdictKind| {
             let verdicts = session.attempt.verdicts.iter().enumerate();
-            verdicts.filter(move |(_, verdict)| verdict.disposition == disposition)
+            verdicts.filter(move |(_, verdict)| verdict.kind == kind)
         };
-        let deferred: Vec<usize> = with(Disposition::Deferred).map(|(at, _)| at).collect();
+        let deferred: Vec<usize> = with(VerdictKind::Deferred).map(|(at, _)| at).collect();
         // Only one more, or a greylisted body would be sent to every host.
-        if deferred.is_empty() || session.sequel != Sequel::NextHost || !failover.has_more_hosts() {
+        if deferred.is_empty() || session.next_step != NextStep::NextHost || !failover.has_more_hosts() {
             return session.attempt;
         }
         let delivered: Vec<(usize, Verdict)> =
-            with(Disposition::Delivered).map(|(at, one)| (at, one.clone())).collect();
+            with(VerdictKind::Delivered).map(|(at, one)| (at, one.clone())).collect();
         if !delivered.is_empty() {
             receipts.delivered(delivered).await;
         }
@@ -70,7 +70,7 @@ impl Courier<'_> {
         delivery: &Delivery,
         indexes: &[usize],
         outgoing: &mut Option<Outgoing>,
-    ) -> Result<Session, Ruling> {
+    ) -> Result<HostResult, Classification> {
         let smtp = &self.processor.smtp;
         let mut recipients: Vec<&Recipient> = indexes.iter().map(|at| &delivery.recipients[*at].recipient).collect();
         loop {
@@ -82,24 +82,28 @@ impl Courier<'_> {
             };
             let prepared = match prepared {
                 Ok(prepared) => outgoing.insert(prepared),
-                Err(setback) => {
+                Err(send_error) => {
                     drop(self.pool.lease(connection));
-                    return Err(judge(&Failure::at(Step::Data, setback), &smtp.vocabulary, Circumstances::default()));
+                    return Err(judge(
+                        &SmtpError::at(Step::Data, send_error),
+                        &smtp.vocabulary,
+                        Circumstances::default(),
+                    ));
                 }
             };
             let envelope = &delivery.message.envelope;
-            let offer = Offer { envelope, recipients: &recipients, content: prepared, receipts: self.receipts };
+            let offer = OutgoingMail { envelope, recipients: &recipients, content: prepared, receipts: self.receipts };
             // Boxed, so that thousands of deliveries that wait for a connection need little memory.
             let mut session = Box::pin(transaction::run(&mut connection, self.pool, smtp, offer, around)).await;
-            if session.sequel == Sequel::FewerRecipients {
+            if session.next_step == NextStep::FewerRecipients {
                 recipients.truncate(recipients.len().div_ceil(2));
             }
-            if matches!(session.sequel, Sequel::NewConnection | Sequel::FewerRecipients) {
+            if matches!(session.next_step, NextStep::NewConnection | NextStep::FewerRecipients) {
                 failover.try_again(&connection);
                 connection.close();
                 continue;
             }
-            session.attempt.verdicts.resize(indexes.len(), Verdict::new(Disposition::Untried, None));
+            session.attempt.verdicts.resize(indexes.len(), Verdict::new(VerdictKind::Untried, None));
             if connection.is_usable && connection.messages < smtp.messages_per_connection {
                 session.attempt.lease = Some(Box::new(self.pool.lease(connection)));
             } else {

@@ -9,16 +9,16 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 use super::connection::Features;
-use super::demand::Demand;
-use super::failure::{Failure, Step};
+use super::failure::{SmtpError, Step};
 use super::login;
+use super::tls_policy::TlsPolicy;
 use super::wire::{Patience, Protection, Wire, accepted};
 use crate::config::{Credentials, Gateway, Secret, Tls};
 use crate::mail::Reply;
 use crate::outbound::dns::{Exchanger, Exchangers, MxAnswer};
+use crate::outbound::error::{SendError, SendErrorKind};
 use crate::outbound::setup::{Processor, Setup};
 use crate::outbound::transport::Receipts;
-use crate::outbound::trouble::{Setback, Trouble};
 use crate::repository::Repository;
 use crate::retry::Symptom;
 
@@ -42,23 +42,23 @@ pub struct Dialer<'a> {
 }
 
 impl Dialer<'_> {
-    pub fn noted(&self, failure: Failure) -> Failure {
+    pub fn noted(&self, failure: SmtpError) -> SmtpError {
         (self.note)(failure.step, &failure.text, false);
         failure
     }
 
     /// For a wait that is safe to abandon.
-    pub async fn unless_recalled<T>(&self, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    pub async fn unless_recalled<T>(&self, work: impl Future<Output = Result<T, SmtpError>>) -> Result<T, SmtpError> {
         let Some(receipts) = self.receipts else { return work.await };
         tokio::select! {
             biased;
             result = work => result,
-            () = async { receipts.recalled().await } => Err(Failure::at(Step::Connect, Setback::recalled())),
+            () = async { receipts.recalled().await } => Err(SmtpError::at(Step::Connect, SendError::recalled())),
         }
     }
 
     /// In the order to try them in.
-    pub async fn hosts(&self, domain: &str) -> Result<(Vec<Gateway>, MxAnswer), Failure> {
+    pub async fn hosts(&self, domain: &str) -> Result<(Vec<Gateway>, MxAnswer), SmtpError> {
         let smtp = &self.processor.smtp;
         let Exchangers { mut hosts, answer } =
             self.lookup(domain, self.setup.dns.exchangers(domain, smtp.domain_policies.dane)).await?;
@@ -67,9 +67,9 @@ impl Dialer<'_> {
             hosts.retain(|host| host.preference < own);
         }
         if hosts.is_empty() {
-            return Err(Failure::new(
+            return Err(SmtpError::new(
                 Step::Dns,
-                Trouble::Impossible,
+                SendErrorKind::Impossible,
                 format!("5.4.6 mail for {domain} loops back to this relay"),
             ));
         }
@@ -92,7 +92,7 @@ impl Dialer<'_> {
         None
     }
 
-    pub async fn addresses(&self, host: &str) -> Result<Vec<std::net::IpAddr>, Failure> {
+    pub async fn addresses(&self, host: &str) -> Result<Vec<std::net::IpAddr>, SmtpError> {
         let addresses = self.lookup(host, self.setup.dns.addresses(host)).await?;
         (self.note)(Step::Dns, &format!("{} is at {addresses:?}", host.trim_end_matches('.')), true);
         Ok(addresses)
@@ -103,10 +103,14 @@ impl Dialer<'_> {
         self.lookup(host, async { Ok(self.setup.dns.has_no_address(host).await) }).await.unwrap_or(false)
     }
 
-    pub async fn lookup<T>(&self, name: &str, lookup: impl Future<Output = Result<T, Setback>>) -> Result<T, Failure> {
+    pub async fn lookup<T>(
+        &self,
+        name: &str,
+        lookup: impl Future<Output = Result<T, SendError>>,
+    ) -> Result<T, SmtpError> {
         let patience = self.patience(format!("the lookup of {}", name.trim_end_matches('.')));
         let answer = patience.wait(Step::Dns, async { Ok(Box::pin(lookup).await) });
-        self.unless_recalled(answer).await?.map_err(|setback| Failure::at(Step::Dns, setback))
+        self.unless_recalled(answer).await?.map_err(|send_error| SmtpError::at(Step::Dns, send_error))
     }
 
     fn patience(&self, peer: String) -> Patience {
@@ -118,15 +122,15 @@ impl Dialer<'_> {
         &self,
         host: &Gateway,
         address: SocketAddr,
-        demand: &Demand,
-    ) -> Result<(Wire, Features), Failure> {
+        tls_policy: &TlsPolicy,
+    ) -> Result<(Wire, Features), SmtpError> {
         let host = host.host.trim_end_matches('.');
         let tls = match self.processor.smtp.tls_on(address.port()) {
-            Tls::Opportunistic if *demand != Demand::Nothing => Tls::Required,
+            Tls::Opportunistic if *tls_policy != TlsPolicy::Nothing => Tls::Required,
             usual => usual,
         };
         let secret = self.secret(None).await?;
-        let greeting = Box::pin(self.greet(host, address, (tls, demand), Hello::Extended, secret.as_ref()));
+        let greeting = Box::pin(self.greet(host, address, (tls, tls_policy), Hello::Extended, secret.as_ref()));
         let failure = match self.unless_recalled(greeting).await {
             Err(failure) => failure,
             ready => {
@@ -134,23 +138,23 @@ impl Dialer<'_> {
                 return ready;
             }
         };
-        let (tls, hello, secret) = match (failure.step, &failure.trouble) {
+        let (tls, hello, secret) = match (failure.step, &failure.kind) {
             // rustls speaks no TLS before 1.2 and reads no old certificate, and unverified TLS was only ever a bonus.
-            (Step::Tls, Trouble::Broken | Trouble::Misconfigured(_) | Trouble::Refused(_))
+            (Step::Tls, SendErrorKind::Broken | SendErrorKind::Misconfigured(_) | SendErrorKind::Refused(_))
                 if tls == Tls::Opportunistic =>
             {
                 (Tls::None, Hello::Extended, secret)
             }
             // Some old servers hang up on a command that they do not know (RFC 1869 §4.7).
-            (Step::Hello, Trouble::Refused(Reply { code: 500..=502, .. })) => (tls, Hello::Plain, secret),
+            (Step::Hello, SendErrorKind::Refused(Reply { code: 500..=502, .. })) => (tls, Hello::Plain, secret),
             // A token can be revoked before its time.
-            (Step::Login, Trouble::Refused(reply)) if self.processor.tokens.is_some() && reply.code >= 500 => {
+            (Step::Login, SendErrorKind::Refused(reply)) if self.processor.tokens.is_some() && reply.code >= 500 => {
                 (tls, Hello::Extended, self.secret(secret).await?)
             }
             _ => return Err(failure),
         };
         (self.note)(failure.step, &failure.text, false);
-        let greeting = Box::pin(self.greet(host, address, (tls, demand), hello, secret.as_ref()));
+        let greeting = Box::pin(self.greet(host, address, (tls, tls_policy), hello, secret.as_ref()));
         let ready = self.unless_recalled(greeting).await?;
         if failure.step == Step::Tls {
             self.setup.cleartext.note(&self.processor.smtp, address, &failure.text);
@@ -159,7 +163,7 @@ impl Dialer<'_> {
         Ok(ready)
     }
 
-    async fn secret(&self, refused: Option<Secret>) -> Result<Option<Secret>, Failure> {
+    async fn secret(&self, refused: Option<Secret>) -> Result<Option<Secret>, SmtpError> {
         match (
             self.processor.smtp.login.as_ref().map(|login| &login.credentials),
             &self.processor.tokens,
@@ -169,7 +173,7 @@ impl Dialer<'_> {
             (_, Some(tokens), Some(repository)) => Box::pin(tokens.access_token(repository, refused))
                 .await
                 .map(Some)
-                .map_err(|setback| Failure::at(Step::Login, setback)),
+                .map_err(|send_error| SmtpError::at(Step::Login, send_error)),
             _ => Ok(None),
         }
     }
@@ -178,10 +182,10 @@ impl Dialer<'_> {
         &self,
         host: &str,
         address: SocketAddr,
-        (tls, demand): (Tls, &Demand),
+        (tls, tls_policy): (Tls, &TlsPolicy),
         hello: Hello,
         secret: Option<&Secret>,
-    ) -> Result<(Wire, Features), Failure> {
+    ) -> Result<(Wire, Features), SmtpError> {
         let peer = if host == address.ip().to_string() {
             address.to_string()
         } else {
@@ -192,7 +196,7 @@ impl Dialer<'_> {
         (self.note)(Step::Connect, &patience.peer, true);
         let mut wire = Wire::new(stream, patience);
         if tls == Tls::Implicit {
-            wire = self.secure(wire, host, tls, demand).await?;
+            wire = self.secure(wire, host, tls, tls_policy).await?;
         }
         let greeting = accepted(Step::Greeting, wire.reply(Step::Greeting).await?)?;
         (self.note)(Step::Greeting, &greeting.to_string(), true);
@@ -201,16 +205,16 @@ impl Dialer<'_> {
         match (tls, features.has(Extension::StartTls)) {
             (Tls::Opportunistic | Tls::Required, true) => {
                 accepted(Step::Tls, wire.ask(Step::Tls, &Starttls.to_string()).await?)?;
-                wire = self.secure(wire, host, tls, demand).await?;
+                wire = self.secure(wire, host, tls, tls_policy).await?;
                 // Under TLS 1.3, the server's refusal of the handshake shows only at the next read.
-                features = self.hello(&mut wire, hello).await.map_err(|failure| match failure.trouble {
-                    Trouble::Broken => Failure { step: Step::Tls, ..failure },
+                features = self.hello(&mut wire, hello).await.map_err(|failure| match failure.kind {
+                    SendErrorKind::Broken => SmtpError { step: Step::Tls, ..failure },
                     _ => failure,
                 })?;
             }
             (Tls::Required, false) => {
                 let text = format!("TLS is required, but {} does not offer STARTTLS", wire.patience.peer);
-                return Err(Failure::new(Step::Tls, Trouble::Misconfigured(Symptom::NoTls), text));
+                return Err(SmtpError::new(Step::Tls, SendErrorKind::Misconfigured(Symptom::NoTls), text));
             }
             (Tls::Opportunistic, false) => (self.note)(Step::Tls, "not available, so going on unencrypted", true),
             (Tls::None | Tls::Implicit, _) => {}
@@ -223,17 +227,17 @@ impl Dialer<'_> {
         Ok((wire, features))
     }
 
-    async fn secure(&self, wire: Wire, host: &str, tls: Tls, demand: &Demand) -> Result<Wire, Failure> {
+    async fn secure(&self, wire: Wire, host: &str, tls: Tls, tls_policy: &TlsPolicy) -> Result<Wire, SmtpError> {
         let Processor { verified, unverified, smtp, .. } = self.processor;
         let is_lenient = smtp.tls_on(smtp.mx_port) == Tls::Opportunistic;
-        let protection = match demand.protection() {
+        let protection = match tls_policy.protection() {
             None if tls == Tls::Opportunistic => Protection::Unverified,
             // Records of no use do not loosen what the operator requires.
             Some(Protection::Unverified) if !is_lenient => Protection::Verified,
             demanded => demanded.unwrap_or(Protection::Verified),
         };
-        let (config, host, note) = match (demand, protection) {
-            (Demand::Dane(tlsa), Protection::Dane) => (
+        let (config, host, note) = match (tls_policy, protection) {
+            (TlsPolicy::Dane(tlsa), Protection::Dane) => (
                 crate::tls::judged_by(tlsa.clone(), unverified),
                 &*tlsa.base,
                 "encrypted; the certificate is verified by DANE",
@@ -246,7 +250,7 @@ impl Dialer<'_> {
         Ok(wire)
     }
 
-    async fn hello(&self, wire: &mut Wire, hello: Hello) -> Result<Features, Failure> {
+    async fn hello(&self, wire: &mut Wire, hello: Hello) -> Result<Features, SmtpError> {
         let name = self.processor.smtp.helo.as_ref().unwrap_or(&self.setup.config.hostname);
         let helo = || format!("HELO {name}\r\n");
         let (first, is_extended) = match hello {
@@ -256,8 +260,8 @@ impl Dialer<'_> {
         let mut reply = wire.ask(Step::Hello, &first).await?;
         let mut features = Features::default();
         if is_extended && reply.code >= 500 {
-            reply = wire.ask(Step::Hello, &helo()).await.map_err(|failure| match failure.trouble {
-                Trouble::Broken => Failure::refused(Step::Hello, reply),
+            reply = wire.ask(Step::Hello, &helo()).await.map_err(|failure| match failure.kind {
+                SendErrorKind::Broken => SmtpError::refused(Step::Hello, reply),
                 _ => failure,
             })?;
         } else if is_extended {

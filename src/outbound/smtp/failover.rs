@@ -9,16 +9,16 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
 use super::connection::{Connection, quit};
-use super::demand::Demand;
 use super::dialer::Dialer;
-use super::failure::{Failure, Step};
-use super::fault_table::{Circumstances, Ruling, judge};
+use super::failure::{SmtpError, Step};
+use super::fault_table::{Circumstances, Classification, judge};
 use super::host::{Host, HostKey};
 use super::pool::Pool;
+use super::tls_policy::TlsPolicy;
 use crate::config::{Gateway, Tls};
 use crate::outbound::dns::MxAnswer;
-use crate::outbound::mta_sts::Policy;
-use crate::outbound::trouble::Trouble;
+use crate::outbound::error::SendErrorKind;
+use crate::outbound::mta_sts::StsPolicy;
 use crate::retry::{Destination, Evidence, Fault, Symptom};
 
 /// Keeps one attempt short against a domain that lists scores of dead addresses. One host gets
@@ -30,7 +30,7 @@ const MAX_PER_HOST: usize = 3;
 const MAX_WAIT: Duration = Duration::from_mins(10);
 
 /// `None` if this host does not work, and another might.
-type Outcome = Result<Option<(Connection, Circumstances)>, (Failure, Circumstances)>;
+type HostTry = Result<Option<(Connection, Circumstances)>, (SmtpError, Circumstances)>;
 
 pub struct Failover<'a> {
     dialer: Dialer<'a>,
@@ -40,16 +40,16 @@ pub struct Failover<'a> {
     hosts: Option<VecDeque<Gateway>>,
     /// The answer that named them.
     mx_answer: MxAnswer,
-    policy: Option<Arc<Policy>>,
+    policy: Option<Arc<StsPolicy>>,
     /// Of the host that is being tried.
-    demand: Demand,
+    tls_policy: TlsPolicy,
     addresses_left: usize,
     /// The next connection must be a new one.
     distrusts_pool: bool,
     /// Some host may exist, so a failure is not for good.
     has_hope: bool,
     /// Of the failures so far, the one that tells the operator most.
-    worst: Option<(Rank, Failure)>,
+    worst: Option<(Rank, SmtpError)>,
 }
 
 /// A fault that needs the operator outranks one that passes, and a host that exists one that does not.
@@ -70,7 +70,7 @@ impl<'a> Failover<'a> {
             hosts: None,
             mx_answer: MxAnswer::default(),
             policy: None,
-            demand: Demand::Nothing,
+            tls_policy: TlsPolicy::Nothing,
             addresses_left,
             distrusts_pool: false,
             has_hope: destination.is_gateway(),
@@ -90,15 +90,15 @@ impl<'a> Failover<'a> {
     }
 
     /// A connection to the next host that answers, from the pool if it has one.
-    pub async fn connect(&mut self) -> Result<(Connection, Circumstances), Ruling> {
+    pub async fn connect(&mut self) -> Result<(Connection, Circumstances), Classification> {
         self.try_connect().await.map_err(|(failure, around)| self.judge(&failure, around))
     }
 
-    fn judge(&self, failure: &Failure, around: Circumstances) -> Ruling {
+    fn judge(&self, failure: &SmtpError, around: Circumstances) -> Classification {
         judge(failure, &self.dialer.processor.smtp.vocabulary, around)
     }
 
-    pub async fn try_connect(&mut self) -> Result<(Connection, Circumstances), (Failure, Circumstances)> {
+    pub async fn try_connect(&mut self) -> Result<(Connection, Circumstances), (SmtpError, Circumstances)> {
         let usual = Circumstances::default();
         if self.hosts.is_none() {
             self.find_hosts().await.map_err(|failure| (self.dialer.noted(failure), usual))?;
@@ -115,18 +115,18 @@ impl<'a> Failover<'a> {
                 return Ok(connected);
             }
         }
-        let no_host = || Failure::new(Step::Dns, Trouble::Broken, "no other host to try");
+        let no_host = || SmtpError::new(Step::Dns, SendErrorKind::Broken, "no other host to try");
         let worst = self.worst.take().map_or_else(no_host, |(_, failure)| failure);
         if self.has_hope {
             return Err((worst, usual));
         }
         // RFC 5321 §5.1: MX records of which none is usable are an error.
         let text = format!("5.4.4 no MX host of {} exists: {}", self.destination.domain, worst.text);
-        Err((Failure::new(Step::Dns, Trouble::Impossible, text), usual))
+        Err((SmtpError::new(Step::Dns, SendErrorKind::Impossible, text), usual))
     }
 
     /// Each lookup is boxed, so that a delivery which waits in one needs no memory for the others.
-    async fn find_hosts(&mut self) -> Result<(), Failure> {
+    async fn find_hosts(&mut self) -> Result<(), SmtpError> {
         let gateways = &self.dialer.processor.smtp.gateways;
         if !gateways.is_empty() {
             self.hosts = Some(gateways.clone().into());
@@ -139,20 +139,23 @@ impl<'a> Failover<'a> {
         Ok(())
     }
 
-    async fn try_exchanger(&mut self, name: &Gateway) -> Outcome {
+    async fn try_exchanger(&mut self, name: &Gateway) -> HostTry {
         let addresses = match self.dialer.addresses(&name.host).await {
             Ok(addresses) => addresses,
             Err(failure) => {
-                self.has_hope |= failure.trouble != Trouble::Broken || !self.dialer.is_absent(&name.host).await;
+                self.has_hope |= failure.kind != SendErrorKind::Broken || !self.dialer.is_absent(&name.host).await;
                 return self.weigh(failure, Circumstances::default()).map(|()| None);
             }
         };
         self.has_hope = true;
-        self.demand =
-            match self.dialer.demand(&self.destination.domain, name, self.mx_answer, self.policy.as_deref()).await {
-                Ok(demand) => demand,
-                Err(failure) => return self.weigh(failure, Circumstances::default()).map(|()| None),
-            };
+        self.tls_policy = match self
+            .dialer
+            .tls_policy(&self.destination.domain, name, self.mx_answer, self.policy.as_deref())
+            .await
+        {
+            Ok(tls_policy) => tls_policy,
+            Err(failure) => return self.weigh(failure, Circumstances::default()).map(|()| None),
+        };
         let share = if self.has_more_hosts() { MAX_PER_HOST } else { usize::MAX };
         for address in addresses.into_iter().take(share.min(self.addresses_left)) {
             self.addresses_left -= 1;
@@ -164,7 +167,7 @@ impl<'a> Failover<'a> {
     }
 
     /// A gateway has no `address`, and is looked up only if it must be dialled.
-    async fn try_host(&mut self, name: &Gateway, address: Option<IpAddr>) -> Outcome {
+    async fn try_host(&mut self, name: &Gateway, address: Option<IpAddr>) -> HostTry {
         let (smtp, usual) = (&self.dialer.processor.smtp, Circumstances::default());
         let key = match address {
             Some(address) => HostKey::Exchanger(smtp.name().clone(), SocketAddr::new(address, name.port)),
@@ -181,9 +184,10 @@ impl<'a> Failover<'a> {
         let is_verified = matches!(smtp.tls_on(name.port), Tls::Required | Tls::Implicit);
         let wants_new = std::mem::take(&mut self.distrusts_pool);
         let is_here = |idle: &Connection| Arc::ptr_eq(&idle.host, &host);
-        let has_demand = self.demand != Demand::Nothing;
-        let is_as_good =
-            |idle: &Connection| idle.demand == self.demand && (!(is_verified || has_demand) || idle.name == *name);
+        let has_tls_policy = self.tls_policy != TlsPolicy::Nothing;
+        let is_as_good = |idle: &Connection| {
+            idle.tls_policy == self.tls_policy && (!(is_verified || has_tls_policy) || idle.name == *name)
+        };
         let suits = |idle: &Connection| !wants_new && is_here(idle) && is_as_good(idle);
         if let Some(mut connection) = self.pool.take(suits) {
             connection.turn = Some(turn);
@@ -199,9 +203,9 @@ impl<'a> Failover<'a> {
         Box::pin(self.dial(name, address, host, turn)).await
     }
 
-    async fn wait_for_turn(&self, host: &Host) -> Result<OwnedSemaphorePermit, Failure> {
+    async fn wait_for_turn(&self, host: &Host) -> Result<OwnedSemaphorePermit, SmtpError> {
         let turn = self.dialer.stopping.run_until_cancelled(timeout(MAX_WAIT, host.turn())).await;
-        let none_free = || Failure::new(Step::Connect, Trouble::Interrupted, "no connection came free");
+        let none_free = || SmtpError::new(Step::Connect, SendErrorKind::Interrupted, "no connection came free");
         turn.and_then(Result::ok).flatten().ok_or_else(none_free)
     }
 
@@ -216,7 +220,7 @@ impl<'a> Failover<'a> {
         address: Option<IpAddr>,
         host: Arc<Host>,
         turn: OwnedSemaphorePermit,
-    ) -> Outcome {
+    ) -> HostTry {
         // The new connection takes the place of an idle one that did not suit.
         if let Some(mut unsuited) = self.pool.take(|idle| Arc::ptr_eq(&idle.host, &host)) {
             quit(&mut unsuited.wire).await;
@@ -233,15 +237,15 @@ impl<'a> Failover<'a> {
             }
         };
         for address in addresses {
-            let opened = self.dialer.open(name, SocketAddr::new(address, name.port), &self.demand).await;
+            let opened = self.dialer.open(name, SocketAddr::new(address, name.port), &self.tls_policy).await;
             let around = Circumstances { others_open: host.open_connections(), ..Circumstances::default() };
             let failure = match opened {
                 Ok((wire, features)) => {
                     let mut connection = Connection::new(wire, features, name.clone(), host, turn);
-                    connection.demand = self.demand.clone();
+                    connection.tls_policy = self.tls_policy.clone();
                     return Ok(Some((connection, around)));
                 }
-                Err(failure) => self.demand.explain(&self.destination.domain, failure),
+                Err(failure) => self.tls_policy.explain(&self.destination.domain, failure),
             };
             match self.judge(&failure, around).evidence {
                 Evidence::Crowded(_) => {
@@ -260,7 +264,7 @@ impl<'a> Failover<'a> {
     }
 
     /// Keeps a failure that is the host's fault. Any other ends the search.
-    fn weigh(&mut self, failure: Failure, around: Circumstances) -> Result<(), (Failure, Circumstances)> {
+    fn weigh(&mut self, failure: SmtpError, around: Circumstances) -> Result<(), (SmtpError, Circumstances)> {
         let failure = self.dialer.noted(failure);
         let Evidence::Fault(symptom) = self.judge(&failure, around).evidence else { return Err((failure, around)) };
         let rank = Rank { fault: symptom.fault(), is_past_dns: failure.step != Step::Dns };

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use crate::mail::Reply;
-use crate::outbound::trouble::{Setback, Trouble};
+use crate::outbound::error::{SendError, SendErrorKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Step {
@@ -20,23 +20,23 @@ pub enum Step {
 }
 
 #[derive(Clone, Debug)]
-pub struct Failure {
+pub struct SmtpError {
     pub step: Step,
-    pub trouble: Trouble,
+    pub kind: SendErrorKind,
     pub text: String,
 }
 
-impl Failure {
-    pub fn new(step: Step, trouble: Trouble, text: impl Display) -> Self {
-        Self::at(step, Setback::new(trouble, text))
+impl SmtpError {
+    pub fn new(step: Step, kind: SendErrorKind, text: impl Display) -> Self {
+        Self::at(step, SendError::new(kind, text))
     }
 
-    pub fn at(step: Step, Setback { trouble, text }: Setback) -> Self {
-        Self { step, trouble, text }
+    pub fn at(step: Step, SendError { kind, text }: SendError) -> Self {
+        Self { step, kind, text }
     }
 
     pub fn refused(step: Step, reply: Reply) -> Self {
-        Self { step, text: reply.to_string(), trouble: Trouble::Refused(reply) }
+        Self { step, text: reply.to_string(), kind: SendErrorKind::Refused(reply) }
     }
 }
 

@@ -1,13 +1,13 @@
 //! What a failed step means for the mail, and what evidence it is about the destination. Whose
 //! fault it is, `retry::Blame` decides.
 
-use super::failure::{Failure, Step};
-use crate::outbound::trouble::{BREATH, Trouble};
-use crate::retry::{Disposition, Evidence, Fault, Meaning, Refusal, Signature, SmtpStep, Stage, Symptom};
+use super::failure::{SmtpError, Step};
+use crate::outbound::error::{BREATH, SendErrorKind};
+use crate::retry::{AccountRefusal, Evidence, Fault, Meaning, ReplySignature, SmtpStep, Stage, Symptom, VerdictKind};
 use crate::retry::{Verdict, Vocabulary};
 
 #[derive(Clone, Debug)]
-pub struct Ruling {
+pub struct Classification {
     pub verdict: Verdict,
     pub evidence: Evidence,
 }
@@ -23,23 +23,26 @@ pub struct Circumstances {
     pub accepted: u32,
 }
 
-pub fn judge(failure: &Failure, vocabulary: &Vocabulary, around: Circumstances) -> Ruling {
+pub fn judge(failure: &SmtpError, vocabulary: &Vocabulary, around: Circumstances) -> Classification {
     let stage = stage_of(failure.step);
-    let refusal = if let Trouble::Refused(reply) = &failure.trouble { Some(reply) } else { None };
+    let refusal = if let SendErrorKind::Refused(reply) = &failure.kind { Some(reply) } else { None };
     let words = refusal.map_or(Meaning::Unknown, |reply| vocabulary.read(reply, stage));
-    let (disposition, evidence) = table(failure, words, around);
+    let (kind, evidence) = table(failure, words, around);
     let unknown_reply = match (refusal, smtp_step(failure.step)) {
-        (Some(reply), Some(step)) if disposition == Disposition::Rejected && words == Meaning::Unknown => {
-            Some(Signature::of(step, reply))
+        (Some(reply), Some(step)) if kind == VerdictKind::Rejected && words == Meaning::Unknown => {
+            Some(ReplySignature::of(step, reply))
         }
         _ => None,
     };
-    let is_ours = failure.trouble == Trouble::Unreadable;
+    let is_ours = failure.kind == SendErrorKind::Unreadable;
     // A stale connection or a crowded host is no news about the mail.
-    let reply = (disposition != Disposition::Untried || is_ours).then(|| failure.text.clone());
+    let reply = (kind != VerdictKind::Untried || is_ours).then(|| failure.text.clone());
     let is_evidence = matches!(evidence, Evidence::Fault(_) | Evidence::Refusal(_));
     let not_before = is_ours.then_some(BREATH);
-    Ruling { verdict: Verdict { not_before, is_evidence, unknown_reply, ..Verdict::new(disposition, reply) }, evidence }
+    Classification {
+        verdict: Verdict { not_before, is_evidence, unknown_reply, ..Verdict::new(kind, reply) },
+        evidence,
+    }
 }
 
 fn smtp_step(step: Step) -> Option<SmtpStep> {
@@ -63,10 +66,10 @@ fn stage_of(step: Step) -> Option<Stage> {
 
 /// The first row that matches decides. When in doubt, defer.
 #[rustfmt::skip]
-fn table(failure: &Failure, words: Meaning, around: Circumstances) -> (Disposition, Evidence) {
-    use {Disposition::*, Meaning::*, Step::*, Symptom::*, Trouble::*};
-    let Failure { step, trouble, .. } = failure;
-    let reply = if let Refused(reply) = trouble { Some(reply) } else { None };
+fn table(failure: &SmtpError, words: Meaning, around: Circumstances) -> (VerdictKind, Evidence) {
+    use {VerdictKind::*, Meaning::*, Step::*, Symptom::*, SendErrorKind::*};
+    let SmtpError { step, kind, .. } = failure;
+    let reply = if let Refused(reply) = kind { Some(reply) } else { None };
     let code = reply.map_or(0, |reply| reply.code);
 
     let is_crowded = around.others_open > 0 && !around.is_reused;
@@ -76,13 +79,13 @@ fn table(failure: &Failure, words: Meaning, around: Circumstances) -> (Dispositi
         _ => (Deferred, Evidence::Fault(symptom)),
     };
     let stage = stage_of(*step).unwrap_or(Stage::Sender);
-    let refusal = |symptom: Symptom| Evidence::Refusal(Refusal { stage, symptom });
+    let refusal = |symptom: Symptom| Evidence::Refusal(AccountRefusal { stage, symptom });
     let answer = Evidence::Answers(stage);
     // RFC 5321 §4.5.3.1.10: old servers say 552 where they mean 452, and neither need have a status.
     let is_bare_cap = matches!(code, 452 | 552) && reply.is_some_and(|reply| reply.status().is_none());
     let has_room_for_fewer = around.accepted > u32::from(*step != Rcpt);
 
-    match (step, trouble, code, words) {
+    match (step, kind, code, words) {
         (_, Interrupted | Unreadable, ..)                      => (Untried,  Evidence::Nothing),
         (_, Poisoned, ..)                                      => (Deferred, Evidence::Nothing),
         (_, Impossible, ..)                                    => (Rejected, answer),

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use super::failure::Failure;
+use super::failure::SmtpError;
 use super::overlap::Overlap;
 use crate::config::Gateway;
 use crate::retry::Name;
@@ -31,13 +31,13 @@ pub struct Host {
     connections: usize,
     /// Each connection that works has a reference to it.
     working: Arc<()>,
-    trouble: Mutex<Trouble>,
+    state: Mutex<HostState>,
     pub overlap: Mutex<Overlap>,
 }
 
 #[derive(Default)]
-struct Trouble {
-    failure: Option<(Instant, Failure)>,
+struct HostState {
+    failure: Option<(Instant, SmtpError)>,
     /// Turns that are kept back, since the host takes fewer connections.
     withheld: Vec<(Instant, OwnedSemaphorePermit)>,
 }
@@ -48,7 +48,7 @@ impl Host {
             turns: Arc::new(Semaphore::new(connections)),
             connections,
             working: Arc::new(()),
-            trouble: Mutex::default(),
+            state: Mutex::default(),
             overlap: Mutex::default(),
         }
     }
@@ -64,34 +64,34 @@ impl Host {
 
     /// The new connection keeps the result.
     pub fn note_connected(&self) -> Arc<()> {
-        self.trouble.lock().failure = None;
+        self.state.lock().failure = None;
         self.working.clone()
     }
 
-    pub fn note_down(&self, failure: &Failure) {
-        self.trouble.lock().failure = Some((Instant::now(), failure.clone()));
+    pub fn note_down(&self, failure: &SmtpError) {
+        self.state.lock().failure = Some((Instant::now(), failure.clone()));
     }
 
     /// Keeps back every turn beyond the connections that it has taken.
     pub fn note_crowded(&self, turn: OwnedSemaphorePermit) {
-        let withheld = &mut self.trouble.lock().withheld;
+        let withheld = &mut self.state.lock().withheld;
         let excess = self.connections.saturating_sub(self.open_connections().max(1) + withheld.len());
         let free = std::iter::from_fn(|| self.turns.clone().try_acquire_owned().ok());
         withheld.extend([turn].into_iter().chain(free).take(excess).map(|turn| (Instant::now(), turn)));
     }
 
     /// Why a connection could not be made, if one has failed since then and none works.
-    pub fn failure_since(&self, since: Instant) -> Option<Failure> {
-        let trouble = self.trouble.lock();
-        let failure = trouble.failure.as_ref().filter(|(at, _)| *at > since && self.open_connections() == 0);
+    pub fn failure_since(&self, since: Instant) -> Option<SmtpError> {
+        let state = self.state.lock();
+        let failure = state.failure.as_ref().filter(|(at, _)| *at > since && self.open_connections() == 0);
         failure.map(|(_, failure)| failure.clone())
     }
 
     pub fn is_down(&self) -> bool {
-        self.trouble.lock().failure.as_ref().is_some_and(|(at, _)| at.elapsed() < DOWN)
+        self.state.lock().failure.as_ref().is_some_and(|(at, _)| at.elapsed() < DOWN)
     }
 
     pub fn release_withheld(&self) {
-        self.trouble.lock().withheld.retain(|(since, _)| since.elapsed() < CROWDED);
+        self.state.lock().withheld.retain(|(since, _)| since.elapsed() < CROWDED);
     }
 }

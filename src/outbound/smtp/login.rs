@@ -4,11 +4,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use lettre::transport::smtp::authentication::{self as sasl, Mechanism};
 use lettre::transport::smtp::extension::ServerInfo;
 
-use super::failure::{Failure, Step};
+use super::failure::{SmtpError, Step};
 use super::wire::{Wire, accepted};
 use crate::config::{self, Login, Secret};
 use crate::mail::Reply;
-use crate::outbound::trouble::Trouble;
+use crate::outbound::error::SendErrorKind;
 use crate::retry::Symptom;
 
 /// RFC 5321 §4.5.3.1.4. Tokens run to kilobytes, and then go on a line of their own.
@@ -21,7 +21,7 @@ pub async fn log_in(
     login: &Login,
     chosen: &[config::Mechanism],
     secret: &Secret,
-) -> Result<Mechanism, Failure> {
+) -> Result<Mechanism, SmtpError> {
     let usable = if chosen.is_empty() { login.credentials.mechanisms() } else { chosen };
     let offered = usable.iter().map(for_lettre).filter(|mechanism| server.supports_auth_mechanism(*mechanism));
     let mut refusal = None;
@@ -37,14 +37,14 @@ pub async fn log_in(
     let peer = &wire.patience.peer;
     Err(match refusal {
         // Google says 534 when it wants an app password.
-        Some(reply @ Reply { code: 534.., .. }) => Failure::refused(Step::Login, reply),
+        Some(reply @ Reply { code: 534.., .. }) => SmtpError::refused(Step::Login, reply),
         Some(reply) => no_mechanism(format!("{reply} ({peer} does not take AUTH {names})")),
         None => no_mechanism(format!("cannot log in: {peer} does not offer AUTH {names}")),
     })
 }
 
-fn no_mechanism(text: String) -> Failure {
-    Failure::new(Step::Login, Trouble::Misconfigured(Symptom::NoMechanism), text)
+fn no_mechanism(text: String) -> SmtpError {
+    SmtpError::new(Step::Login, SendErrorKind::Misconfigured(Symptom::NoMechanism), text)
 }
 
 fn for_lettre(mechanism: &config::Mechanism) -> Mechanism {
@@ -56,7 +56,7 @@ fn for_lettre(mechanism: &config::Mechanism) -> Mechanism {
 }
 
 /// Gives the last reply, with no secret in it.
-async fn exchange(wire: &mut Wire, mechanism: Mechanism, username: &str, secret: &Secret) -> Result<Reply, Failure> {
+async fn exchange(wire: &mut Wire, mechanism: Mechanism, username: &str, secret: &Secret) -> Result<Reply, SmtpError> {
     // Servers word LOGIN's two prompts as they like, so we go by their order.
     let prompts: &[Option<&str>] =
         if mechanism == Mechanism::Login { &[Some("Username:"), Some("Password:")] } else { &[None] };

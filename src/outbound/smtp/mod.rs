@@ -3,7 +3,6 @@
 mod commands;
 mod connection;
 mod courier;
-mod demand;
 mod dialer;
 mod failover;
 pub mod failure;
@@ -14,6 +13,7 @@ mod overlap;
 mod pool;
 mod probe;
 pub mod reply;
+mod tls_policy;
 mod transaction;
 mod wire;
 

@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::failure::{Failure, Step};
+use super::failure::{SmtpError, Step};
 use super::wire::Wire;
 use crate::mail::Reply;
-use crate::outbound::trouble::Trouble;
+use crate::outbound::error::SendErrorKind;
 
 /// With a nearer hop there is too little to gain.
 const FAR: Duration = Duration::from_millis(5);
@@ -30,11 +30,11 @@ const DISTRUST: Duration = Duration::from_mins(10);
 #[derive(Default)]
 pub struct Overlap {
     shortest_round_trip: Option<Duration>,
-    standing: Standing,
+    trust: Trust,
 }
 
 #[derive(Default)]
-enum Standing {
+enum Trust {
     #[default]
     Unknown,
     /// One message at a time finds out, so that a hop that mishandles it holds up few.
@@ -55,44 +55,44 @@ impl Overlap {
     }
 
     pub fn is_distrusted(&self) -> bool {
-        match self.standing {
-            Standing::Unfit => true,
-            Standing::Distrusted(since) => since.elapsed() < DISTRUST,
-            Standing::Unknown | Standing::OnTrial(_) | Standing::Proven => false,
+        match self.trust {
+            Trust::Unfit => true,
+            Trust::Distrusted(since) => since.elapsed() < DISTRUST,
+            Trust::Unknown | Trust::OnTrial(_) | Trust::Proven => false,
         }
     }
 
     /// Whether an envelope may go behind a dot now.
     pub fn may_begin(&mut self) -> bool {
-        match self.standing {
-            Standing::Proven => return true,
-            Standing::OnTrial(since) if since.elapsed() < 2 * PATIENCE => return false,
+        match self.trust {
+            Trust::Proven => return true,
+            Trust::OnTrial(since) if since.elapsed() < 2 * PATIENCE => return false,
             _ if self.is_distrusted() => return false,
-            _ => self.standing = Standing::OnTrial(Instant::now()),
+            _ => self.trust = Trust::OnTrial(Instant::now()),
         }
         true
     }
 
     pub fn note_success(&mut self) {
-        if let Standing::OnTrial(_) = self.standing {
-            self.standing = Standing::Proven;
+        if let Trust::OnTrial(_) = self.trust {
+            self.trust = Trust::Proven;
         }
     }
 
     pub fn note_failure(&mut self) {
-        if !matches!(self.standing, Standing::Unfit) {
-            self.standing = Standing::Distrusted(Instant::now());
+        if !matches!(self.trust, Trust::Unfit) {
+            self.trust = Trust::Distrusted(Instant::now());
         }
     }
 
     pub fn note_unfit(&mut self) {
-        self.standing = Standing::Unfit;
+        self.trust = Trust::Unfit;
     }
 }
 
 /// Checks that the reply which `wire` has just read was the one to its final dot. The replies
 /// behind that one stay unread, for the next message.
-pub async fn confirm_dot(wire: &mut Wire, acceptance: &Reply) -> Result<(), Failure> {
+pub async fn confirm_dot(wire: &mut Wire, acceptance: &Reply) -> Result<(), SmtpError> {
     let expected = wire.commands_behind();
     if expected == 0 {
         return refuse_second_reply(wire);
@@ -104,7 +104,7 @@ pub async fn confirm_dot(wire: &mut Wire, acceptance: &Reply) -> Result<(), Fail
     let mut offset = 0;
     while codes.len() < expected && !matches!(codes.last(), Some(354 | 421)) {
         let Ok(peeked) = timeout(CONFIRMATION, wire.peek(Step::Dot, offset)).await else { break };
-        let (reply, length) = peeked.map_err(|failure| Failure { trouble: Trouble::Broken, ..failure })?;
+        let (reply, length) = peeked.map_err(|failure| SmtpError { kind: SendErrorKind::Broken, ..failure })?;
         codes.push(reply.code);
         offset += length;
     }
@@ -112,11 +112,11 @@ pub async fn confirm_dot(wire: &mut Wire, acceptance: &Reply) -> Result<(), Fail
         return Ok(());
     }
     let text = format!("the replies of {} behind a final dot do not line up: {codes:?}", wire.patience.peer);
-    Err(Failure::new(Step::Dot, Trouble::Broken, text))
+    Err(SmtpError::new(Step::Dot, SendErrorKind::Broken, text))
 }
 
 /// A refusal right behind an acceptance may be the dot's true reply. Only a 421 may come unasked (RFC 5321 §3.8).
-fn refuse_second_reply(wire: &mut Wire) -> Result<(), Failure> {
+fn refuse_second_reply(wire: &mut Wire) -> Result<(), SmtpError> {
     if !wire.is_out_of_step() {
         return Ok(());
     }

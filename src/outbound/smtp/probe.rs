@@ -7,7 +7,7 @@ use super::commands::for_lettre;
 use super::connection::quit;
 use super::dialer::Dialer;
 use super::failover::Failover;
-use super::failure::{Failure, Step};
+use super::failure::{SmtpError, Step};
 use super::pool::Pool;
 use super::wire::{Wire, accepted};
 use crate::mail::Address;
@@ -62,7 +62,7 @@ async fn try_envelope(
     from: Option<&Address>,
     to: Option<&Address>,
     note: &(dyn Fn(Step, &str, bool) + Sync),
-) -> Result<(), Failure> {
+) -> Result<(), SmtpError> {
     let convert = |address: &Address| for_lettre(address, address.to_ascii().is_none());
     let mail = (Step::Mail, Mail::new(from.and_then(convert), Vec::new()).to_string());
     let rcpt = to.and_then(convert).map(|to| (Step::Rcpt, Rcpt::new(to, Vec::new()).to_string()));

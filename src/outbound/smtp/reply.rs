@@ -1,8 +1,8 @@
 //! Framing a server's replies. lettre's own reader has no bound, waits for ever on a bare LF, and
 //! refuses Latin-1 text and codes such as 571, all of which real servers send.
 
+use crate::format::printable;
 use crate::mail::Reply;
-use crate::text::printable;
 
 const MAX_REPLY: usize = 32 * 1024;
 

@@ -7,20 +7,20 @@ use lettre::transport::smtp::commands::Rset;
 use memchr::memmem::Finder;
 use tokio::time::{Instant, timeout};
 
-use super::commands::{self, Command};
+use super::commands::{self, CommandLine};
 use super::connection::Connection;
-use super::failure::{Failure, Step};
-use super::fault_table::{Circumstances, Ruling, judge};
+use super::failure::{SmtpError, Step};
+use super::fault_table::{Circumstances, Classification, judge};
 use super::overlap;
 use super::pool::Pool;
 use super::wire::accepted;
 use crate::config::Smtp;
 use crate::mail::{Envelope, Recipient, Reply};
 use crate::outbound::content::Outgoing;
+use crate::outbound::error::{SendError, SendErrorKind};
 use crate::outbound::transport::{Attempt, Receipts};
-use crate::outbound::trouble::{Setback, Trouble};
 use crate::repository::RateUse;
-use crate::retry::{Disposition, Evidence, Stage, Symptom, Verdict};
+use crate::retry::{Evidence, Stage, Symptom, Verdict, VerdictKind};
 
 /// Commands sent before any reply is read. With many more, both sides could block on writing
 /// (RFC 2920 §3.1).
@@ -29,7 +29,7 @@ const PIPELINE: usize = 100;
 const BRIEF: Duration = Duration::from_secs(1);
 
 /// The mail that one transaction is for.
-pub struct Offer<'a> {
+pub struct OutgoingMail<'a> {
     pub envelope: &'a Envelope,
     pub recipients: &'a [&'a Recipient],
     pub content: &'a Outgoing,
@@ -37,14 +37,14 @@ pub struct Offer<'a> {
 }
 
 /// What one host made of the recipients that it was given.
-pub struct Session {
+pub struct HostResult {
     pub attempt: Attempt,
-    pub sequel: Sequel,
+    pub next_step: NextStep,
 }
 
 /// What may follow a session.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sequel {
+pub enum NextStep {
     /// The host may have the message after all, or the trouble was not its own.
     Nothing,
     /// Another host might take what this one deferred.
@@ -55,14 +55,14 @@ pub enum Sequel {
 }
 
 /// How far a transaction got without failing.
-enum End {
+enum TransactionEnd {
     /// With the reply to the final dot.
     Taken(Reply),
     /// Each recipient has a verdict of its own, so no message was sent.
     NoRecipientLeft,
 }
 
-struct Transaction<'a> {
+struct MailTransaction<'a> {
     connection: &'a mut Connection,
     pool: &'a Arc<Pool>,
     smtp: &'a Smtp,
@@ -75,7 +75,7 @@ struct Transaction<'a> {
     /// Commands that were sent and whose replies are still to be read.
     unanswered: usize,
     /// Of the refusals of single recipients, the one that says most of the destination.
-    weightiest: Option<Ruling>,
+    weightiest: Option<Classification>,
     counted: u32,
 }
 
@@ -83,12 +83,12 @@ pub async fn run(
     connection: &mut Connection,
     pool: &Arc<Pool>,
     smtp: &Smtp,
-    offer: Offer<'_>,
+    offer: OutgoingMail<'_>,
     around: Circumstances,
-) -> Session {
-    let Offer { envelope, recipients, content: outgoing, receipts } = offer;
+) -> HostResult {
+    let OutgoingMail { envelope, recipients, content: outgoing, receipts } = offer;
     let verdicts = vec![None; recipients.len()];
-    let mut transaction = Transaction {
+    let mut transaction = MailTransaction {
         connection,
         pool,
         smtp,
@@ -107,28 +107,28 @@ pub async fn run(
     transaction.conclude(end)
 }
 
-impl Transaction<'_> {
-    async fn send(&mut self, commands: &[Command], outgoing: &Outgoing) -> Result<End, Failure> {
+impl MailTransaction<'_> {
+    async fn send(&mut self, commands: &[CommandLine], outgoing: &Outgoing) -> Result<TransactionEnd, SmtpError> {
         if self.verdicts.iter().all(Option::is_some) {
-            return Ok(End::NoRecipientLeft);
+            return Ok(TransactionEnd::NoRecipientLeft);
         }
         let answered = self.send_envelope(commands).await;
         match self.check_turn(answered).await {
             Ok(true) => {}
-            Ok(false) => return Ok(End::NoRecipientLeft),
-            Err(failure) if self.follows && failure.trouble != Trouble::Interrupted => {
+            Ok(false) => return Ok(TransactionEnd::NoRecipientLeft),
+            Err(failure) if self.follows && failure.kind != SendErrorKind::Interrupted => {
                 return Err(self.blame_overlap(failure));
             }
             Err(failure) => return Err(failure),
         }
         match self.send_body(outgoing).await {
             Err(failure) if self.connection.wire.is_followed() => Err(self.fail_followed(failure)),
-            sent => sent.map(End::Taken),
+            sent => sent.map(TransactionEnd::Taken),
         }
     }
 
     /// Reads the replies that pipelining left unread, and fails if they show the hop to be out of turn.
-    async fn check_turn(&mut self, answered: Result<bool, Failure>) -> Result<bool, Failure> {
+    async fn check_turn(&mut self, answered: Result<bool, SmtpError>) -> Result<bool, SmtpError> {
         if answered.as_ref().is_err_and(|failure| !is_answer(failure)) {
             return answered;
         }
@@ -144,7 +144,7 @@ impl Transaction<'_> {
         answered
     }
 
-    fn require_turn(&mut self, step: Step) -> Result<(), Failure> {
+    fn require_turn(&mut self, step: Step) -> Result<(), SmtpError> {
         self.connection.wire.require_turn(step).inspect_err(|_| self.forget_verdicts())
     }
 
@@ -155,8 +155,8 @@ impl Transaction<'_> {
     }
 
     /// A hop that has kept us waiting for the whole time-out is not asked again at once.
-    fn fail_followed(&mut self, failure: Failure) -> Failure {
-        if failure.trouble != Trouble::TimedOut {
+    fn fail_followed(&mut self, failure: SmtpError) -> SmtpError {
+        if failure.kind != SendErrorKind::TimedOut {
             return self.blame_overlap(failure);
         }
         self.connection.host.overlap.lock().note_failure();
@@ -164,13 +164,13 @@ impl Transaction<'_> {
     }
 
     /// The hop may have been upset by it, so this counts as a stale connection, and the mail goes again at once without.
-    fn blame_overlap(&mut self, failure: Failure) -> Failure {
+    fn blame_overlap(&mut self, failure: SmtpError) -> SmtpError {
         let (remote, error) = (&self.connection.wire.patience.peer, &failure.text);
         tracing::info!(remote, error, "sending again, with no envelope behind a final dot");
         self.connection.host.overlap.lock().note_failure();
         self.around.is_reused = true;
         self.forget_verdicts();
-        Failure { step: Step::Mail, trouble: Trouble::Broken, ..failure }
+        SmtpError { step: Step::Mail, kind: SendErrorKind::Broken, ..failure }
     }
 
     /// Under a rate, mail should leave when it is counted.
@@ -180,8 +180,8 @@ impl Transaction<'_> {
     }
 
     /// Whether the hop now waits for the message.
-    async fn send_envelope(&mut self, commands: &[Command]) -> Result<bool, Failure> {
-        let too_slow = |_| Failure::new(Step::Mail, Trouble::Broken, "the message before it took too long");
+    async fn send_envelope(&mut self, commands: &[CommandLine]) -> Result<bool, SmtpError> {
+        let too_slow = |_| SmtpError::new(Step::Mail, SendErrorKind::Broken, "the message before it took too long");
         if self.connection.wire.is_behind() {
             self.follows = commands.len() <= PIPELINE && self.connection.host.overlap.lock().may_begin();
             if !self.follows {
@@ -190,10 +190,10 @@ impl Transaction<'_> {
         }
         if self.connection.needs_reset {
             let reply = self.connection.wire.ask(Step::Mail, &Rset.to_string()).await?;
-            accepted(Step::Mail, reply).map_err(|failure| Failure { trouble: Trouble::Broken, ..failure })?;
+            accepted(Step::Mail, reply).map_err(|failure| SmtpError { kind: SendErrorKind::Broken, ..failure })?;
         }
         if self.receipts.is_recalled().await {
-            return Err(Failure::at(Step::Mail, Setback::recalled()));
+            return Err(SmtpError::at(Step::Mail, SendError::recalled()));
         }
         self.connection.needs_reset = true;
         for group in commands.chunks(if self.connection.features.pipelining { PIPELINE } else { 1 }) {
@@ -232,7 +232,7 @@ impl Transaction<'_> {
         Ok(true)
     }
 
-    fn read_answer(&mut self, command: &Command, reply: Reply) -> Result<(), Failure> {
+    fn read_answer(&mut self, command: &CommandLine, reply: Reply) -> Result<(), SmtpError> {
         match command.step {
             Step::Data if reply.code == 354 => return Ok(()),
             Step::Mail if reply.is_success() => return Ok(()),
@@ -246,32 +246,33 @@ impl Transaction<'_> {
                 return Err(self.connection.wire.out_of_turn(step, &reply));
             }
             Step::Rcpt => {}
-            step => return Err(Failure::refused(step, reply)),
+            step => return Err(SmtpError::refused(step, reply)),
         }
         let ends_all = reply.code == 421 || (self.follows && (500..=504).contains(&reply.code));
-        let failure = Failure::refused(Step::Rcpt, reply);
-        let ruling = judge(&failure, &self.smtp.vocabulary, self.around);
-        if ends_all || ruling.evidence == Evidence::Nothing {
+        let failure = SmtpError::refused(Step::Rcpt, reply);
+        let classification = judge(&failure, &self.smtp.vocabulary, self.around);
+        if ends_all || classification.evidence == Evidence::Nothing {
             return Err(failure);
         }
         let is_considered =
-            ruling.verdict.disposition != Disposition::Untried && account_symptom(&ruling.evidence).is_none();
+            classification.verdict.kind != VerdictKind::Untried && account_symptom(&classification.evidence).is_none();
         self.counted += u32::from(is_considered);
-        self.verdicts[command.recipient] = Some(ruling.verdict.clone());
-        if self.weightiest.as_ref().is_none_or(|known| ruling.verdict.is_evidence && !known.verdict.is_evidence) {
-            self.weightiest = Some(ruling);
+        self.verdicts[command.recipient] = Some(classification.verdict.clone());
+        if self.weightiest.as_ref().is_none_or(|known| classification.verdict.is_evidence && !known.verdict.is_evidence)
+        {
+            self.weightiest = Some(classification);
         }
         Ok(())
     }
 
     /// Any failure here leaves without the dot, so the hop never takes half a message for whole.
-    async fn send_body(&mut self, outgoing: &Outgoing) -> Result<Reply, Failure> {
+    async fn send_body(&mut self, outgoing: &Outgoing) -> Result<Reply, SmtpError> {
         let wire = &mut self.connection.wire;
         self.connection.is_usable = false;
         let (mut content, mut stuffed) = (outgoing.content.clone(), Vec::new());
         stuff_dots(&outgoing.header, &mut stuffed);
         while let Some(lines) =
-            content.next().await.map_err(|error| Failure::at(Step::Data, Setback::reading(error)))?
+            content.next().await.map_err(|error| SmtpError::at(Step::Data, SendError::reading(error)))?
         {
             stuff_dots(&lines, &mut stuffed);
             if content.is_finished() {
@@ -286,7 +287,7 @@ impl Transaction<'_> {
             if let Err(failure) = wire.write(Step::Data, &stuffed).await {
                 // A server that refuses early and hangs up has left its reason behind.
                 return Err(match tokio::time::timeout(BRIEF, wire.reply(Step::Data)).await {
-                    Ok(Ok(reason)) if reason.code >= 400 => Failure::refused(Step::Data, reason),
+                    Ok(Ok(reason)) if reason.code >= 400 => SmtpError::refused(Step::Data, reason),
                     _ => failure,
                 });
             }
@@ -303,7 +304,7 @@ impl Transaction<'_> {
         accepted(Step::Dot, reply)
     }
 
-    async fn read_dots_reply(&mut self) -> Result<Reply, Failure> {
+    async fn read_dots_reply(&mut self) -> Result<Reply, SmtpError> {
         let Connection { wire, host, .. } = &mut *self.connection;
         let reply = wire.reply(Step::Dot).await?;
         if reply.is_success() {
@@ -312,22 +313,22 @@ impl Transaction<'_> {
         Ok(reply)
     }
 
-    fn conclude(mut self, end: Result<End, Failure>) -> Session {
-        let mut sequel = Sequel::NextHost;
-        let Ruling { verdict: shared, evidence } = match end {
-            Ok(End::Taken(reply)) => {
-                let verdict = Verdict::new(Disposition::Delivered, Some(reply.to_string()));
-                Ruling { verdict, evidence: Evidence::Works }
+    fn conclude(mut self, end: Result<TransactionEnd, SmtpError>) -> HostResult {
+        let mut next_step = NextStep::NextHost;
+        let Classification { verdict: shared, evidence } = match end {
+            Ok(TransactionEnd::Taken(reply)) => {
+                let verdict = Verdict::new(VerdictKind::Delivered, Some(reply.to_string()));
+                Classification { verdict, evidence: Evidence::Works }
             }
-            Ok(End::NoRecipientLeft) => self.weightiest.take().unwrap_or(Ruling {
-                verdict: Verdict::new(Disposition::Untried, None),
+            Ok(TransactionEnd::NoRecipientLeft) => self.weightiest.take().unwrap_or(Classification {
+                verdict: Verdict::new(VerdictKind::Untried, None),
                 evidence: Evidence::Answers(Stage::Sender),
             }),
             Err(failure) => {
-                let ruling = judge(&failure, &self.smtp.vocabulary, self.around);
-                self.connection.is_usable &= is_answer(&failure) || failure.trouble == Trouble::Impossible;
-                sequel = sequel_of(&failure, &ruling);
-                ruling
+                let classification = judge(&failure, &self.smtp.vocabulary, self.around);
+                self.connection.is_usable &= is_answer(&failure) || failure.kind == SendErrorKind::Impossible;
+                next_step = next_step_of(&failure, &classification);
+                classification
             }
         };
         // The login may have lapsed, and a new connection makes it anew.
@@ -345,13 +346,13 @@ impl Transaction<'_> {
         };
         let verdicts = self.verdicts.into_iter().map(verdict).collect();
         let (error, rate_use) = (shared.reply.unwrap_or_default(), RateUse::Message { recipients: self.counted });
-        Session { attempt: Attempt { verdicts, evidence, error, rate_use, overlaps, lease: None }, sequel }
+        HostResult { attempt: Attempt { verdicts, evidence, error, rate_use, overlaps, lease: None }, next_step }
     }
 }
 
 /// Whether the hop has refused, and is still there.
-fn is_answer(failure: &Failure) -> bool {
-    matches!(&failure.trouble, Trouble::Refused(Reply { code: 400..=420 | 422.., .. }))
+fn is_answer(failure: &SmtpError) -> bool {
+    matches!(&failure.kind, SendErrorKind::Refused(Reply { code: 400..=420 | 422.., .. }))
 }
 
 fn account_symptom(evidence: &Evidence) -> Option<Symptom> {
@@ -359,14 +360,14 @@ fn account_symptom(evidence: &Evidence) -> Option<Symptom> {
     Some(refusal.symptom).filter(|symptom| *symptom != Symptom::HangingUp)
 }
 
-fn sequel_of(failure: &Failure, ruling: &Ruling) -> Sequel {
-    let is_untried = ruling.verdict.disposition == Disposition::Untried;
-    match (&failure.trouble, &ruling.evidence) {
-        (Trouble::Refused(_) | Trouble::Broken, Evidence::Nothing) => Sequel::NewConnection,
-        (_, Evidence::Nothing) => Sequel::Nothing,
-        (_, Evidence::Answers(_)) if is_untried => Sequel::FewerRecipients,
-        (Trouble::Broken | Trouble::TimedOut, _) if failure.step == Step::Dot => Sequel::Nothing,
-        _ => Sequel::NextHost,
+fn next_step_of(failure: &SmtpError, classification: &Classification) -> NextStep {
+    let is_untried = classification.verdict.kind == VerdictKind::Untried;
+    match (&failure.kind, &classification.evidence) {
+        (SendErrorKind::Refused(_) | SendErrorKind::Broken, Evidence::Nothing) => NextStep::NewConnection,
+        (_, Evidence::Nothing) => NextStep::Nothing,
+        (_, Evidence::Answers(_)) if is_untried => NextStep::FewerRecipients,
+        (SendErrorKind::Broken | SendErrorKind::TimedOut, _) if failure.step == Step::Dot => NextStep::Nothing,
+        _ => NextStep::NextHost,
     }
 }
 

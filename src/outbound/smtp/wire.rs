@@ -16,12 +16,12 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{self, ClientConfig};
 use tokio_util::sync::CancellationToken;
 
-use super::failure::{Failure, Step, during};
+use super::failure::{SmtpError, Step, during};
 use super::reply;
+use crate::format::exact;
 use crate::mail::Reply;
-use crate::outbound::trouble::Trouble;
+use crate::outbound::error::SendErrorKind;
 use crate::retry::Symptom;
-use crate::text::exact;
 use crate::tls::{Stream, cause_of, explain, is_too_old};
 
 /// How long each step with one host may take.
@@ -34,7 +34,7 @@ pub struct Patience {
 }
 
 impl Patience {
-    pub async fn wait<T>(&self, step: Step, work: impl Future<Output = io::Result<T>>) -> Result<T, Failure> {
+    pub async fn wait<T>(&self, step: Step, work: impl Future<Output = io::Result<T>>) -> Result<T, SmtpError> {
         // From RFC 5321 §4.5.3.2, where it names one.
         let limit = self.timeout.unwrap_or(match step {
             Step::Dns | Step::Connect => Duration::from_secs(30),
@@ -47,32 +47,34 @@ impl Patience {
             biased;
             result = work => result.map_err(|error| self.broken(step, &error)),
             // Hanging up after the dot would have the message sent twice.
-            () = self.stopping.cancelled(), if step != Step::Dot => Err(Failure::new(step, Trouble::Interrupted, "the relay is stopping")),
+            () = self.stopping.cancelled(), if step != Step::Dot => Err(SmtpError::new(step, SendErrorKind::Interrupted, "the relay is stopping")),
             () = tokio::time::sleep(limit) => {
-                Err(Failure::new(step, Trouble::TimedOut, format!("{} timed out ({}) {}", self.peer, exact(limit), during(step))))
+                Err(SmtpError::new(step, SendErrorKind::TimedOut, format!("{} timed out ({}) {}", self.peer, exact(limit), during(step))))
             }
         }
     }
 
-    fn broken(&self, step: Step, error: &io::Error) -> Failure {
+    fn broken(&self, step: Step, error: &io::Error) -> SmtpError {
         let peer = &self.peer;
         match cause_of(error) {
-            Some(cause) if is_too_old(cause) => Failure::new(
+            Some(cause) if is_too_old(cause) => SmtpError::new(
                 step,
-                Trouble::Misconfigured(Symptom::OldTls),
+                SendErrorKind::Misconfigured(Symptom::OldTls),
                 format!("the TLS handshake with {peer} failed: {}", explain(cause)),
             ),
-            Some(bad @ (rustls::Error::InvalidCertificate(_) | rustls::Error::General(_))) => Failure::new(
+            Some(bad @ (rustls::Error::InvalidCertificate(_) | rustls::Error::General(_))) => SmtpError::new(
                 step,
-                Trouble::Misconfigured(Symptom::UntrustedCertificate),
+                SendErrorKind::Misconfigured(Symptom::UntrustedCertificate),
                 format!("the TLS certificate of {peer} is not trusted: {}", explain(bad)),
             ),
             _ if step == Step::Connect => {
-                Failure::new(step, Trouble::Broken, format!("cannot connect to {peer}: {error}"))
+                SmtpError::new(step, SendErrorKind::Broken, format!("cannot connect to {peer}: {error}"))
             }
-            _ => {
-                Failure::new(step, Trouble::Broken, format!("lost the connection to {peer} {}: {error}", during(step)))
-            }
+            _ => SmtpError::new(
+                step,
+                SendErrorKind::Broken,
+                format!("lost the connection to {peer} {}: {error}", during(step)),
+            ),
         }
     }
 }
@@ -186,7 +188,7 @@ impl Wire {
         }
     }
 
-    pub async fn write(&mut self, step: Step, bytes: &[u8]) -> Result<(), Failure> {
+    pub async fn write(&mut self, step: Step, bytes: &[u8]) -> Result<(), SmtpError> {
         let write = async {
             let stream = self.writer.as_mut().ok_or(io::ErrorKind::NotConnected)?;
             stream.write_all(bytes).await.and(stream.flush().await)
@@ -194,7 +196,7 @@ impl Wire {
         self.patience.wait(step, write).await
     }
 
-    pub async fn reply(&mut self, step: Step) -> Result<Reply, Failure> {
+    pub async fn reply(&mut self, step: Step) -> Result<Reply, SmtpError> {
         let (reply, length) = self.peek(step, 0).await?;
         if let Some(replies) = &mut self.replies {
             replies.unread.drain(..length);
@@ -203,7 +205,7 @@ impl Wire {
     }
 
     /// The reply that begins `offset` bytes into what is unread, and its length. It stays unread.
-    pub async fn peek(&mut self, step: Step, offset: usize) -> Result<(Reply, usize), Failure> {
+    pub async fn peek(&mut self, step: Step, offset: usize) -> Result<(Reply, usize), SmtpError> {
         self.catch_up().await;
         let Self { replies, patience, .. } = self;
         let read = async {
@@ -221,7 +223,7 @@ impl Wire {
         patience.wait(step, read).await
     }
 
-    pub async fn ask(&mut self, step: Step, command: &str) -> Result<Reply, Failure> {
+    pub async fn ask(&mut self, step: Step, command: &str) -> Result<Reply, SmtpError> {
         self.require_turn(step)?;
         self.write(step, command.as_bytes()).await?;
         self.reply(step).await
@@ -238,7 +240,7 @@ impl Wire {
 
     /// For when every command has been answered. A further reply means that replies and commands
     /// may have been paired wrongly. Only a 421 may come unasked (RFC 5321 §3.8).
-    pub fn require_turn(&mut self, step: Step) -> Result<(), Failure> {
+    pub fn require_turn(&mut self, step: Step) -> Result<(), SmtpError> {
         let has_unread = self.replies.as_ref().is_some_and(|replies| !replies.unread.is_empty());
         if has_unread
             && let Some(reply) = self.waiting_reply()
@@ -249,9 +251,9 @@ impl Wire {
         Ok(())
     }
 
-    pub fn out_of_turn(&self, step: Step, reply: &Reply) -> Failure {
+    pub fn out_of_turn(&self, step: Step, reply: &Reply) -> SmtpError {
         let text = format!("{} answered out of turn {} ({reply})", self.patience.peer, during(step));
-        Failure::new(step, Trouble::Broken, text)
+        SmtpError::new(step, SendErrorKind::Broken, text)
     }
 
     /// Whether the server has said something that nothing asked for.
@@ -265,9 +267,9 @@ impl Wire {
         config: &Arc<ClientConfig>,
         host: &str,
         protection: Protection,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, SmtpError> {
         let name = ServerName::try_from(host.to_owned())
-            .map_err(|error| Failure::new(Step::Tls, Trouble::Broken, format!("{host}: {error}")))?;
+            .map_err(|error| SmtpError::new(Step::Tls, SendErrorKind::Broken, format!("{host}: {error}")))?;
         let handshake = async {
             let (replies, writer) = self.replies.zip(self.writer).ok_or(io::ErrorKind::NotConnected)?;
             TlsConnector::from(config.clone()).connect(name, replies.stream.unsplit(writer)).await
@@ -285,6 +287,6 @@ impl Wire {
 }
 
 /// Turns any reply but a 2xx into a failure.
-pub fn accepted(step: Step, reply: Reply) -> Result<Reply, Failure> {
-    if reply.is_success() { Ok(reply) } else { Err(Failure::refused(step, reply)) }
+pub fn accepted(step: Step, reply: Reply) -> Result<Reply, SmtpError> {
+    if reply.is_success() { Ok(reply) } else { Err(SmtpError::refused(step, reply)) }
 }

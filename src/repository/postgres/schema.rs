@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Session;
+use super::PostgresSession;
 use crate::clock::Timestamp;
 use crate::repository::error::{Error, Result};
 use crate::repository::sql::{Connection, Sql, params};
@@ -17,7 +17,7 @@ const MIGRATIONS: [&str; 3] = [
 /// For an upgrade, and for waiting behind another node's.
 const PATIENCE: Duration = Duration::from_hours(6);
 
-pub(super) fn prepare(session: &mut Session, role: Role) -> Result<()> {
+pub(super) fn prepare(session: &mut PostgresSession, role: Role) -> Result<()> {
     session.patience = PATIENCE;
     session.begin()?;
     // Nodes that start together take turns here.
@@ -67,7 +67,7 @@ fn format_of(sql: &mut dyn Sql) -> Result<usize> {
 
 /// An older relay could no longer record what it sends. One that was killed looks alive until its
 /// lease ends, so that is waited for; one that signs in meanwhile is alive for sure.
-fn wait_for_older_relays(session: &mut Session) -> Result<()> {
+fn wait_for_older_relays(session: &mut PostgresSession) -> Result<()> {
     let last_seen = |sql: &mut dyn Sql| sql.value::<Timestamp>("SELECT max(seen_at) FROM spool_node", &[]);
     let Some(first_seen) = last_seen(session)? else { return Ok(()) };
     let mut has_told = false;

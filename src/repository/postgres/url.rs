@@ -22,7 +22,7 @@ pub struct Server {
 
 /// The settings that tokio-postgres leaves to us, or would take for all hosts together.
 #[derive(Default)]
-struct Settings {
+struct UrlSettings {
     sslmode: Option<String>,
     sslrootcert: Option<String>,
     sslcert: Option<PathBuf>,
@@ -37,7 +37,7 @@ impl Server {
     pub fn parse(url: &Secret) -> anyhow::Result<Self> {
         let (base, query) =
             url.reveal().rsplit_once('?').filter(|(_, query)| query.contains('=')).unwrap_or((url.reveal(), ""));
-        let settings = Settings::parse(query)?;
+        let settings = UrlSettings::parse(query)?;
         let (mode, tls) = settings.tls()?;
         let with = |base: &str, query: &[String]| {
             format!("{base}?{}", query.join("&")).parse::<Config>().map_err(|_| anyhow!(USAGE))
@@ -63,7 +63,7 @@ impl Server {
     }
 }
 
-impl Settings {
+impl UrlSettings {
     fn parse(query: &str) -> anyhow::Result<Self> {
         let mut settings = Self::default();
         for setting in query.split('&').filter(|setting| !setting.is_empty()) {

@@ -13,8 +13,8 @@ struct Gateway {
 const PAIR: Pair = Pair(1);
 const OTHER_PAIR: Pair = Pair(2);
 
-fn signature(step: SmtpStep, text: &str) -> Signature {
-    Signature::of(step, &Reply { code: text[..3].parse().unwrap(), lines: vec![text[4..].into()] })
+fn signature(step: SmtpStep, text: &str) -> ReplySignature {
+    ReplySignature::of(step, &Reply { code: text[..3].parse().unwrap(), lines: vec![text[4..].into()] })
 }
 
 impl Gateway {

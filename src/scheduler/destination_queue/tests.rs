@@ -38,7 +38,7 @@ fn a_failure_that_began_before_the_pause_does_not_lengthen_it() {
     assert!(observe(&mut queue, &early, down.clone(), at(0)).health.is_some());
     let late = observe(&mut queue, &early, down, at(5));
 
-    assert_eq!((late.health, late.judgement.deferral), (None, Deferral::Destination));
+    assert_eq!((late.health, late.decision.deferral), (None, Deferral::Destination));
     assert_eq!(queue.want(at(5).wall), Want::WakeAt(at(10).wall));
     assert_eq!(queue.want(at(10).wall), Want::Take(1));
     assert!(!queue.admit(at(10).wall));

@@ -51,7 +51,7 @@ pub fn case<'a>(turn: &'a Turn, evidence: &'a Evidence, policy: &'a Policy) -> C
         retry_after: None,
         evidence,
         error: "said",
-        errand: turn.errand,
+        attempt_kind: turn.attempt_kind,
         began_at: turn.started.wall,
         health: &turn.health,
         names: &Vec::new,

@@ -14,7 +14,7 @@ use crate::clock::{Clock, Moment, Timestamp};
 use crate::mail::Reply;
 use crate::outbound::{Attempt, Receipts, Transport};
 use crate::repository::{Delivery, RateUse, Repository};
-use crate::retry::{Disposition, Evidence, Refusal, Signature, SmtpStep, Stage, Symptom, Verdict};
+use crate::retry::{AccountRefusal, Evidence, ReplySignature, SmtpStep, Stage, Symptom, Verdict, VerdictKind};
 
 /// The failure timer that `State::pauses` expects.
 pub const TIMER: &str = "[retry.failure_timer]\ninitial = '2m'\nmax = '32m'\n";
@@ -71,13 +71,13 @@ impl Network {
         };
         if words == Words::Known {
             return Some((
-                said(Disposition::Deferred),
-                Evidence::Refusal(Refusal { stage, symptom: Symptom::QuotaUsed }),
+                said(VerdictKind::Deferred),
+                Evidence::Refusal(AccountRefusal { stage, symptom: Symptom::QuotaUsed }),
             ));
         }
         let reply = Reply { code: 554, lines: vec![format!("5.7.{} no", part.len())] };
-        let unknown_reply = Some(Signature::of(step, &reply));
-        Some((Verdict { unknown_reply, ..said(Disposition::Rejected) }, Evidence::Answers(stage)))
+        let unknown_reply = Some(ReplySignature::of(step, &reply));
+        Some((Verdict { unknown_reply, ..said(VerdictKind::Rejected) }, Evidence::Answers(stage)))
     }
 
     async fn read_report(&self, delivery: &Delivery) {
@@ -105,13 +105,13 @@ impl Transport for Network {
         let is_for_second_host = |address: &&str| address.starts_with("second");
         if attempt.evidence == Evidence::Works && addresses.iter().any(is_for_second_host) {
             let verdicts = attempt.verdicts.iter().cloned().enumerate();
-            receipts.delivered(verdicts.filter(|(_, one)| one.disposition == Disposition::Delivered).collect()).await;
+            receipts.delivered(verdicts.filter(|(_, one)| one.kind == VerdictKind::Delivered).collect()).await;
             sleep(Duration::from_millis(200)).await;
             for (verdict, _) in attempt.verdicts.iter_mut().zip(&addresses).filter(|(_, to)| is_for_second_host(to)) {
-                *verdict = Verdict { earlier: vec![verdict.clone()], ..said(Disposition::Delivered) };
+                *verdict = Verdict { earlier: vec![verdict.clone()], ..said(VerdictKind::Delivered) };
             }
         }
-        if delivery.message.envelope.sender.is_none() && attempt.verdicts[0].disposition == Disposition::Delivered {
+        if delivery.message.envelope.sender.is_none() && attempt.verdicts[0].kind == VerdictKind::Delivered {
             self.read_report(delivery).await;
         }
         self.state.lock().end(domain, &addresses, &attempt, started, self.clock.moment());
@@ -119,12 +119,12 @@ impl Transport for Network {
     }
 }
 
-fn said(disposition: Disposition) -> Verdict {
-    Verdict::new(disposition, Some(format!("{disposition:?}")))
+fn said(kind: VerdictKind) -> Verdict {
+    Verdict::new(kind, Some(format!("{kind:?}")))
 }
 
 fn has_deferral(attempt: &Attempt) -> bool {
-    let is_deferred = |verdict: &Verdict| verdict.disposition == Disposition::Deferred || !verdict.earlier.is_empty();
+    let is_deferred = |verdict: &Verdict| verdict.kind == VerdictKind::Deferred || !verdict.earlier.is_empty();
     attempt.verdicts.iter().any(is_deferred)
 }
 
@@ -138,7 +138,7 @@ impl State {
         }
         let attempt = if self.down_until.get(domain).is_some_and(|until| now.steady < *until) {
             let verdict =
-                Verdict { is_evidence: true, ..Verdict::new(Disposition::Deferred, Some("unreachable".into())) };
+                Verdict { is_evidence: true, ..Verdict::new(VerdictKind::Deferred, Some("unreachable".into())) };
             Attempt::uniform(addresses.len(), verdict, Evidence::Fault(Symptom::Unreachable))
         } else {
             self.gateway_messages.extend(domain.is_empty().then_some(now.wall));
@@ -155,19 +155,19 @@ impl State {
         attempt
     }
 
-    fn treat(&self, address: &str, now: Instant) -> Disposition {
+    fn treat(&self, address: &str, now: Instant) -> VerdictKind {
         match address.split('-').next() {
-            Some("grey") if now - self.tries[address][0] < Duration::from_mins(20) => Disposition::Deferred,
-            Some("full" | "second") => Disposition::Deferred,
-            Some("unknown") => Disposition::Rejected,
-            _ => Disposition::Delivered,
+            Some("grey") if now - self.tries[address][0] < Duration::from_mins(20) => VerdictKind::Deferred,
+            Some("full" | "second") => VerdictKind::Deferred,
+            Some("unknown") => VerdictKind::Rejected,
+            _ => VerdictKind::Delivered,
         }
     }
 
     fn end(&mut self, domain: &str, addresses: &[&str], attempt: &Attempt, started: Instant, now: Moment) {
         self.failures_in_flight -= usize::from(has_deferral(attempt));
         for (address, verdict) in addresses.iter().zip(&attempt.verdicts) {
-            if verdict.disposition == Disposition::Delivered {
+            if verdict.kind == VerdictKind::Delivered {
                 self.deliveries.entry(address.to_string()).or_default().push(now.steady);
             }
         }

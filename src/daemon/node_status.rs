@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::Daemon;
-use crate::repository::{CertificateEnd, Repository, Vitals};
+use crate::repository::{CertificateEnd, NodeStatus, Repository};
 
 /// After a message could not be stored, how long until a small write may show that all is well.
 const DOUBT: Duration = Duration::from_secs(3);
@@ -15,31 +15,31 @@ const WARN_AGAIN: Duration = Duration::from_hours(24);
 /// What was last posted and logged, and when.
 #[derive(Default)]
 pub struct Posted {
-    vitals: Option<(Vitals, Instant)>,
+    node_status: Option<(NodeStatus, Instant)>,
     warned_of: Option<(Vec<CertificateEnd>, Instant)>,
 }
 
 impl Daemon {
-    pub(super) async fn keep_posting_vitals(self: Arc<Self>, mut posted: Posted) {
+    pub(super) async fn keep_posting_node_status(self: Arc<Self>, mut posted: Posted) {
         loop {
             sleep(Repository::WATCH).await;
-            self.post_vitals(&mut posted).await;
+            self.post_node_status(&mut posted).await;
         }
     }
 
-    pub(super) async fn post_vitals(&self, posted: &mut Posted) {
+    pub(super) async fn post_node_status(&self, posted: &mut Posted) {
         let (downgrades, silences) = (self.outbound.downgrades(), self.scheduler.silences());
         let certificates = [self.inbound.certificate_ends(), self.outbound.certificate_ends()].concat();
-        let vitals = Vitals { downgrades, silences, certificates };
-        self.warn_of_certificates(&vitals.certificates, posted);
+        let node_status = NodeStatus { downgrades, silences, certificates };
+        self.warn_of_certificates(&node_status.certificates, posted);
         // A node that was taken for dead has lost its row.
         let is_fresh = |at: &Instant| !self.repository.is_shared() || at.elapsed() < Repository::LEASE;
-        let is_posted = match &posted.vitals {
-            Some((old, at)) => *old == vitals && is_fresh(at),
-            None => vitals == Vitals::default(),
+        let is_posted = match &posted.node_status {
+            Some((old, at)) => *old == node_status && is_fresh(at),
+            None => node_status == NodeStatus::default(),
         };
-        if !is_posted && self.repository.post_vitals(&vitals).await.is_ok() {
-            posted.vitals = Some((vitals, Instant::now()));
+        if !is_posted && self.repository.post_node_status(&node_status).await.is_ok() {
+            posted.node_status = Some((node_status, Instant::now()));
         }
     }
 

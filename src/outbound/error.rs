@@ -2,16 +2,16 @@
 
 use std::fmt::Display;
 
+use crate::format::printable;
 use crate::mail::Reply;
 use crate::repository;
 use crate::retry::Symptom;
-use crate::text::printable;
 
 /// How long mail waits after our own repository failed it, so that it does not go round in a loop.
 pub const BREATH: std::time::Duration = std::time::Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Trouble {
+pub enum SendErrorKind {
     Refused(Reply),
     TimedOut,
     /// The connection or lookup failed, or the other side made no sense.
@@ -30,24 +30,24 @@ pub enum Trouble {
 
 /// Trouble, with its words for the operator.
 #[derive(Clone, Debug)]
-pub struct Setback {
-    pub trouble: Trouble,
+pub struct SendError {
+    pub kind: SendErrorKind,
     pub text: String,
 }
 
-impl Setback {
-    pub fn new(trouble: Trouble, text: impl Display) -> Self {
-        Self { trouble, text: printable(&text.to_string(), 1000) }
+impl SendError {
+    pub fn new(kind: SendErrorKind, text: impl Display) -> Self {
+        Self { kind, text: printable(&text.to_string(), 1000) }
     }
 
     pub fn recalled() -> Self {
-        Self::new(Trouble::Interrupted, "the operator has recalled it")
+        Self::new(SendErrorKind::Interrupted, "the operator has recalled it")
     }
 
     pub fn reading(error: repository::Error) -> Self {
         match error {
-            repository::Error::Missing => Self::new(Trouble::Poisoned, error),
-            _ => Self::new(Trouble::Unreadable, format!("cannot read the message: {error}")),
+            repository::Error::Missing => Self::new(SendErrorKind::Poisoned, error),
+            _ => Self::new(SendErrorKind::Unreadable, format!("cannot read the message: {error}")),
         }
     }
 }

@@ -12,15 +12,15 @@ use crate::clock::{Timestamp, as_millis};
 use crate::retry::Name;
 
 #[derive(Clone, Debug)]
-pub struct Pulse {
+pub struct ProcessorState {
     pub delivered_at: Timestamp,
-    pub streak: Option<Arc<Streak>>,
+    pub refusal_run: Option<Arc<RefusalRun>>,
     pub rate_until: Option<Timestamp>,
 }
 
 /// The last few messages were all refused or deferred.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Streak {
+pub struct RefusalRun {
     /// When the first of them was.
     #[serde(with = "as_millis")]
     pub since: Timestamp,
@@ -31,26 +31,26 @@ pub struct Streak {
     pub recipient: String,
 }
 
-impl Streak {
+impl RefusalRun {
     pub const LENGTH: usize = 5;
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum PulseChange {
+pub enum ProcessorChange {
     Delivered,
-    Refusing(Box<Streak>),
+    Refusing(Box<RefusalRun>),
 }
 
-pub fn write(sql: &mut dyn Sql, processor: &Name, change: &PulseChange, now: Timestamp) -> Result<()> {
+pub fn write(sql: &mut dyn Sql, processor: &Name, change: &ProcessorChange, now: Timestamp) -> Result<()> {
     match change {
-        PulseChange::Delivered => sql.run(
+        ProcessorChange::Delivered => sql.run(
             "UPDATE spool_processor SET delivered_at = ?2, streak = NULL WHERE name = ?1",
             params![processor, now],
         ),
         // Another relay may have got mail through meanwhile.
-        PulseChange::Refusing(streak) => sql.run(
+        ProcessorChange::Refusing(refusal_run) => sql.run(
             "UPDATE spool_processor SET streak = ?2 WHERE name = ?1 AND delivered_at <= ?3",
-            params![processor, serde_json::to_string(streak).ok(), streak.since],
+            params![processor, serde_json::to_string(refusal_run).ok(), refusal_run.since],
         ),
     }
 }
@@ -59,9 +59,12 @@ pub fn forget(sql: &mut dyn Sql, processor: &Name) -> Result<()> {
     sql.run("UPDATE spool_processor SET streak = NULL WHERE name = ?1 AND streak IS NOT NULL", params![processor])
 }
 
-pub fn pulses(sql: &mut dyn Sql) -> Result<HashMap<Name, Pulse>> {
+pub fn processor_states(sql: &mut dyn Sql) -> Result<HashMap<Name, ProcessorState>> {
     let read = |row: &mut Fields<'_>| {
-        Ok((row.get()?, Pulse { delivered_at: row.get()?, streak: from_json(row.get()?), rate_until: row.get()? }))
+        Ok((
+            row.get()?,
+            ProcessorState { delivered_at: row.get()?, refusal_run: from_json(row.get()?), rate_until: row.get()? },
+        ))
     };
     Ok(sql.all("SELECT name, delivered_at, streak, rate_until FROM spool_processor", &[], read)?.into_iter().collect())
 }

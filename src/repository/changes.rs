@@ -22,7 +22,7 @@ pub enum Scope {
 }
 
 #[derive(Debug, Default)]
-pub struct Survey {
+pub struct QueueChanges {
     pub destinations: BTreeMap<Destination, DestinationState>,
     /// A destination that is not listed has neither mail nor a fault.
     pub is_complete: bool,
@@ -32,7 +32,7 @@ pub struct Survey {
     pub unknown_replies: AllUnknownReplies,
 }
 
-impl Survey {
+impl QueueChanges {
     /// Whether it tells of this destination, or of its processor as a whole.
     pub fn concerns(&self, at: &Destination) -> bool {
         self.is_complete || self.destinations.contains_key(at) || self.destinations.contains_key(&at.whole_processor())
@@ -40,28 +40,28 @@ impl Survey {
 }
 
 impl Repository {
-    pub async fn survey(&self, scope: Scope) -> Result<Survey> {
+    pub async fn changes(&self, scope: Scope) -> Result<QueueChanges> {
         let (now, is_shared, exclusion) = (self.clock.now(), self.is_shared(), self.damage.exclusion());
         self.read(move |sql| {
-            let mut survey = Survey {
+            let mut changes = QueueChanges {
                 next_alarm: next_alarm(sql, &exclusion)?,
                 unknown_replies: unknown_replies::read_all(sql)?,
-                ..Survey::default()
+                ..QueueChanges::default()
             };
             match scope {
                 Scope::Everything => {
-                    survey.destinations = changed_since(sql, Timestamp::MIN)?;
-                    add_all_with_mail(sql, &mut survey.destinations)?;
-                    survey.is_complete = true;
+                    changes.destinations = changed_since(sql, Timestamp::MIN)?;
+                    add_all_with_mail(sql, &mut changes.destinations)?;
+                    changes.is_complete = true;
                 }
                 Scope::Since(last) => {
-                    survey.destinations = changed_since(sql, last - SLOW_COMMIT)?;
+                    changes.destinations = changed_since(sql, last - SLOW_COMMIT)?;
                     if is_shared {
-                        survey.fallen_due = fallen_due(sql, last - SLOW_COMMIT, now)?;
+                        changes.fallen_due = fallen_due(sql, last - SLOW_COMMIT, now)?;
                     }
                 }
             }
-            Ok(survey)
+            Ok(changes)
         })
         .await
     }

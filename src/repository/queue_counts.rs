@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use super::Repository;
 use super::destinations::{self, DestinationState, ProcessorFacts, STATE, state};
 use super::error::Result;
+use super::processors::{self, ProcessorState};
 use super::rows::{self, Key};
 use super::sql::{Fields, FromValue, Sql, Value, params};
-use super::streaks::{self, Pulse};
 use super::unknown_replies::{self, AllUnknownReplies};
 use crate::clock::{Timestamp, earliest};
 use crate::mail::QueueId;
@@ -18,18 +18,18 @@ use crate::retry::{Deferral, Destination, Name, Symptom};
 const KEPT: &str = "kept ";
 
 #[derive(Debug, Default)]
-pub struct Census {
+pub struct QueueCounts {
     /// Those that have mail, a fault or a pause.
-    pub destinations: HashMap<Destination, Occupancy>,
+    pub destinations: HashMap<Destination, DestinationCounts>,
     pub dead_letters: u64,
     pub processors: Vec<ProcessorFacts>,
-    pub pulses: HashMap<Name, Pulse>,
+    pub processor_states: HashMap<Name, ProcessorState>,
     /// How many recipients are kept, by processor and the reply's signature.
     pub kept: HashMap<(Name, Name), i64>,
 }
 
 #[derive(Debug, Default)]
-pub struct Occupancy {
+pub struct DestinationCounts {
     pub is_paused: bool,
     /// If it is failing, how and since when.
     pub trouble: Option<(Symptom, Timestamp)>,
@@ -95,7 +95,7 @@ impl Tally {
     }
 }
 
-impl Occupancy {
+impl DestinationCounts {
     pub fn queued(&self) -> u64 {
         self.tallies.iter().map(Tally::recipients).sum()
     }
@@ -111,9 +111,9 @@ impl Occupancy {
     }
 }
 
-impl Census {
+impl QueueCounts {
     pub fn queued(&self) -> u64 {
-        self.destinations.values().map(Occupancy::queued).sum()
+        self.destinations.values().map(DestinationCounts::queued).sum()
     }
 
     /// The destination as operators see it.
@@ -125,9 +125,9 @@ impl Census {
 }
 
 impl Repository {
-    pub async fn census(&self) -> Result<Census> {
+    pub async fn queue_counts(&self) -> Result<QueueCounts> {
         self.read(|sql| {
-            let mut all: HashMap<Destination, Occupancy> = HashMap::new();
+            let mut all: HashMap<Destination, DestinationCounts> = HashMap::new();
             let mut kept = HashMap::new();
             let tallies = "SELECT processor, domain, class, class, is_sending, recipients, further FROM spool_tallies";
             sql.each(tallies, &[], &mut |row| {
@@ -142,19 +142,19 @@ impl Repository {
                 Ok(())
             })?;
             let dead_letters = all.remove(&Destination::default()).map_or(0, |dead| dead.queued());
-            all.retain(|_, occupancy| occupancy.queued() > 0);
+            all.retain(|_, counts| counts.queued() > 0);
             let troubles = "SELECT processor, domain, paused, symptom, failing_since, is_partial FROM spool_destination
                 WHERE paused = 1 OR fault IS NOT NULL";
             sql.each(troubles, &[], &mut |row| {
-                let occupancy = all.entry(rows::destination(row)?).or_default();
-                occupancy.is_paused = row.get()?;
-                occupancy.trouble = Option::zip(row.get()?, row.get()?);
-                occupancy.is_partly_paused = row.get()?;
+                let counts = all.entry(rows::destination(row)?).or_default();
+                counts.is_paused = row.get()?;
+                counts.trouble = Option::zip(row.get()?, row.get()?);
+                counts.is_partly_paused = row.get()?;
                 Ok(())
             })?;
             spread_processors_pauses(&mut all);
-            let (processors, pulses) = (destinations::processors(sql)?, streaks::pulses(sql)?);
-            Ok(Census { destinations: all, dead_letters, processors, pulses, kept })
+            let (processors, processor_states) = (destinations::processors(sql)?, processors::processor_states(sql)?);
+            Ok(QueueCounts { destinations: all, dead_letters, processors, processor_states, kept })
         })
         .await
     }
@@ -233,11 +233,11 @@ impl Repository {
 }
 
 /// A processor that is paused as a whole keeps back the mail of each of its domains.
-fn spread_processors_pauses(all: &mut HashMap<Destination, Occupancy>) {
-    let paused = all.iter().filter(|(at, occupancy)| at.is_gateway() && occupancy.is_paused);
+fn spread_processors_pauses(all: &mut HashMap<Destination, DestinationCounts>) {
+    let paused = all.iter().filter(|(at, counts)| at.is_gateway() && counts.is_paused);
     let processors: Vec<Name> = paused.map(|(at, _)| at.processor.clone()).collect();
-    for (at, occupancy) in all {
-        occupancy.is_paused |= processors.contains(&at.processor);
+    for (at, counts) in all {
+        counts.is_paused |= processors.contains(&at.processor);
     }
 }
 

@@ -12,23 +12,27 @@ use super::session::Settings;
 const CONNECTIONS_PER_STRANGER: usize = 200;
 
 #[derive(Default)]
-pub struct Seats(Mutex<Taken>);
+pub struct ConnectionLimits(Mutex<OpenConnections>);
 
 #[derive(Default)]
-struct Taken {
+struct OpenConnections {
     total: usize,
     by_owner: HashMap<IpAddr, usize>,
 }
 
 /// Frees its place when dropped, also by a panic.
-pub struct Seat<'a> {
-    seats: &'a Seats,
+pub struct ConnectionPermit<'a> {
+    connection_limits: &'a ConnectionLimits,
     owner: IpAddr,
 }
 
-impl Seats {
+impl ConnectionLimits {
     /// Gives a seat, or the reply that refuses one.
-    pub fn take(&self, Settings { limits, listener, .. }: &Settings, ip: IpAddr) -> Result<Seat<'_>, &'static str> {
+    pub fn take(
+        &self,
+        Settings { limits, listener, .. }: &Settings,
+        ip: IpAddr,
+    ) -> Result<ConnectionPermit<'_>, &'static str> {
         let usual = if listener.allows(ip) { usize::MAX } else { CONNECTIONS_PER_STRANGER };
         let (owner, mut taken) = (owner_of(ip), self.0.lock());
         if taken.total >= limits.connections {
@@ -40,13 +44,13 @@ impl Seats {
         }
         *by_owner += 1;
         taken.total += 1;
-        Ok(Seat { seats: self, owner })
+        Ok(ConnectionPermit { connection_limits: self, owner })
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for ConnectionPermit<'_> {
     fn drop(&mut self) {
-        let mut taken = self.seats.0.lock();
+        let mut taken = self.connection_limits.0.lock();
         taken.total -= 1;
         if let Some(count @ 2..) = taken.by_owner.remove(&self.owner) {
             taken.by_owner.insert(self.owner, count - 1);

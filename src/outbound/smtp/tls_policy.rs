@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use super::dialer::Dialer;
-use super::failure::{Failure, Step};
+use super::failure::{SmtpError, Step};
 use super::wire::Protection;
 use crate::config::Gateway;
 use crate::outbound::dane::{self, Tlsa};
 use crate::outbound::dns::MxAnswer;
-use crate::outbound::mta_sts::{Finder, Policy};
-use crate::outbound::trouble::Trouble;
+use crate::outbound::error::SendErrorKind;
+use crate::outbound::mta_sts::{Finder, StsPolicy};
 use crate::retry::{Name, Symptom};
 
 #[derive(Clone, Default, PartialEq)]
-pub enum Demand {
+pub enum TlsPolicy {
     /// The processor's own `tls` decides.
     #[default]
     Nothing,
@@ -21,7 +21,7 @@ pub enum Demand {
     Dane(Arc<Tlsa>),
 }
 
-impl Demand {
+impl TlsPolicy {
     pub fn protection(&self) -> Option<Protection> {
         match self {
             Self::Nothing => None,
@@ -32,9 +32,9 @@ impl Demand {
     }
 
     /// Names the policy in a failure that mail without one would not have met.
-    pub fn explain(&self, domain: &str, failure: Failure) -> Failure {
+    pub fn explain(&self, domain: &str, failure: SmtpError) -> SmtpError {
         let is_about_tls =
-            failure.step == Step::Tls && !matches!(failure.trouble, Trouble::Interrupted | Trouble::TimedOut);
+            failure.step == Step::Tls && !matches!(failure.kind, SendErrorKind::Interrupted | SendErrorKind::TimedOut);
         match self {
             Self::MtaSts if is_about_tls => unmet("MTA-STS", domain, &failure.text),
             Self::Dane(_) if is_about_tls => unmet("DANE", domain, &failure.text),
@@ -43,14 +43,14 @@ impl Demand {
     }
 }
 
-fn unmet(policy: &str, domain: &str, problem: &str) -> Failure {
+fn unmet(policy: &str, domain: &str, problem: &str) -> SmtpError {
     let text = format!("the {policy} policy of {domain} is not met: {problem}");
-    Failure::new(Step::Tls, Trouble::Misconfigured(Symptom::PolicyUnmet), text)
+    SmtpError::new(Step::Tls, SendErrorKind::Misconfigured(Symptom::PolicyUnmet), text)
 }
 
 impl Dialer<'_> {
     /// The domain's MTA-STS policy, if it has one that is enforced.
-    pub async fn enforced_policy(&self, domain: &Name) -> Result<Option<Arc<Policy>>, Failure> {
+    pub async fn enforced_policy(&self, domain: &Name) -> Result<Option<Arc<StsPolicy>>, SmtpError> {
         let Some(client) = self.processor.policy_client.as_ref().filter(|_| !domain.starts_with('[')) else {
             return Ok(None);
         };
@@ -58,21 +58,22 @@ impl Dialer<'_> {
         let finder = Finder { dns: &self.setup.dns, client, repository: self.repository, note: &note };
         let search = self.stopping.run_until_cancelled(Box::pin(self.setup.policies.of(domain, &finder)));
         let found = self.unless_recalled(async { Ok(search.await) }).await?;
-        let found = found.ok_or_else(|| Failure::new(Step::Dns, Trouble::Interrupted, "the relay is stopping"))?;
-        let Some(policy) = found.map_err(|setback| Failure::at(Step::Dns, setback))? else { return Ok(None) };
+        let found =
+            found.ok_or_else(|| SmtpError::new(Step::Dns, SendErrorKind::Interrupted, "the relay is stopping"))?;
+        let Some(policy) = found.map_err(|send_error| SmtpError::at(Step::Dns, send_error))? else { return Ok(None) };
         let mode = if policy.is_enforced { "is enforced" } else { "is not enforced" };
         note(&format!("the MTA-STS policy of {domain} {mode}, and names {}", policy.hosts.join(", ")));
         Ok(Some(policy).filter(|policy| policy.is_enforced))
     }
 
     /// Where both are published, DANE's check of the certificate counts (RFC 8461 §2).
-    pub async fn demand(
+    pub async fn tls_policy(
         &self,
         domain: &str,
         host: &Gateway,
         mx_answer: MxAnswer,
-        policy: Option<&Policy>,
-    ) -> Result<Demand, Failure> {
+        policy: Option<&StsPolicy>,
+    ) -> Result<TlsPolicy, SmtpError> {
         let name = host.host.trim_end_matches('.');
         let is_host_vouched_for = match mx_answer {
             MxAnswer::Signed => true,
@@ -83,18 +84,18 @@ impl Dialer<'_> {
         let tlsa =
             self.tlsa(domain, host, is_host_vouched_for).await?.filter(|tlsa| tlsa.can_verify() || policy.is_none());
         match (tlsa, policy) {
-            (Some(tlsa), _) => Ok(Demand::Dane(Arc::new(tlsa))),
-            (None, Some(policy)) if policy.names(name) => Ok(Demand::MtaSts),
+            (Some(tlsa), _) => Ok(TlsPolicy::Dane(Arc::new(tlsa))),
+            (None, Some(policy)) if policy.names(name) => Ok(TlsPolicy::MtaSts),
             (None, Some(policy)) => Err(unmet(
                 "MTA-STS",
                 domain,
                 &format!("it names {}, and not the MX host {name}", policy.hosts.join(", ")),
             )),
-            (None, None) => Ok(Demand::Nothing),
+            (None, None) => Ok(TlsPolicy::Nothing),
         }
     }
 
-    async fn tlsa(&self, domain: &str, host: &Gateway, is_vouched_for: bool) -> Result<Option<Tlsa>, Failure> {
+    async fn tlsa(&self, domain: &str, host: &Gateway, is_vouched_for: bool) -> Result<Option<Tlsa>, SmtpError> {
         let name = host.host.trim_end_matches('.');
         if !self.processor.smtp.domain_policies.dane || name.parse::<std::net::IpAddr>().is_ok() {
             return Ok(None);
@@ -104,9 +105,9 @@ impl Dialer<'_> {
             return Ok(None);
         }
         let tlsa = match self.lookup(name, dane::look_up(&self.setup.dns, domain, &host.host, host.port)).await {
-            Err(failure) if failure.trouble != Trouble::Interrupted => {
+            Err(failure) if failure.kind != SendErrorKind::Interrupted => {
                 let text = format!("the DANE policy of {domain} for {name} cannot be learnt: {}", failure.text);
-                return Err(Failure { text, ..failure });
+                return Err(SmtpError { text, ..failure });
             }
             found => found?,
         };

@@ -1,7 +1,7 @@
 //! Enums that are stored, or shown to programs, as fixed words.
 
 /// Defines an enum with `as_str`, `named` and `ALL`, which serialises as its word.
-macro_rules! words {
+macro_rules! string_enum {
     ($(#[$about:meta])* pub enum $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)* }) => {
         $(#[$about])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
@@ -25,4 +25,4 @@ macro_rules! words {
     };
 }
 
-pub(crate) use words;
+pub(crate) use string_enum;

@@ -13,21 +13,21 @@ use crate::retry::Name;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Vitals {
+pub struct NodeStatus {
     pub downgrades: Vec<Downgrade>,
     pub silences: Vec<Silence>,
     pub certificates: Vec<CertificateEnd>,
 }
 
-impl Vitals {
+impl NodeStatus {
     /// Those of a whole cluster.
     pub fn merged(all: Vec<Self>) -> Self {
         let mut merged = Self::default();
-        for vitals in all {
+        for node_status in all {
             let is_new = |downgrade: &Downgrade| !merged.downgrades.contains(downgrade);
-            merged.downgrades.extend(vitals.downgrades.into_iter().filter(is_new).collect::<Vec<_>>());
-            merged.silences.extend(vitals.silences);
-            merged.certificates.extend(vitals.certificates);
+            merged.downgrades.extend(node_status.downgrades.into_iter().filter(is_new).collect::<Vec<_>>());
+            merged.silences.extend(node_status.silences);
+            merged.certificates.extend(node_status.certificates);
         }
         merged.certificates.sort();
         merged.certificates.dedup();
@@ -77,8 +77,8 @@ pub struct Downgrade {
 }
 
 impl Repository {
-    pub async fn post_vitals(&self, vitals: &Vitals) -> Result<()> {
-        let (node, text) = (self.node, serde_json::to_string(vitals).ok());
+    pub async fn post_node_status(&self, node_status: &NodeStatus) -> Result<()> {
+        let (node, text) = (self.node, serde_json::to_string(node_status).ok());
         self.write(move |sql| sql.run("UPDATE spool_node SET vitals = ?2 WHERE id = ?1", params![node, text])).await
     }
 
@@ -108,7 +108,7 @@ impl Repository {
     }
 
     /// Of each relay that has posted any. On SQLite, a relay that was killed leaves its own behind.
-    pub async fn vitals(&self) -> Result<Vec<Vitals>> {
+    pub async fn node_status(&self) -> Result<Vec<NodeStatus>> {
         let since = if self.is_shared() { self.clock.now() - Self::LEASE } else { Timestamp::MIN };
         let query = "SELECT vitals FROM spool_node WHERE seen_at > ?1 AND vitals IS NOT NULL ORDER BY id";
         let texts = self.read(move |sql| sql.all(query, params![since], |row| row.get::<String>())).await?;
