@@ -21,7 +21,8 @@ pub struct Journal {
 impl Journal {
     pub fn note_accepted(&self, mail: &NewMail) {
         let Message { id, envelope, size, recipients, message_id, .. } = &*mail.message;
-        let (from, client) = (envelope.sender_text(), envelope.client.map(tracing::field::display));
+        let from = envelope.sender_text();
+        let client = envelope.client.map(tracing::field::display);
         self.metrics.accepted.inc();
         tracing::info!(%id, from, recipients, size, message_id, client, user = envelope.user, "accepted");
         let queued =
@@ -92,7 +93,8 @@ impl Journal {
 }
 
 fn log(RecipientEvent { key, recipient, event, .. }: &RecipientEvent) {
-    let (id, to) = (&key.id, recipient.as_str());
+    let id = &key.id;
+    let to = recipient.as_str();
     match event {
         Event::Delivered { attempt: AttemptRecord { remote, reply, .. }, .. } => {
             tracing::info!(%id, to, remote, reply, "delivered")
@@ -107,7 +109,8 @@ fn log(RecipientEvent { key, recipient, event, .. }: &RecipientEvent) {
             tracing::info!(%id, to, remote, error = reply, "deferred by one host; trying the next")
         }
         Event::GivenUp { cause, handling, processor, attempts, original_error, last_error: error, .. } => {
-            let (cause, processor) = (cause.as_str(), &**processor);
+            let cause = cause.as_str();
+            let processor = &**processor;
             match handling {
                 Handling::Fallback => tracing::warn!(%id, to, error, cause, processor, "handed to a fallback"),
                 Handling::Held => tracing::error!(%id, to, cause, processor, attempts, original_error, error, "held"),
@@ -142,6 +145,8 @@ fn log_decision(RecipientEvent { key, recipient, event, .. }: &RecipientEvent, c
         }
         _ => return,
     };
-    let (to, schedule, jitter) = (recipient.as_str(), &policy.schedule, policy.jitter);
+    let to = recipient.as_str();
+    let schedule = &policy.schedule;
+    let jitter = policy.jitter;
     tracing::info!(id = %key.id, to, attempts, %schedule, %jitter, error = attempt.reply, decision, "retry decision");
 }

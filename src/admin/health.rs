@@ -90,7 +90,9 @@ pub fn blockages<'a>(
         if is_gateway && own.clone().any(|gateway| gateway.is_paused) {
             return None;
         }
-        let (mut unexplained, mut failing, mut failing_anew) = (0, 0, 0);
+        let mut unexplained = 0;
+        let mut failing = 0;
+        let mut failing_anew = 0;
         for counts in own.filter(|counts| has_mail_to_send(counts)) {
             unexplained += u64::from(counts.trouble.is_none());
             failing += u64::from(counts.trouble.is_some() && !counts.is_partly_paused);

@@ -74,7 +74,8 @@ impl Admin {
         let rows = async |view: View| -> Result<Vec<ViewRow>> {
             Ok(self.repository.page(view, &selection, None, u32::MAX).await?.into_iter().map(|(_, row)| row).collect())
         };
-        let (queue, dead_letters) = (rows(View::Explained).await?, rows(View::Dead).await?);
+        let queue = rows(View::Explained).await?;
+        let dead_letters = rows(View::Dead).await?;
         let attempts = self.repository.attempts(id).await?;
         let mut removed: BTreeSet<String> = attempts.iter().map(|row| row.text("recipient").to_owned()).collect();
         for row in attempts.iter().filter(|row| row.text("outcome") == "delivered").chain(&queue).chain(&dead_letters) {

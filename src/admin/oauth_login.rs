@@ -100,8 +100,9 @@ async fn by_redirect(source: &TokenSource, url: &Url, port: u16, tell: &dyn Fn(&
     let listener =
         TcpListener::bind(("127.0.0.1", port)).await.with_context(|| format!("cannot listen on port {port}"))?;
     let port = listener.local_addr()?.port();
-    let (redirect, verifier, state) =
-        (format!("http://{}:{port}/", source.oauth.redirect_host), unguessable()?, unguessable()?);
+    let redirect = format!("http://{}:{port}/", source.oauth.redirect_host);
+    let verifier = unguessable()?;
+    let state = unguessable()?;
     let mut url = url.clone();
     url.query_pairs_mut()
         .extend_pairs([

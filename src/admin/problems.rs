@@ -147,7 +147,8 @@ impl Problem {
     }
 
     pub fn of_group(group: &Group<'_>, details: &Details, now: Timestamp) -> Self {
-        let (recipients, destinations) = (group.recipients(), group.members.len() as u64);
+        let recipients = group.recipients();
+        let destinations = group.members.len() as u64;
         let (what, advice) = explain(group, details, now);
         let waiting = match details.messages {
             Some(0) => "no mail waits".into(),

@@ -96,7 +96,8 @@ impl Findings {
 impl Admin {
     /// Fails only for a command that cannot read the repository. A relay that cannot is down.
     pub async fn status(&self) -> Result<Status> {
-        let (repository, is_relay) = (&self.repository, self.journal.is_some());
+        let repository = &self.repository;
+        let is_relay = self.journal.is_some();
         let mut damage = repository.damage_report().await?;
         let relays = if is_relay { repository.relays().await.unwrap_or(1).max(1) } else { repository.relays().await? };
         let (read, mut is_unwritable) = tokio::join!(self.findings(relays > 0), self.is_unwritable(relays > 0));
@@ -156,7 +157,8 @@ impl Admin {
         let sendmail = self.config.sendmail.clone();
         let read =
             tokio::task::spawn_blocking(move || sendmail.is_in_use().then(|| folder::backlog(&sendmail.directory)));
-        let (folder, now) = (&self.config.sendmail.directory, self.repository.clock().now());
+        let folder = &self.config.sendmail.directory;
+        let now = self.repository.clock().now();
         match read.await {
             Ok(Some(Ok(backlog))) => {
                 let late = Problem::of_late_drops(&backlog, folder, now).filter(|_| is_running);
@@ -182,8 +184,10 @@ impl Admin {
     }
 
     async fn findings(&self, is_running: bool) -> repository::Result<Findings> {
-        let (repository, now) = (&self.repository, self.repository.clock().now());
-        let (queue_counts, oldest) = (repository.queue_counts().await?, repository.oldest().await?);
+        let repository = &self.repository;
+        let now = self.repository.clock().now();
+        let queue_counts = repository.queue_counts().await?;
+        let oldest = repository.oldest().await?;
         let node_status =
             if is_running { NodeStatus::merged(repository.node_status().await?) } else { NodeStatus::default() };
         let blockages = health::blockages(&queue_counts, &node_status.silences, now);
@@ -227,7 +231,8 @@ impl Admin {
         let named = &group.members[..group.members.len().min(NAMED)];
         let has_all_destinations = named.len() == group.members.len();
         let little = if group.may_share_messages && has_all_destinations { 10 * LITTLE_MAIL } else { LITTLE_MAIL };
-        let (mut samples, mut has_all_mail) = (Vec::new(), has_all_destinations);
+        let mut samples = Vec::new();
+        let mut has_all_mail = has_all_destinations;
         for (at, _) in named.iter().take(if has_all_destinations { NAMED } else { 1 }) {
             if queue_counts.destinations.get(at).map_or(0, DestinationCounts::queued) <= little {
                 samples.extend(self.repository.all_waiting(at, group.cause).await?);

@@ -128,7 +128,8 @@ fn describe_hop(smtp: &Smtp) -> Vec<(&'static str, String)> {
     lines.extend(smtp.helo.iter().map(|name| ("helo", name.clone())));
     lines.push(("connections", format!("{} per destination", smtp.connections)));
     lines.extend(smtp.rates.iter().map(|rate| ("rate", rate.to_string())));
-    let (own, preset) = (&smtp.vocabulary.rules, smtp.vocabulary.provider);
+    let own = &smtp.vocabulary.rules;
+    let preset = smtp.vocabulary.provider;
     lines.extend(own.iter().map(|rule| ("reply", format!("\"{}\" means {}", rule.pattern, rule.meaning))));
     let code = |reply: &ProviderReply| {
         if reply.code == ProviderReply::ANY_CODE { String::new() } else { format!("{} ", reply.code) }

@@ -27,7 +27,8 @@ pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
     let recipients =
         args.recipient.iter().map(|text| address(text).map(Recipient::plain)).collect::<Result<Vec<_>, _>>()?;
     let message = args.file.as_deref().map(read_start).transpose()?;
-    let (mut counts, now) = (Counts::default(), Clock::default().now());
+    let mut counts = Counts::default();
+    let now = Clock::default().now();
     if config.rules.all.iter().any(|rule| rule.over.is_some())
         && let Ok(admin) = served::open(given).await
     {
@@ -38,7 +39,8 @@ pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
         let matches = rules::match_all(&config.rules, &facts, &recipients);
         rules::evaluate(&config.rules, &facts, &recipients, matches, &counts, now)
     };
-    let (effects, mut output) = (evaluate(message.as_deref()), Output::new());
+    let effects = evaluate(message.as_deref());
+    let mut output = Output::new();
     effects.matched.iter().try_for_each(|name| output.line(&format!("Rule {name} matches.")))?;
     if effects.matched.is_empty() {
         output.line("No rule matches.")?;
@@ -63,7 +65,8 @@ pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
 
 /// As the relay would see it. `-` is standard input.
 fn read_start(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let (path, mut text) = (if path == Path::new("-") { Path::new("/dev/stdin") } else { path }, Vec::new());
+    let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+    let mut text = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(MAX_READ).read_to_end(&mut text));
     read.with_context(|| format!("cannot read {}", path.display()))?;
     let mut mender = LineMender::default();

@@ -113,11 +113,13 @@ async fn print_pages(admin: &Admin, view: View, selection: Selection, format: Fo
         View::Finished | View::Unfinished => (&HISTORY[..], "No mail has come lately."),
     };
     let (names, columns): (Vec<&str>, Vec<Column>) = table.iter().copied().unzip();
-    let (mut output, mut widths) = (Output::new(), None);
+    let mut output = Output::new();
+    let mut widths = None;
     // Each page is read on its own, so that a slow pager keeps no transaction open, and while the
     // one before it is printed.
     let fetch = |after: Option<Key>| {
-        let (repository, selection) = (admin.repository.clone(), selection.clone());
+        let repository = admin.repository.clone();
+        let selection = selection.clone();
         tokio::spawn(async move {
             match view {
                 View::Finished => repository.history(&selection, after.as_ref(), PAGE).await,

@@ -27,8 +27,9 @@ pub async fn destination(admin: &Admin, command: Destination) -> anyhow::Result<
 }
 
 async fn list(admin: &Admin, format: Format) -> anyhow::Result<()> {
-    let (all, now, mut output) =
-        (admin.repository.destinations().await?, admin.repository.clock().now(), Output::new());
+    let all = admin.repository.destinations().await?;
+    let now = admin.repository.clock().now();
+    let mut output = Output::new();
     if format.json {
         all.iter().try_for_each(|(_, row)| output.json(row))?;
     } else if all.is_empty() {

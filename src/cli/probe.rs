@@ -56,7 +56,8 @@ async fn trials<'a>(config: &'a Config, admin: Option<&Admin>, args: &args::Prob
     let address = |text: &String| {
         Address::parse(text, &config.hostname).ok_or_else(|| usage(format!("{text:?} is not a mail address")))
     };
-    let (from, to) = (args.from.as_ref().map(address).transpose()?, args.to.as_ref().map(address).transpose()?);
+    let from = args.from.as_ref().map(address).transpose()?;
+    let to = args.to.as_ref().map(address).transpose()?;
     let processors = match (&args.processor, &to) {
         (Some(name), _) => vec![config.smtp_named(name)?],
         (None, Some(to)) => vec![config.route(&Envelope { sender: from.clone(), ..Envelope::default() }, to)],

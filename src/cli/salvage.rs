@@ -13,7 +13,8 @@ pub async fn run(loader: &Loader, to: PathBuf, format: Format) -> anyhow::Result
     let Location::Sqlite(from) = loader.load(Secrets::Skip)?.repository else {
         return Err(usage("salvage reads a SQLite file; restore a damaged PostgreSQL database from its backups"));
     };
-    let (source, target) = (from.clone(), to.clone());
+    let source = from.clone();
+    let target = to.clone();
     let Salvage { messages, lost, damaged_tables } =
         tokio::task::spawn_blocking(move || repository::salvage(&source, &target)).await??;
 
@@ -31,7 +32,8 @@ pub async fn run(loader: &Loader, to: PathBuf, format: Format) -> anyhow::Result
     if !damaged_tables.is_empty() {
         remark(&format!("Some rows of {} could not be read.", damaged_tables.join(", ")));
     }
-    let (from, to) = (from.display(), to.display());
+    let from = from.display();
+    let to = to.display();
     remark(&format!("Copied {} to {to}; {} lost.", counted(messages, "message"), lost.len()));
     remark(&format!("Move {from} and the files named {from}-* away, put {to} in its place, and start the relay."));
     Ok(())

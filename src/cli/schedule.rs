@@ -15,7 +15,8 @@ const MAX_ROWS: usize = 100;
 const MAX_DELAYS: usize = 10_000;
 
 pub fn run(loader: &Loader, args: &args::Schedule) -> anyhow::Result<()> {
-    let (mut output, mut warnings) = (Output::new(), Vec::new());
+    let mut output = Output::new();
+    let mut warnings = Vec::new();
     let mut schedules: Vec<(Schedule, Option<Policy>)> = Vec::new();
     if let Some(text) = &args.delay_time {
         schedules.push((schedule_from_argument(text, args.max_retries, &mut warnings)?, None));

@@ -37,7 +37,8 @@ pub fn hash_password() -> anyhow::Result<()> {
 
 pub fn dkim_keygen(args: &args::Keygen) -> anyhow::Result<()> {
     let name = |text: &str| dns_name(text).ok_or_else(|| usage(format!("{text:?} is not a DNS name")));
-    let (domain, selector) = (name(&args.domain)?, name(&args.selector)?);
+    let domain = name(&args.domain)?;
+    let selector = name(&args.selector)?;
     let path = std::path::absolute(args.key.clone().unwrap_or_else(|| format!("{selector}.{domain}.pem").into()))?;
     let (pem, record) = admin::generate_key(args.algorithm)?;
     // Overwriting a key that is in use would break every signature until DNS caught up.
@@ -59,7 +60,8 @@ pub fn dkim_keygen(args: &args::Keygen) -> anyhow::Result<()> {
 
 pub async fn oauth_login(loader: &Loader, processor: &str, port: Option<u16>) -> anyhow::Result<()> {
     let config = Arc::new(loader.load(Secrets::Read)?);
-    let (setup, name) = (Setup::load(&config)?, config.smtp_named(processor)?.name());
+    let setup = Setup::load(&config)?;
+    let name = config.smtp_named(processor)?.name();
     let repository = Repository::open(&config.repository, Role::Installer, Clock::default()).await?;
     let tell = |text: &str| {
         let mut output = Output::new();
@@ -82,7 +84,8 @@ pub async fn oauth_logout(admin: &admin::Admin, processor: &str) -> anyhow::Resu
 }
 
 pub async fn migrate(loader: &Loader, to: &str) -> anyhow::Result<()> {
-    let (from, to) = (loader.load(Secrets::Skip)?.repository, Location::parse(to, Path::new(""))?);
+    let from = loader.load(Secrets::Skip)?.repository;
+    let to = Location::parse(to, Path::new(""))?;
     if !matches!((&from, &to), (Location::Sqlite(_), Location::Postgres(_))) {
         return Err(usage("migrate moves a SQLite file, named by the config or --repository, --to a postgres:// URL"));
     }

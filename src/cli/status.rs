@@ -24,7 +24,8 @@ pub async fn run(loader: &Loader, args: &args::Status) -> anyhow::Result<ExitCod
         Some(url) => fetch(url).await,
         None => async { Ok(served::open(loader).await?.status().await?) }.await,
     };
-    let (mut output, now) = (Output::new(), Clock::default().now());
+    let mut output = Output::new();
+    let now = Clock::default().now();
     let mut code = 0;
     match status {
         _ if args.check => {

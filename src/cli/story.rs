@@ -7,7 +7,8 @@ use crate::clock::Timestamp;
 use crate::repository::{Cell, ViewRow};
 
 pub async fn show(admin: &Admin, args: &Show) -> anyhow::Result<()> {
-    let (story, mut output) = (admin.story(&queue_id(&args.id)).await?, Output::new());
+    let story = admin.story(&queue_id(&args.id)).await?;
+    let mut output = Output::new();
     if args.format.json {
         output.json(&story)?
     } else {
@@ -92,7 +93,8 @@ fn tell(output: &mut Output, story: &Story, now: Timestamp) -> std::io::Result<(
     output.line("")?;
     output.coloured(Colour::Bold, if story.attempts.is_empty() { "No attempt has been made." } else { "Attempts" })?;
     for row in &story.attempts {
-        let (at, outcome) = (row.time("attempted_at").unwrap_or(now), row.text("outcome"));
+        let at = row.time("attempted_at").unwrap_or(now);
+        let outcome = row.text("outcome");
         let remote = Some(row.text("remote"))
             .filter(|remote| !remote.is_empty())
             .map(|remote| format!(" at {remote}"))

@@ -50,7 +50,8 @@ impl Listener {
 
     /// Whether a connection from this machine to `target` would arrive here.
     pub fn is_reached_at(&self, target: SocketAddr) -> bool {
-        let (ours, theirs) = (self.address.ip(), target.ip().to_canonical());
+        let ours = self.address.ip();
+        let theirs = target.ip().to_canonical();
         // Only an address of this machine can be bound.
         let covers =
             || ours.is_unspecified() && (ours.is_ipv6() || theirs.is_ipv4()) && UdpSocket::bind((theirs, 0)).is_ok();

@@ -61,7 +61,8 @@ pub fn read(table: Table<'_>, preset: &OAuthEndpoints) -> Result<OAuth> {
     };
     let scope = table.read("scope", Value::text)?;
     table.one_of(&["client_secret", "client_secret_file", "client_secret_env", "certificate", "service_account"])?;
-    let (client_secret, certificate) = (secret::read(&table, "client_secret")?, table.certificate_and_key()?);
+    let client_secret = secret::read(&table, "client_secret")?;
+    let certificate = table.certificate_and_key()?;
     let service_account = table.read("service_account", service_account)?;
     if service_account.is_some() {
         let others = "tenant client_id device_url authorize_url refresh_token refresh_token_file refresh_token_env";

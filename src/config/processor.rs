@@ -185,7 +185,8 @@ pub fn read_all(
         shared.replace_schedule(schedule.clone());
     }
 
-    let (mut smtp, mut endings) = (BTreeMap::new(), BTreeMap::new());
+    let mut smtp = BTreeMap::new();
+    let mut endings = BTreeMap::new();
     for (name, (kind, table)) in tables {
         if let Some(kind) = kind {
             endings.insert(name, ending(kind, &table)?);
@@ -244,7 +245,9 @@ fn read_smtp(
         return Err(table.error("sends through an API, so it cannot take --gateway"));
     }
     let (api_url, api_host) = transport::api(table, preset)?.unzip();
-    let (login, trust, identity) = (login::read(table, preset)?, trust(table)?, table.certificate_and_key()?);
+    let login = login::read(table, preset)?;
+    let trust = trust(table)?;
+    let identity = table.certificate_and_key()?;
     let tls = table.read("tls", |value| value.word(&Tls::WORDS))?;
     if tls == Some(Tls::None) {
         table.refuse("certificate", "has no effect with tls = \"none\"")?;

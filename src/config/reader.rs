@@ -83,7 +83,8 @@ impl<'a> Table<'a> {
     }
 
     pub fn values(&self) -> impl Iterator<Item = Value<'a>> + use<'a> {
-        let (source, table) = (self.source, self.name.clone());
+        let source = self.source;
+        let table = self.name.clone();
         self.entries.into_iter().flatten().map(move |(key, value)| Value {
             source,
             table: table.clone(),
@@ -290,7 +291,8 @@ impl<'a> Value<'a> {
     }
 
     pub fn syntax_error(&self, error: SyntaxError) -> ConfigError {
-        let (whole, text) = (self.value.span(), self.exact_text().unwrap_or_default());
+        let whole = self.value.span();
+        let text = self.exact_text().unwrap_or_default();
         let written = &self.source.text[whole.clone()];
         // Escapes and line ends shift the offsets, so look for the offending part itself.
         let part = text.get(error.span.clone()).unwrap_or_default();

@@ -79,7 +79,8 @@ impl Config {
         if self.routes.is_empty() {
             return &self.outbound;
         }
-        let (facts, recipient) = (Facts::new(envelope, None), recipient.forms());
+        let facts = Facts::new(envelope, None);
+        let recipient = recipient.forms();
         let route = self.routes.iter().find(|route| {
             route.conditions.hold_for_recipient(&facts, &recipient)
                 && route.conditions.hold_for_message(&facts, Authors::Any) == Some(true)

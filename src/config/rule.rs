@@ -109,7 +109,8 @@ fn read(number: u32, table: Table<'_>) -> Result<Rule> {
     let unless =
         Some(table.table("unless")?.only(&format!("{ENVELOPE_KEYS} {HEADER_KEYS}"))?).filter(Table::is_written);
     check_shape(&table, unless.as_ref())?;
-    let (conditions, unless) = (Conditions::read(&table)?, unless.as_ref().map(Conditions::read).transpose()?);
+    let conditions = Conditions::read(&table)?;
+    let unless = unless.as_ref().map(Conditions::read).transpose()?;
     let per = table
         .read("per", |value| value.word(&[("user", Per::User), ("sender", Per::Sender), ("client", Per::Client)]))?;
     let over = table.read("over", Value::parsed::<Rate>)?.map(|rate| {

@@ -46,7 +46,9 @@ pub async fn start(daemon: &Arc<Daemon>) -> JoinSet<()> {
 impl Daemon {
     async fn watch_repository(self: Arc<Self>) {
         let clock = self.repository.clock();
-        let (mut change, mut surveyed, mut surveyed_all) = (Change::None, clock.moment(), Instant::now());
+        let mut change = Change::None;
+        let mut surveyed = clock.moment();
+        let mut surveyed_all = Instant::now();
         let mut last_look = surveyed;
         let mut must_rewind = false;
         loop {
@@ -61,7 +63,8 @@ impl Daemon {
             }
             let asked_at = Instant::now();
             change = change.max(self.repository.change().await.unwrap_or(Change::Announced));
-            let (now, is_shared) = (clock.moment(), self.repository.is_shared());
+            let now = clock.moment();
+            let is_shared = self.repository.is_shared();
             let is_in_doubt = now.wall < surveyed.wall || (is_shared && surveyed_all.elapsed() > SURVEY_ALL);
             let scope = match change {
                 Change::None if !is_shared || surveyed.steady.elapsed() < SHARE_WORK => {

@@ -134,7 +134,8 @@ impl Daemon {
             despite_lock(|| self.repository.set(SERVED, served.clone())).await?;
         }
         let mut background = background::start(self).await;
-        let (spool, clock) = (self.spool.clone(), self.repository.clock().clone());
+        let spool = self.spool.clone();
+        let clock = self.repository.clock().clone();
         self.pickup.spawn(Pickup::new(self.config.subscribe(), spool, clock).start(self.stop_pickup.clone()).await);
         if let Some(listener) = web {
             tracing::info!(url = format!("http://{}/", listener.local_addr()?), "serving HTTP");

@@ -28,7 +28,8 @@ impl Daemon {
     }
 
     pub(super) async fn post_node_status(&self, posted: &mut Posted) {
-        let (downgrades, silences) = (self.outbound.downgrades(), self.scheduler.silences());
+        let downgrades = self.outbound.downgrades();
+        let silences = self.scheduler.silences();
         let certificates = [self.inbound.certificate_ends(), self.outbound.certificate_ends()].concat();
         let node_status = NodeStatus { downgrades, silences, certificates };
         self.warn_of_certificates(&node_status.certificates, posted);

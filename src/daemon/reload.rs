@@ -71,7 +71,8 @@ impl FileWatch {
 impl Daemon {
     /// After an error, the old config stays in force.
     pub async fn reload(&self, cause: Cause) -> anyhow::Result<()> {
-        let (loader, old) = (self.loader.clone(), self.config());
+        let loader = self.loader.clone();
+        let old = self.config();
         let load = move || {
             let new = if cause == Cause::Signal { loader.load(Secrets::Read)? } else { loader.load_again(&old)? };
             Prepared::of(keep_fixed_keys(new, &old))
@@ -105,7 +106,8 @@ fn keep_fixed_keys(mut new: Config, old: &Config) -> Config {
         new.http = old.http.clone();
         fixed.push("the address of [http], and with it any to its token or hosts,");
     }
-    let (mut written, mut is_any_gone) = (std::mem::take(&mut new.listeners), false);
+    let mut written = std::mem::take(&mut new.listeners);
+    let mut is_any_gone = false;
     for open in &old.listeners {
         let same = written.iter().position(|listener| listener.address == open.address);
         is_any_gone |= same.is_none();

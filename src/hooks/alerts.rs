@@ -31,7 +31,8 @@ pub async fn monitor(
     journal: Arc<Journal>,
     readings: &watch::Sender<Readings>,
 ) {
-    let (mut bad_since, mut is_leader) = (None, false);
+    let mut bad_since = None;
+    let mut is_leader = false;
     let wants_alerts = |config: &Arc<Config>| config.hooks_for(HookEvent::Alert).next().is_some();
     while let Ok(config) = config.wait_for(wants_alerts).await.map(|config| config.clone()) {
         let started = Instant::now();
@@ -49,7 +50,8 @@ pub async fn monitor(
 
 /// Tells one hook once when trouble has lasted, and once when it is over.
 pub async fn raise(endpoint: Arc<Endpoint>, mut readings: watch::Receiver<Readings>) {
-    let (repository, hook) = (&endpoint.repository, &endpoint.hook);
+    let repository = &endpoint.repository;
+    let hook = &endpoint.hook;
     // Whether it was last told of trouble, while the repository has not taken that in.
     let mut unsaved = None;
     let mut was_alerted = false;
@@ -77,7 +79,8 @@ async fn insist(endpoint: &Endpoint, status: &Status) {
         Some(worst) => format!("respool: {} {} {}", status.summary, worst.text, worst.advice),
         None => format!("respool: The trouble is over. {}", status.summary),
     };
-    let (id, body) = (Token::fresh(), event_body(HookEvent::Alert, &text, status, endpoint.repository.clock().now()));
+    let id = Token::fresh();
+    let body = event_body(HookEvent::Alert, &text, status, endpoint.repository.clock().now());
     for failures in 1.. {
         let error = endpoint.send(id, &body).await.err().map(|failure| failure.text);
         let is_sent = error.is_none();

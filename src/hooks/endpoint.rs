@@ -105,7 +105,8 @@ impl Endpoint {
 
     /// Those of Standard Webhooks.
     fn headers(&self, id: Token, body: &str) -> Vec<(&'static str, String)> {
-        let (id, timestamp) = (format!("msg_{:x}", id.0), self.repository.clock().now().millis() / 1000);
+        let id = format!("msg_{:x}", id.0);
+        let timestamp = self.repository.clock().now().millis() / 1000;
         let signature = self.hook.signing_key().map(|key| {
             let tag =
                 hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), format!("{id}.{timestamp}.{body}").as_bytes());

@@ -20,7 +20,8 @@ pub async fn run(mut config: watch::Receiver<Arc<Config>>, repository: Arc<Repos
     let monitor = alerts::monitor(config.clone(), repository.clone(), journal, &readings);
     let serve = async {
         loop {
-            let (hooks, mut tasks) = (config.borrow_and_update().hooks.clone(), JoinSet::new());
+            let hooks = config.borrow_and_update().hooks.clone();
+            let mut tasks = JoinSet::new();
             for hook in &hooks {
                 let endpoint = Arc::new(Endpoint::new(hook.clone(), repository.clone()));
                 if hook.events.contains(&HookEvent::Alert) {

@@ -57,7 +57,8 @@ async fn status(State(site): State<Arc<Site>>) -> ApiResult {
 }
 
 async fn activity(State(site): State<Arc<Site>>) -> ApiResult {
-    let (repository, now) = (&site.relay.repository, site.relay.repository.clock().now());
+    let repository = &site.relay.repository;
+    let now = site.relay.repository.clock().now();
     let minutes = repository.activity(now - Duration::from_hours(24)).await?;
     let item = |(at, Activity { delivered, deferred, failed, reports }): &(Timestamp, Activity)| json!({ "minute": at, "delivered": delivered, "deferred": deferred, "failed": failed, "reports": reports });
     Ok(Json(json!({ "now": now, "items": minutes.iter().map(item).collect::<Vec<_>>() })))

@@ -61,7 +61,8 @@ async fn check_user(peer: Option<Arc<Peer>>) -> Result<(), ApiError> {
 
 fn check(config: &Config, request: &Request) -> Result<Access, ApiError> {
     let text = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
-    let (host, http) = (text("host").unwrap_or_default(), config.http.as_ref());
+    let host = text("host").unwrap_or_default();
+    let http = config.http.as_ref();
 
     // A stranger can point a name of their own at our address, but cannot forge an address.
     let name = host.parse::<Authority>().map(|authority| authority.host().to_ascii_lowercase()).unwrap_or_default();

@@ -108,7 +108,9 @@ pub async fn list(
 ) -> ApiResult {
     let Query(request) = query?;
     request.refuse_outcome()?;
-    let (admin, limit, cursor) = (site.admin(), page_size(request.limit), request.cursor()?);
+    let admin = site.admin();
+    let limit = page_size(request.limit);
+    let cursor = request.cursor()?;
     let view = if view == View::Queue && (request.stuck || request.detail) { View::Explained } else { view };
     let selection = request.selection(admin.repository.clock().now())?;
     let total = if request.detail { Some(admin.total(&[view], &selection).await?) } else { None };
@@ -124,7 +126,8 @@ pub async fn history(State(site): State<Arc<Site>>, query: Result<Query<MailRequ
     if request.destination.is_some() || request.stuck {
         return Err(bad("history takes no destination or stuck"));
     }
-    let (admin, limit) = (site.admin(), page_size(request.limit));
+    let admin = site.admin();
+    let limit = page_size(request.limit);
     let selection = request.selection(admin.repository.clock().now())?;
     let page = admin.repository.history(&selection, request.cursor()?.as_ref(), limit + 1).await?;
     let total = match request.detail {

@@ -20,7 +20,8 @@ use crate::retry::Fault;
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn scrape(State(site): State<Arc<Site>>, headers: HeaderMap) -> impl IntoResponse {
-    let (metrics, mut registry) = (&site.relay.journal.metrics, Registry::with_prefix("respool"));
+    let metrics = &site.relay.journal.metrics;
+    let mut registry = Registry::with_prefix("respool");
     registry.register("accepted", "Messages accepted from clients", metrics.accepted.clone());
     registry.register("recipients", "Recipients delivered, deferred or given up", metrics.by_outcome.clone());
     registry.register(
@@ -47,7 +48,8 @@ pub async fn scrape(State(site): State<Arc<Site>>, headers: HeaderMap) -> impl I
     );
 
     // Writing to a string cannot fail.
-    let (mut body, accept) = (String::new(), headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()));
+    let mut body = String::new();
+    let accept = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
     if accept.is_some_and(|accept| accept.contains("openmetrics")) {
         let _ = text::encode(&mut body, &registry);
         ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)

@@ -121,7 +121,8 @@ impl Mailet {
     /// James stops reading at a bad item, never makes fewer retries than the list has, and repeats the last delay.
     fn schedule(&mut self, table: TomlTable, sheet: &mut Sheet) -> TomlTable {
         let written = self.text("delayTime").unwrap_or_default();
-        let (mut items, mut listed) = (Vec::new(), 0);
+        let mut items = Vec::new();
+        let mut listed = 0;
         for item in written
             .split(',')
             .map(|item| item.split_whitespace().collect::<Vec<_>>().join(" "))

@@ -141,7 +141,8 @@ impl<'a> ClientConnection<'a> {
             // Looked up for each command, so that a reload reaches open connections too.
             let loaded = self.services.listener(index);
             let settings = &loaded.settings;
-            let (is_secret, recipients) = (self.session.is_logging_in(), self.session.recipients());
+            let is_secret = self.session.is_logging_in();
+            let recipients = self.session.recipients();
             let mut action = match &line {
                 Some(line) => self.session.line(line, settings, self.services.spool.has_space()),
                 None => self.session.overlong_line(settings),
@@ -206,7 +207,8 @@ impl<'a> ClientConnection<'a> {
 
     async fn data(&mut self, settings: &Settings) -> Result<(), End> {
         self.socket.say("354 End data with <CR><LF>.<CR><LF>");
-        let (mut incoming, mut decoder) = (self.begin(), DataDecoder::default());
+        let mut incoming = self.begin();
+        let mut decoder = DataDecoder::default();
         loop {
             let decoded = decoder.decode(&self.socket.input, |text| incoming.write(text));
             self.socket.input.advance(decoded.used);
@@ -277,7 +279,8 @@ impl<'a> ClientConnection<'a> {
         match stored {
             Ok(id) => self.socket.say(&format!("250 2.0.0 Ok: queued as {id}")),
             Err(refusal) => {
-                let (command, reply) = (if is_chunked { "BDAT" } else { "DATA" }, refusal.to_string());
+                let command = if is_chunked { "BDAT" } else { "DATA" };
+                let reply = refusal.to_string();
                 match &refusal {
                     Refusal::Rule(rejection) => {
                         self.services.refusals.note_rule(self.session.client.ip, command.as_bytes(), rejection)

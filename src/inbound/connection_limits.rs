@@ -34,7 +34,8 @@ impl ConnectionLimits {
         ip: IpAddr,
     ) -> Result<ConnectionPermit<'_>, &'static str> {
         let usual = if listener.allows(ip) { usize::MAX } else { CONNECTIONS_PER_STRANGER };
-        let (owner, mut taken) = (owner_of(ip), self.0.lock());
+        let owner = owner_of(ip);
+        let mut taken = self.0.lock();
         if taken.total >= limits.connections {
             return Err("421 4.3.2 Too many connections; try again later");
         }

@@ -83,8 +83,10 @@ mod tests {
 
     /// The stored message and what was left for the next command, if the data ended.
     fn receive(wire: &[u8], sizes: &[usize]) -> Option<(Vec<u8>, Vec<u8>)> {
-        let (mut decoder, mut mender) = (DataDecoder::default(), LineMender::default());
-        let (mut start, mut end) = (0, 0);
+        let mut decoder = DataDecoder::default();
+        let mut mender = LineMender::default();
+        let mut start = 0;
+        let mut end = 0;
         for size in sizes.iter().cycle() {
             end = wire.len().min(end + size);
             let decoded = decoder.decode(&wire[start..end], |text| mender.push(text));

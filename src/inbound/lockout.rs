@@ -52,9 +52,11 @@ mod tests {
 
     #[test]
     fn no_order_of_names_buys_more_than_twelve_guesses_in_a_window() {
-        let (address, now) = (IpAddr::from([10, 0, 0, 1]), Instant::now());
+        let address = IpAddr::from([10, 0, 0, 1]);
+        let now = Instant::now();
         for tries_for_each_name in [1, 4, 10, 50] {
-            let (mut lockout, mut guesses) = (Lockout::default(), 0);
+            let mut lockout = Lockout::default();
+            let mut guesses = 0;
             for name in (0..500).map(|number| format!("user{}", number / tries_for_each_name)) {
                 if !lockout.is_locked(address, &name, now) {
                     lockout.count_failure(address, &name, now);

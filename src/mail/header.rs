@@ -122,7 +122,8 @@ pub fn summarize(message: &[u8]) -> Summary {
 pub fn author(message: &[u8]) -> Option<(Option<Address>, Option<String>)> {
     let parsed = fields(message).find(|field| field.is("From"))?.parsed()?;
     // An unquoted comma, as in `Doe, John <j@example.org>`, makes one author look like two.
-    let (mut names, mut address) = (Vec::new(), None);
+    let mut names = Vec::new();
+    let mut address = None;
     for part in parsed.from()?.iter() {
         names.extend(part.name());
         address = part.address();

@@ -27,7 +27,8 @@ pub struct Signer {
 impl Signer {
     /// An application's proof of itself, as Microsoft Entra wants it.
     pub fn of_certificate(oauth: &OAuth, certificate: &Path, key: &Path) -> anyhow::Result<Self> {
-        let (chain, private) = (tls::certificates(certificate)?, tls::private_key(key)?);
+        let chain = tls::certificates(certificate)?;
+        let private = tls::private_key(key)?;
         let thumbprint = chain.first().map(|own| BASE64_URL_SAFE_NO_PAD.encode(sha256(own)));
         let signer = Self {
             key: rsa_key(&private).with_context(|| format!("{} is no RSA key of 2048 bits or more", key.display()))?,
@@ -59,7 +60,8 @@ impl Signer {
     }
 
     pub fn sign(&self, now: Timestamp) -> anyhow::Result<String> {
-        let (mut claims, seconds) = (self.claims.clone(), now.millis() / 1000);
+        let mut claims = self.claims.clone();
+        let seconds = now.millis() / 1000;
         claims["iat"] = seconds.into();
         claims["nbf"] = seconds.into();
         claims["exp"] = (seconds + self.lifetime_seconds).into();

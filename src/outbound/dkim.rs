@@ -86,7 +86,8 @@ impl Signers {
         }
         let cell = self.cell_for(id);
         let body_hash = cell.get_or_try_init(|| hash_body(id, content.clone())).await?.clone();
-        let (_core, header) = (self.cores.acquire().await, header.clone());
+        let _core = self.cores.acquire().await;
+        let header = header.clone();
         let sign = move || keys.iter().map(|key| key.sign(&header, &body_hash, is_remade, now)).collect();
         tokio::task::spawn_blocking(sign).await.map_err(|error| SendError::new(SendErrorKind::Poisoned, error))?
     }
@@ -144,7 +145,8 @@ impl PrivateKey {
 
     fn sign(&self, header: &[u8], body_hash: &str, is_remade: bool, now: Timestamp) -> Result<String, SendError> {
         let fields: Vec<header::Field<'_>> = header::fields(header).collect();
-        let (mut names, mut covered) = (Vec::new(), Vec::new());
+        let mut names = Vec::new();
+        let mut covered = Vec::new();
         for name in OVERSIGNED.into_iter().chain(SIGNED).filter(|name| !is_remade || !REPLACED.contains(name)) {
             // A verifier takes fields of one name from the bottom up (RFC 6376 §5.4.2).
             for field in fields.iter().rev().filter(|field| field.is(name)) {

@@ -102,7 +102,8 @@ impl Transport for Outbound {
             let untried = Verdict::new(VerdictKind::Untried, None);
             return Attempt::uniform(delivery.recipients.len(), untried, Evidence::Nothing);
         };
-        let (repository, stopping) = (&self.repository, &self.stopping);
+        let repository = &self.repository;
+        let stopping = &self.stopping;
         if let Some(api) = &processor.api {
             let caller = graph::Caller { api, processor, repository, stopping, receipts: Some(receipts) };
             return Box::pin(graph::send(&caller, &setup, delivery, receipts)).await;

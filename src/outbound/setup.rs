@@ -89,7 +89,8 @@ impl Processor {
             Trust::System => Check::Fingerprint(""),
         };
         let identity = smtp.identity.as_ref().map(|(certificate, key)| (certificate.as_path(), key.as_path()));
-        let (verified, unverified) = (tls::client(check, identity)?, tls::client(Check::Nothing, identity)?);
+        let verified = tls::client(check, identity)?;
+        let unverified = tls::client(Check::Nothing, identity)?;
         let api = smtp
             .api_url
             .as_ref()
@@ -100,7 +101,8 @@ impl Processor {
             Credentials::OAuth(oauth) => Some(TokenSource::load(smtp.name(), &login.username, oauth)),
             Credentials::Password(_) => None,
         });
-        let (verified, unverified) = (Arc::new(verified), Arc::new(unverified));
+        let verified = Arc::new(verified);
+        let unverified = Arc::new(unverified);
         Ok(Self { smtp: smtp.clone(), verified, unverified, tokens: tokens.transpose()?, api, policy_client })
     }
 }

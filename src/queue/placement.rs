@@ -33,7 +33,8 @@ pub(super) fn is_misplaced(row: &QueuedRecipient, Context { config, message, .. 
 
 /// Where queued mail belongs under the config in force, which may not be the one that placed it.
 pub(super) fn reroute(row: &QueuedRecipient, Context { config, message, now }: Context<'_>) -> Progress {
-    let (old, recipient) = (&row.progress, &row.recipient.address);
+    let old = &row.progress;
+    let recipient = &row.recipient.address;
     let routed = config.route(&message.envelope, recipient);
     // Mail at a fallback stays there, unless the routes have come to choose otherwise.
     let governing = config.smtp.get(&old.policy).filter(|_| *routed.name() == old.routed_to);

@@ -65,7 +65,8 @@ struct Life {
 impl Life {
     fn new(config: usize) -> Self {
         let address = |text: &str| Address::parse(text, "").unwrap();
-        let (config, now) = (Config::from_text(CONFIGS[config]).unwrap(), Timestamp::from_millis(1 << 40));
+        let config = Config::from_text(CONFIGS[config]).unwrap();
+        let now = Timestamp::from_millis(1 << 40);
         let envelope = Envelope { sender: Some(address("a@a.test")), ..Envelope::default() };
         let progress = place(&config, &envelope, &address("b@b.test"), now);
         let row = Row::Queued(QueuedRecipient::new(0, Recipient::plain(address("b@b.test")), progress));
@@ -186,7 +187,8 @@ fn a_hops_not_before_outlasts_the_schedule() {
     life.make(&Move::Claim);
     let wait = Duration::from_mins(7);
     let verdict = Verdict { not_before: Some(wait), ..Verdict::new(VerdictKind::Deferred, Some("later".into())) };
-    let (token, destination) = (life.claims[0].token, life.queued().unwrap().progress.destination.clone());
+    let token = life.claims[0].token;
+    let destination = life.queued().unwrap().progress.destination.clone();
 
     life.apply(&Input::Result(AttemptResult {
         token,

@@ -201,7 +201,9 @@ impl<'a> TransitionInProgress<'a> {
             row.progress = reroute(&row, self.context);
         }
         if let Some(attempt) = attempt {
-            let (attempts, policy, next_at) = (row.progress.attempts, row.progress.policy.clone(), row.progress.due_at);
+            let attempts = row.progress.attempts;
+            let policy = row.progress.policy.clone();
+            let next_at = row.progress.due_at;
             self.events.push(Event::Deferred { attempt, attempts, policy, next_at });
         }
         Row::Queued(row)
@@ -283,7 +285,8 @@ impl<'a> TransitionInProgress<'a> {
     }
 
     fn obey(&mut self, mut row: QueuedRecipient, command: Command) -> Option<Row> {
-        let (now, policy) = (self.context.now, self.policy(&row));
+        let now = self.context.now;
+        let policy = self.policy(&row);
         let new = match command {
             Command::Retry if row.is_waiting() => {
                 row.progress.make_due(now);

@@ -83,7 +83,8 @@ impl Content {
 
     /// Reads chunks until it has `enough`.
     async fn read(&mut self, enough: usize) -> Result<Bytes> {
-        let (id, mut unread) = (self.id.clone(), self.unread.clone());
+        let id = self.id.clone();
+        let mut unread = self.unread.clone();
         let read = self.readers.run(move |sql| {
             let mut chunks = Vec::new();
             for seq in &mut unread {
@@ -132,7 +133,9 @@ impl Upload {
 impl Repository {
     /// Stores whole lines of a message that is still arriving. The first call must have all of the header.
     pub async fn append(&self, upload: &mut Upload, lines: Bytes) -> Result<()> {
-        let (id, seq, node) = (upload.id.clone(), upload.chunks, self.node);
+        let id = upload.id.clone();
+        let seq = upload.chunks;
+        let node = self.node;
         // Counted first, so that it is discarded even if we never hear whether it was stored.
         upload.chunks += 1;
         let store = Urgency::Client(lines.len());

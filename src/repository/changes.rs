@@ -41,7 +41,9 @@ impl QueueChanges {
 
 impl Repository {
     pub async fn changes(&self, scope: Scope) -> Result<QueueChanges> {
-        let (now, is_shared, exclusion) = (self.clock.now(), self.is_shared(), self.damage.exclusion());
+        let now = self.clock.now();
+        let is_shared = self.is_shared();
+        let exclusion = self.damage.exclusion();
         self.read(move |sql| {
             let mut changes = QueueChanges {
                 next_alarm: next_alarm(sql, &exclusion)?,

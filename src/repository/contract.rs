@@ -63,7 +63,8 @@ fn gateway() -> Destination {
 }
 
 fn mail(repository: &Repository, to: &[&str]) -> NewMail {
-    let (address, now) = (|text: &str| Address::parse(text, "").unwrap(), repository.clock.now());
+    let address = |text: &str| Address::parse(text, "").unwrap();
+    let now = repository.clock.now();
     let envelope = Envelope {
         sender: Some(address("Ann@example.test")),
         eight_bit: true,
@@ -85,7 +86,8 @@ async fn enqueue(repository: &Repository, to: &[&str]) -> QueueId {
 }
 
 async fn take(repository: &Repository, rates: &[&str]) -> Taken {
-    let (rates, health) = (rates.iter().map(|rate| rate.parse().unwrap()).collect(), Health::default());
+    let rates = rates.iter().map(|rate| rate.parse().unwrap()).collect();
+    let health = Health::default();
     let claim = repository.new_claim();
     let wanted = Wanted {
         destination: gateway(),
@@ -103,7 +105,8 @@ async fn take(repository: &Repository, rates: &[&str]) -> Taken {
 
 fn results(delivery: &Delivery, kinds: &[VerdictKind]) -> Results {
     let input = |kind: &VerdictKind| {
-        let (token, verdict) = (delivery.claim.token, Verdict::new(*kind, Some("said".into())));
+        let token = delivery.claim.token;
+        let verdict = Verdict::new(*kind, Some("said".into()));
         Input::Result(AttemptResult {
             token,
             destination: gateway(),
@@ -113,7 +116,8 @@ fn results(delivery: &Delivery, kinds: &[VerdictKind]) -> Results {
             chance: 0.0,
         })
     };
-    let (inputs, at) = (kinds.iter().map(input).collect(), delivery.message.received_at);
+    let inputs = kinds.iter().map(input).collect();
+    let at = delivery.message.received_at;
     Results {
         delivery: delivery.clone(),
         inputs,
@@ -190,7 +194,8 @@ async fn a_message_stays_until_its_last_recipient_is_done_with(location: &Locati
 }
 
 async fn a_dead_relays_claims_are_taken_over_and_its_results_are_void(location: &Location) {
-    let (stalled, other) = (join(location).await, join(location).await);
+    let stalled = join(location).await;
+    let other = join(location).await;
     enqueue(&stalled, &["b@example.test"]).await;
     let mut upload = Upload::new(QueueId::new(stalled.clock.now()));
     stalled.append(&mut upload, "half".into()).await.unwrap();
@@ -209,7 +214,8 @@ async fn a_dead_relays_claims_are_taken_over_and_its_results_are_void(location: 
 }
 
 async fn a_failing_destination_gives_out_one_probe(location: &Location) {
-    let (first, second) = (join(location).await, join(location).await);
+    let first = join(location).await;
+    let second = join(location).await;
     enqueue(&first, &["b@example.test"]).await;
     let delivery = take(&first, &[]).await.deliveries.remove(0);
     enqueue(&first, &["c@example.test"]).await;
@@ -228,7 +234,8 @@ async fn a_failing_destination_gives_out_one_probe(location: &Location) {
 }
 
 async fn rates_count_every_relays_sends(location: &Location) {
-    let (first, second) = (join(location).await, join(location).await);
+    let first = join(location).await;
+    let second = join(location).await;
     let facts = ProcessorFacts { name: gateway().processor, gateway: None, signature: String::new() };
     first.register(vec![facts]).await.unwrap();
     for _ in 0..4 {
@@ -265,7 +272,8 @@ async fn a_hold_outlasts_a_send_in_flight(location: &Location) {
 async fn selections_ignore_case_and_take_text_as_text(location: &Location) {
     let repository = join(location).await;
     enqueue(&repository, &["a_b@example.test", "aXb@example.test", "c@other.test"]).await;
-    let (text, all) = (|text: &str| Some(text.to_owned()), Selection::default);
+    let text = |text: &str| Some(text.to_owned());
+    let all = Selection::default;
 
     for (selection, count) in [
         (Selection { recipient: text("*@EXAMPLE.test"), ..all() }, 2),
@@ -285,8 +293,11 @@ async fn selections_ignore_case_and_take_text_as_text(location: &Location) {
 }
 
 async fn one_relay_refreshes_a_token_for_all(location: &Location) {
-    let (first, second, name) = (join(location).await, join(location).await, gateway().processor);
-    let (lease, access) = (Duration::from_mins(1), Some(Secret::new("a")));
+    let first = join(location).await;
+    let second = join(location).await;
+    let name = gateway().processor;
+    let lease = Duration::from_mins(1);
+    let access = Some(Secret::new("a"));
     let refresh = Some(super::RefreshToken { token: Secret::new("r"), is_public: Some(true) });
 
     assert!(matches!(first.grant(&name, "one", None, lease).await.unwrap(), Grant::Refresh(None)));
@@ -303,7 +314,9 @@ async fn one_relay_refreshes_a_token_for_all(location: &Location) {
 }
 
 async fn a_domains_policy_is_shared_until_it_ends(location: &Location) {
-    let (first, second, domain) = (join(location).await, join(location).await, "a.test".into());
+    let first = join(location).await;
+    let second = join(location).await;
+    let domain = "a.test".into();
     let policy = |id: &str, expires_at: Timestamp| super::StoredPolicy {
         id: id.into(),
         text: "text".into(),
@@ -320,8 +333,10 @@ async fn a_domains_policy_is_shared_until_it_ends(location: &Location) {
 
 async fn the_counters_and_the_history_match_the_rows_whatever_happens(location: &Location) {
     use VerdictKind::{Deferred, Delivered, Rejected, Untried};
-    let (repository, mut random) = (join(location).await, fastrand::Rng::with_seed(1));
-    let (mut claimed, mut accepted) = (Vec::new(), 0);
+    let repository = join(location).await;
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut claimed = Vec::new();
+    let mut accepted = 0;
     for _ in 0..400 {
         match random.u8(..8) {
             0 | 1 => {
@@ -358,7 +373,8 @@ async fn the_counters_and_the_history_match_the_rows_whatever_happens(location: 
 async fn a_full_outbox_drops_its_oldest_events_and_counts_them(location: &Location) {
     let repository = join(location).await;
     let hooks = |url: &str| Config::from_text(&format!("[[hook]]\nurl = '{url}'")).unwrap().hooks;
-    let (mistyped, corrected) = (hooks("http://127.0.0.1:1/"), hooks("http://127.0.0.1:2/"));
+    let mistyped = hooks("http://127.0.0.1:1/");
+    let corrected = hooks("http://127.0.0.1:2/");
     repository.register_hooks(mistyped.clone()).await.unwrap();
     let fill = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 50003)
         INSERT INTO spool_event SELECT hook, i, i, 'ID', i, 0, CAST(i AS TEXT) FROM n, spool_hook";

@@ -172,7 +172,8 @@ impl Repository {
         let Some(path) = self.damage.file.clone() else { return Ok(()) };
         let mut still_there = Vec::new();
         for (id, ordinal) in self.damage_report().await?.delivered {
-            let (id, key) = (QueueId::stored(&id), QueueId::stored(&id));
+            let key = QueueId::stored(&id);
+            let id = QueueId::stored(&id);
             let removed = self.writer.grouped(super::Urgency::Now, move |sql| {
                 sql.run("DELETE FROM spool_recipient WHERE id = ?1 AND ordinal = ?2", params![key, ordinal])?;
                 rows::delete_message_if_finished(sql, &key)

@@ -112,7 +112,8 @@ pub fn set(sql: &mut dyn Sql, name: &str, value: &str) -> Result<()> {
 }
 
 pub fn state(row: &mut Fields<'_>) -> Result<DestinationState> {
-    let (is_paused, version) = (row.get()?, row.get()?);
+    let is_paused = row.get()?;
+    let version = row.get()?;
     let timer = match row.get()? {
         Some(symptom) => Some(FailureTimer {
             symptom,

@@ -110,7 +110,8 @@ pub fn log_attempt(
     const HOSTS_PER_CLAIM: i64 = 16;
     let AttemptRecord { token, host, at, processor, remote, tls, outcome, reply } = attempt;
     let seq = token.0.wrapping_mul(HOSTS_PER_CLAIM).wrapping_add(*host as i64);
-    let (sender, recipient) = (message.envelope.sender_text(), recipient.as_str());
+    let sender = message.envelope.sender_text();
+    let recipient = recipient.as_str();
     sql.run(
         "INSERT INTO spool_attempt (id, ordinal, seq, sender, recipient, attempted_at, processor, remote, outcome, reply, tls)
          VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11) ON CONFLICT DO NOTHING",

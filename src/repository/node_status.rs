@@ -78,7 +78,8 @@ pub struct Downgrade {
 
 impl Repository {
     pub async fn post_node_status(&self, node_status: &NodeStatus) -> Result<()> {
-        let (node, text) = (self.node, serde_json::to_string(node_status).ok());
+        let node = self.node;
+        let text = serde_json::to_string(node_status).ok();
         self.write(move |sql| sql.run("UPDATE spool_node SET vitals = ?2 WHERE id = ?1", params![node, text])).await
     }
 

@@ -23,7 +23,9 @@ impl Repository {
 
     /// Says that this relay is alive, and buries the others that were last seen before `dead_before`.
     pub async fn beat(&self, dead_before: Option<Timestamp>) -> Result<()> {
-        let (node, clock, exclusion) = (self.node, self.clock.clone(), self.damage.exclusion());
+        let node = self.node;
+        let clock = self.clock.clone();
+        let exclusion = self.damage.exclusion();
         self.write(move |sql| {
             let now = clock.now();
             sql.run(
@@ -43,7 +45,9 @@ impl Repository {
 
     /// Hands whatever this relay still holds to the others, or to its own next start.
     pub async fn leave(&self) -> Result<()> {
-        let (node, now, exclusion) = (self.node, self.clock.now(), self.damage.exclusion());
+        let node = self.node;
+        let now = self.clock.now();
+        let exclusion = self.damage.exclusion();
         self.write_and_announce(move |sql| {
             sql.run("DELETE FROM spool_node WHERE id = ?1", params![node])?;
             release_orphans(sql, &exclusion, now)
@@ -84,7 +88,8 @@ impl Repository {
 
     /// How many relays are running on this repository.
     pub async fn relays(&self) -> Result<u64> {
-        let (backend, since) = (self.backend.clone(), self.clock.now() - Self::LEASE);
+        let backend = self.backend.clone();
+        let since = self.clock.now() - Self::LEASE;
         match blocking(move || Ok(backend.has_relay())).await? {
             Some(is_running) => Ok(is_running.into()),
             None => Ok(self

@@ -42,13 +42,16 @@ impl Repository {
         refused: Option<Secret>,
         lease: Duration,
     ) -> Result<Grant> {
-        let (processor, origin, clock) = (processor.clone(), origin.to_owned(), self.clock.clone());
+        let processor = processor.clone();
+        let origin = origin.to_owned();
+        let clock = self.clock.clone();
         self.write(move |sql| {
             let now = clock.now();
             start_from(sql, &processor, &origin)?;
             let query = "SELECT refresh_token, is_public, access_token, renew_at, refreshing_until FROM spool_oauth WHERE processor = ?1 /*pg FOR UPDATE */";
             let saved = sql.first(query, params![processor], |row| {
-                let (token, is_public) = (row.get::<Option<String>>()?, row.get::<Option<i64>>()?.map(|flag| flag != 0));
+                let token = row.get::<Option<String>>()?;
+                let is_public = row.get::<Option<i64>>()?.map(|flag| flag != 0);
                 let refresh = token.map(|token| RefreshToken { token: Secret::new(token), is_public });
                 let access = row.get::<Option<String>>()?.map(Secret::new);
                 Ok((Tokens { refresh, access, renew_at: row.get()? }, row.get::<Timestamp>()?))
@@ -69,13 +72,15 @@ impl Repository {
 
     /// Ends a refresh. With no new refresh token, the saved one stays.
     pub async fn save_tokens(&self, processor: &Name, origin: &str, tokens: Tokens) -> Result<()> {
-        let (processor, origin) = (processor.clone(), origin.to_owned());
+        let processor = processor.clone();
+        let origin = origin.to_owned();
         self.write(move |sql| save(sql, &processor, &origin, &tokens)).await
     }
 
     /// False if it had none. The processor is tried again at once, with whatever its config offers.
     pub async fn forget_tokens(&self, processor: &Name) -> Result<bool> {
-        let (processor, now) = (processor.clone(), self.clock.now());
+        let processor = processor.clone();
+        let now = self.clock.now();
         self.write_and_announce(move |sql| {
             let query =
                 "DELETE FROM spool_oauth WHERE processor = ?1 AND coalesce(refresh_token, access_token) IS NOT NULL";
@@ -87,7 +92,9 @@ impl Repository {
 
     /// Saves the tokens of a new login, and has the processor tried again at once.
     pub async fn save_login(&self, processor: &Name, origin: &str, tokens: Tokens) -> Result<()> {
-        let (processor, origin, now) = (processor.clone(), origin.to_owned(), self.clock.now());
+        let processor = processor.clone();
+        let origin = origin.to_owned();
+        let now = self.clock.now();
         self.write_and_announce(move |sql| {
             start_from(sql, &processor, &origin)?;
             save(sql, &processor, &origin, &tokens)?;

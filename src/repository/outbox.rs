@@ -133,14 +133,16 @@ impl Repository {
                 body: row.get()?,
             })
         };
-        let (hook, now) = (hook.clone(), self.clock.now());
+        let hook = hook.clone();
+        let now = self.clock.now();
         self.read(move |sql| sql.all(query, params![hook, now, limit, from, most_failures], read)).await
     }
 
     /// Each event comes with its wait before the next try, or with `None` if it was sent.
     pub async fn settle_events(&self, hook: &Name, tried: Vec<(OwedEvent, Option<Duration>)>) -> Result<()> {
         const THIS: &str = "hook = ?1 AND due_at = ?2 AND seq = ?3";
-        let (hook, now) = (hook.clone(), self.clock.now());
+        let hook = hook.clone();
+        let now = self.clock.now();
         self.write(move |sql| {
             for (OwedEvent { due_at, seq, made_at, .. }, wait) in &tried {
                 if let Some(wait) = wait.filter(|_| now.since(*made_at) < MAX_AGE) {
@@ -160,7 +162,8 @@ impl Repository {
 
     /// `None` if it works.
     pub async fn note_hook_error(&self, hook: &Name, error: Option<String>) -> Result<()> {
-        let (hook, now) = (hook.clone(), self.clock.now());
+        let hook = hook.clone();
+        let now = self.clock.now();
         self.write(move |sql| match &error {
             Some(error) => sql.run(
                 "UPDATE spool_hook SET failing_since = coalesce(failing_since, ?2), error = ?3 WHERE hook = ?1",
@@ -183,7 +186,9 @@ impl Repository {
     pub async fn trim_outbox(&self, hook: &Name, most: u32) -> Result<u64> {
         let query =
             "SELECT due_at, seq FROM spool_event WHERE hook = ?1 ORDER BY due_at DESC, seq DESC LIMIT 1 OFFSET ?2";
-        let (hook, key, now) = (hook.clone(), hook.clone(), self.clock.now());
+        let key = hook.clone();
+        let hook = hook.clone();
+        let now = self.clock.now();
         let read = |row: &mut Fields<'_>| Ok((row.get::<Timestamp>()?, row.get::<Token>()?));
         let Some((due_at, seq)) = self.read(move |sql| sql.first(query, params![key, most], read)).await? else {
             return Ok(0);

@@ -63,7 +63,8 @@ impl Postgres {
 
     /// With the first host that takes writes.
     fn session(&self, purpose: Purpose) -> Result<PostgresSession> {
-        let (hosts, mut failures) = (self.server.hosts.iter().enumerate(), Vec::new());
+        let hosts = self.server.hosts.iter().enumerate();
+        let mut failures = Vec::new();
         for (index, host) in hosts.clone().cycle().skip(self.primary.load(Ordering::Relaxed)).take(hosts.len()) {
             match self.session_with(host, purpose) {
                 Ok(session) => {
@@ -232,7 +233,8 @@ impl Sql for PostgresSession {
     }
 
     fn change(&mut self, sql: &str, params: &[Value<'_>]) -> Result<u64> {
-        let (statement, unsent) = (self.prepare(sql)?, std::mem::take(&mut self.unsent));
+        let statement = self.prepare(sql)?;
+        let unsent = std::mem::take(&mut self.unsent);
         self.flush(&unsent, self.client.execute_raw(&statement, params))
     }
 
@@ -242,7 +244,8 @@ impl Sql for PostgresSession {
         params: &[Value<'_>],
         visit: &mut dyn FnMut(&mut Fields<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (statement, unsent) = (self.prepare(sql)?, std::mem::take(&mut self.unsent));
+        let statement = self.prepare(sql)?;
+        let unsent = std::mem::take(&mut self.unsent);
         let params: Vec<&(dyn ToSql + Sync)> = params.iter().map(|param| param as _).collect();
         for row in self.flush(&unsent, self.client.query(&statement, &params))? {
             let values: std::result::Result<Vec<Value<'_>>, _> =

@@ -153,7 +153,8 @@ impl Repository {
                 Ok(())
             })?;
             spread_processors_pauses(&mut all);
-            let (processors, processor_states) = (destinations::processors(sql)?, processors::processor_states(sql)?);
+            let processors = destinations::processors(sql)?;
+            let processor_states = processors::processor_states(sql)?;
             Ok(QueueCounts { destinations: all, dead_letters, processors, processor_states, kept })
         })
         .await
@@ -164,8 +165,8 @@ impl Repository {
     }
 
     pub async fn state_of(&self, at: &Destination) -> Result<DestinationState> {
-        let (at, query) =
-            (at.clone(), format!("SELECT {STATE} FROM spool_destination WHERE processor = ?1 AND domain = ?2"));
+        let at = at.clone();
+        let query = format!("SELECT {STATE} FROM spool_destination WHERE processor = ?1 AND domain = ?2");
         Ok(self.read(move |sql| sql.first(&query, params![at.processor, at.domain], state)).await?.unwrap_or_default())
     }
 

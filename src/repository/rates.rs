@@ -101,7 +101,8 @@ fn lock(sql: &mut dyn Sql, processor: &Name) -> Result<()> {
 
 /// Moves a rate's window up to now, and gives how much of it is in use.
 fn advance(sql: &mut dyn Sql, processor: &Name, rate: &Rate, now: Timestamp) -> Result<u32> {
-    let (name, start) = (rate.to_string(), now - rate.window);
+    let name = rate.to_string();
+    let start = now - rate.window;
     let query = "SELECT since, used FROM spool_rate WHERE processor = ?1 AND rate = ?2 /*pg FOR UPDATE */";
     let stored = sql.first(query, params![processor, name], |row| Ok((row.get::<Timestamp>()?, row.get::<u32>()?)))?;
     let used = match stored {
@@ -160,7 +161,8 @@ pub fn begin_if_allowed(sql: &mut dyn Sql, id: &QueueId, token: Token, to: &Dest
 
 pub fn settle(sql: &mut dyn Sql, delivery: &Delivery, used: RateUse, now: Timestamp) -> Result<()> {
     const THIS_SEND: &str = "id = ?1 AND token = ?2 AND sent_at + 0 = ?3";
-    let (key, token) = (send_key(&delivery.message.id, &delivery.destination), delivery.claim.token);
+    let key = send_key(&delivery.message.id, &delivery.destination);
+    let token = delivery.claim.token;
     let (messages, recipients) = match used {
         RateUse::Message { recipients } => (1_u32, recipients),
         RateUse::Nothing => (0, 0),

@@ -31,7 +31,9 @@ impl Readers {
         let Ok(Ok(turn)) = tokio::time::timeout(MAX_WAIT, self.turns.clone().acquire_owned()).await else {
             return Err(Error::Unavailable("the repository is too busy to read".into()));
         };
-        let (backend, purpose, idle) = (self.backend.clone(), self.purpose, self.idle.clone());
+        let backend = self.backend.clone();
+        let purpose = self.purpose;
+        let idle = self.idle.clone();
         blocking(move || {
             let kept = idle.lock().pop().filter(|connection| !connection.is_broken());
             let mut connection = kept.map_or_else(|| backend.connect(purpose), Ok)?;

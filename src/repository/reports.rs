@@ -31,7 +31,8 @@ pub struct Reporter<'a> {
 impl Repository {
     /// Queues a batch of the reports that have waited long enough.
     pub async fn send_due_reports(&self, terms: &Terms) -> Result<Applied> {
-        let (terms, now) = (terms.clone(), self.clock.now());
+        let terms = terms.clone();
+        let now = self.clock.now();
         if self.read(next_due).await?.is_none_or(|due| due > now) {
             return Ok(Applied::default());
         }
@@ -135,7 +136,8 @@ pub fn retract(sql: &mut dyn Sql, id: &QueueId, ordinal: u32) -> Result<Option<Q
 
 fn keep(sql: &mut dyn Sql, id: &QueueId, (ordinal, notice): &Told, due_at: Timestamp) -> Result<()> {
     let Notice { kind, recipient, cause, attempts, remote, reply, retry_until } = notice;
-    let (address, orcpt) = (recipient.address.as_str(), &recipient.orcpt);
+    let address = recipient.address.as_str();
+    let orcpt = &recipient.orcpt;
     sql.run(
         "INSERT INTO spool_notice (id, ordinal, kind, address, orcpt, cause, attempts, remote, reply, retry_until, due_at)
          VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11) ON CONFLICT DO NOTHING",

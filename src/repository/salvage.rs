@@ -138,7 +138,9 @@ impl<'a> TableCopy<'a> {
 
     /// False if damage stopped it. An error is the new file's.
     fn copy(&self, rest: &str, values: impl Params) -> rusqlite::Result<bool> {
-        let (name, columns, marks) = (&self.name, self.columns.join(", "), vec!["?"; self.columns.len()].join(", "));
+        let name = &self.name;
+        let columns = self.columns.join(", ");
+        let marks = vec!["?"; self.columns.len()].join(", ");
         let mut insert =
             self.new.prepare_cached(&format!("INSERT OR IGNORE INTO {name} ({columns}) VALUES ({marks})"))?;
         let Ok(mut select) = self.old.prepare_cached(&format!("SELECT {columns} FROM {name} NOT INDEXED {rest}"))

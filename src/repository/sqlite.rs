@@ -149,7 +149,8 @@ impl Sqlite {
         connection
             .set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)
             .map_err(|error| error.to_string())?;
-        let (mut owner, mut version) = (number("PRAGMA application_id")?, number("PRAGMA user_version")?);
+        let mut owner = number("PRAGMA application_id")?;
+        let mut version = number("PRAGMA user_version")?;
         // A file that was rebuilt from a dump has lost both. Each format has a table that the last one lacks.
         if owner == 0 && version == 0 {
             version = number(

@@ -80,7 +80,9 @@ impl Repository {
     }
 
     async fn take_from(&self, wanted: &Arc<Wanted>, source: Source) -> Result<Taken> {
-        let (wanted, clock, exclusion) = (wanted.clone(), self.clock.clone(), self.damage.exclusion());
+        let wanted = wanted.clone();
+        let clock = self.clock.clone();
+        let exclusion = self.damage.exclusion();
         let is_shared = self.is_shared();
         self.write(move |sql| {
             let taken = take(sql, &wanted, &source, &exclusion, clock.now())?;
@@ -100,7 +102,8 @@ impl Repository {
     async fn take_past_damage(&self, wanted: &Arc<Wanted>) -> Result<Taken> {
         // If even this fails, no message is to blame.
         let nothing = self.take_from(wanted, Source::Nothing).await?;
-        let (at, exclusion) = (wanted.destination.clone(), self.damage.exclusion());
+        let at = wanted.destination.clone();
+        let exclusion = self.damage.exclusion();
         let Some((id, _)) = self.read(move |sql| first_due(sql, &at, &exclusion)).await? else { return Ok(nothing) };
         match self.take_from(wanted, Source::Only(id.clone())).await {
             Err(Error::Damaged(_)) => {
@@ -129,7 +132,8 @@ impl Repository {
 
     /// One batch, in order. It has all the picked recipients of each of its messages, so that they share a report.
     pub async fn find(&self, pick: Pick) -> Result<Vec<Key>> {
-        let (now, exclusion) = (self.clock.now(), self.damage.exclusion());
+        let now = self.clock.now();
+        let exclusion = self.damage.exclusion();
         let keys = |sql: &mut dyn Sql, condition: &str, params: &[Value<'_>]| {
             let query = format!("SELECT id, ordinal FROM spool_recipient r WHERE {condition} ORDER BY id, ordinal");
             sql.all(&query, params, rows::key)
@@ -301,7 +305,8 @@ fn due_deliveries(
         rows::QUEUED,
         rows::MESSAGE,
     );
-    let (destination, mut deliveries) = (&wanted.destination, Vec::<Delivery>::new());
+    let destination = &wanted.destination;
+    let mut deliveries = Vec::<Delivery>::new();
     sql.each(&query, params![chosen, destination.processor, destination.domain, now], &mut |fields| {
         let row = rows::queued(fields)?;
         let (message, mut body) = rows::message(fields)?;
@@ -311,7 +316,8 @@ fn due_deliveries(
         }
         // A damaged body must fail its own delivery, not this whole batch.
         body.first_chunk = fields.get().ok().filter(bodies::is_whole);
-        let (message, destination) = (Arc::new(message), destination.clone());
+        let message = Arc::new(message);
+        let destination = destination.clone();
         deliveries.push(Delivery {
             message,
             body,

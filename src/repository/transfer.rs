@@ -54,7 +54,9 @@ impl TableRows {
 
     fn insert(&self, sql: &mut dyn Sql) -> Result<()> {
         let marks: Vec<String> = (1..=self.columns.len()).map(|number| format!("?{number}")).collect();
-        let (table, columns, marks) = (self.table, self.columns.join(", "), marks.join(", "));
+        let table = self.table;
+        let columns = self.columns.join(", ");
+        let marks = marks.join(", ");
         let insert = format!("INSERT INTO {table} ({columns}) VALUES ({marks}) ON CONFLICT DO NOTHING");
         self.values.iter().try_for_each(|row| sql.run(&insert, &borrowed(row)))
     }

@@ -133,7 +133,8 @@ impl Repository {
     }
 
     async fn record_once(&self, results: Arc<[Results]>, terms: &Terms, source: Rows) -> Result<Applied> {
-        let (terms, clock) = (terms.clone(), self.clock.clone());
+        let terms = terms.clone();
+        let clock = self.clock.clone();
         self.write_as(Urgency::Riding, move |sql| {
             let mut applied = Applied::default();
             for results in results.iter() {
@@ -148,7 +149,9 @@ impl Repository {
         let revision = Arc::new(revision);
         let mut tries_left = 3;
         loop {
-            let (revision, terms, clock) = (revision.clone(), terms.clone(), self.clock.clone());
+            let revision = revision.clone();
+            let terms = terms.clone();
+            let clock = self.clock.clone();
             match self.write(move |sql| revise(sql, &revision, &terms, clock.now())).await {
                 // PostgreSQL broke a deadlock at our cost.
                 Err(Error::Overtaken) if tries_left > 0 => tries_left -= 1,
@@ -267,7 +270,8 @@ fn record(
 }
 
 pub fn revise(sql: &mut dyn Sql, revision: &Revision, terms: &Terms, now: Timestamp) -> Result<Applied> {
-    let (mut applied, mut claimed_at) = (Applied::default(), Vec::new());
+    let mut applied = Applied::default();
+    let mut claimed_at = Vec::new();
     for keys in revision.keys.chunk_by(|a, b| a.id == b.id) {
         let Some((message, body, rows)) = read_rows(sql, revision.store, keys, LOCK)? else { continue };
         let mut change = MessageChange::new(&message, &body, terms, now);

@@ -165,14 +165,18 @@ impl Repository {
             View::Finished | View::Unfinished => HISTORY,
         };
         let (beyond, order) = if columns == HISTORY { ("<", "DESC") } else { (">", "ASC") };
-        let (selection, after, now) = (selection.clone(), after.cloned(), self.clock.now());
+        let selection = selection.clone();
+        let after = after.cloned();
+        let now = self.clock.now();
         self.search(move |sql| {
             let mut query = Query::new(sql, view, &selection, now)?;
             if let Some(key) = &after {
-                let (id, ordinal) = (query.bind(&key.id), query.bind(&key.ordinal));
+                let id = query.bind(&key.id);
+                let ordinal = query.bind(&key.ordinal);
                 query.require(&format!("id {beyond}= {id} AND (id {beyond} {id} OR ordinal {beyond} {ordinal})"));
             }
-            let (limit, names) = (query.bind(&limit), columns.join(", "));
+            let limit = query.bind(&limit);
+            let names = columns.join(", ");
             let text = format!(
                 "SELECT id, ordinal, {names} {} ORDER BY id {order}, ordinal {order} LIMIT {limit}",
                 query.text
@@ -183,7 +187,8 @@ impl Repository {
     }
 
     pub async fn count(&self, view: View, selection: &Selection) -> Result<u64> {
-        let (selection, now) = (selection.clone(), self.clock.now());
+        let selection = selection.clone();
+        let now = self.clock.now();
         self.search(move |sql| {
             let query = Query::new(sql, view, &selection, now)?;
             Ok(sql.value(&format!("SELECT count(*) {}", query.text), &borrowed(&query.params))?.unwrap_or(0))
@@ -193,7 +198,8 @@ impl Repository {
 
     /// Stops counting at `most`.
     pub async fn count_up_to(&self, most: u32, view: View, selection: &Selection) -> Result<u64> {
-        let (selection, now) = (selection.clone(), self.clock.now());
+        let selection = selection.clone();
+        let now = self.clock.now();
         self.search(move |sql| {
             let query = Query::new(sql, view, &selection, now)?;
             let text = format!("SELECT count(*) FROM (SELECT 1 AS one {} LIMIT {most}) AS found", query.text);
@@ -204,7 +210,8 @@ impl Repository {
 
     /// The three that have the most recipients, with how many.
     pub async fn main_senders(&self, view: View, selection: &Selection) -> Result<Vec<(String, u64)>> {
-        let (selection, now) = (selection.clone(), self.clock.now());
+        let selection = selection.clone();
+        let now = self.clock.now();
         self.search(move |sql| {
             let query = Query::new(sql, view, &selection, now)?;
             let text = format!("SELECT sender, count(*) {} GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 3", query.text);
@@ -238,10 +245,12 @@ impl Repository {
             Some(_) => "failing",
             None => "up",
         };
-        let (label, queued) =
-            (queue_counts.label(at), queue_counts.destinations.get(at).map_or(0, DestinationCounts::queued));
-        let (fault, failures) = (timer.map(|timer| timer.symptom.fault()), timer.map_or(0, |timer| timer.failures));
-        let (since, probe_at) = (timer.map(|timer| timer.since), timer.map(|timer| timer.next_probe_at));
+        let label = queue_counts.label(at);
+        let queued = queue_counts.destinations.get(at).map_or(0, DestinationCounts::queued);
+        let fault = timer.map(|timer| timer.symptom.fault());
+        let failures = timer.map_or(0, |timer| timer.failures);
+        let since = timer.map(|timer| timer.since);
+        let probe_at = timer.map(|timer| timer.next_probe_at);
         let error = timer.map(|timer| &timer.last_error);
         let values = params![at.processor, label, state, queued, fault, failures, since, probe_at, error];
         Ok(ViewRow::read(DESTINATIONS, &Fields::new(values)))

@@ -120,7 +120,8 @@ mod tests {
 
     #[test]
     fn only_a_built_in_pause_is_cut_to_the_schedule() {
-        let (built_in, delay) = (Timer::built_in(Fault::Network), Some(Duration::from_secs(1)));
+        let built_in = Timer::built_in(Fault::Network);
+        let delay = Some(Duration::from_secs(1));
         let written = Timer { is_written: true, ..built_in };
         assert_eq!(pause(&mut Health::default(), Fault::Network, built_in, delay), 1);
         assert_eq!(pause(&mut Health::default(), Fault::Network, written, delay), 10);

@@ -199,7 +199,8 @@ fn is_about_mailbox(status: &str, stage: Option<Stage>) -> bool {
 /// One line in lower case. An echoed address is the sender's text, and must not pass for the hop's.
 fn without_addresses(reply: &Reply) -> String {
     let text = reply.to_string().to_lowercase();
-    let (mut kept, mut rest) = (String::new(), text.as_str());
+    let mut kept = String::new();
+    let mut rest = text.as_str();
     while let Some((before, inside, after)) = enclosed(rest, '<', '>') {
         kept += if inside.contains('@') { before } else { &rest[..rest.len() - after.len()] };
         rest = after;

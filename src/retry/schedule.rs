@@ -196,7 +196,8 @@ impl Schedule {
             Delays::Exponential(backoff) => return backoff.sum(done, last),
             Delays::Listed(runs) => runs,
         };
-        let (mut sum, mut start) = (Duration::ZERO, 0);
+        let mut sum = Duration::ZERO;
+        let mut start = 0;
         for (index, run) in runs.iter().enumerate() {
             let end = if index + 1 == runs.len() { u64::MAX } else { start + u64::from(run.count) };
             sum = sum.saturating_add(times(run.delay, end.min(last).saturating_sub(start.max(done))));

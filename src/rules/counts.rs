@@ -90,7 +90,9 @@ mod tests {
 
     #[test]
     fn a_runaway_outlasts_a_flood_of_names_and_leaves_with_its_window() {
-        let (mut counts, day, now) = (Counts::default(), Duration::from_hours(24), Timestamp::from_millis(1 << 40));
+        let mut counts = Counts::default();
+        let day = Duration::from_hours(24);
+        let now = Timestamp::from_millis(1 << 40);
         counts.add(Slot::new("runaway".into(), 300, day, now), now);
         for number in 0..3 * MAX_COUNTERS {
             counts.add(Slot::new(number.to_string(), 1, day, now), now);

@@ -77,7 +77,8 @@ pub fn evaluate(
     // Last, so that someone who is a recipient too stays one whose failure is reported.
     for (recipient, matched) in recipients.iter().zip(&matches) {
         for address in matched.iter().flat_map(|(_, rule)| &rule.copy) {
-            let (original, notify) = (Some(recipient.address.to_string()), Some(Notify::default()));
+            let original = Some(recipient.address.to_string());
+            let notify = Some(Notify::default());
             list.add(
                 Recipient { original, notify, rules: names_of(matched), ..Recipient::plain(address.clone()) },
                 matched,

@@ -161,7 +161,8 @@ impl DestinationQueue {
             Some(until) if until > now.wall => AttemptKind::Passing,
             Some(_) => AttemptKind::Probe,
         };
-        let (destination, health) = (destination.clone(), self.health().clone());
+        let destination = destination.clone();
+        let health = self.health().clone();
         Turn {
             destination,
             health,

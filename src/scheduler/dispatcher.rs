@@ -236,7 +236,8 @@ impl Dispatcher {
     pub fn taken(&mut self, turn: &Turn, taken: Taken, now: Moment) {
         let destination = &turn.destination;
         self.threads.finish(turn.thread);
-        let (rate_room, got_nothing) = (taken.rate_room, taken.deliveries.is_empty());
+        let rate_room = taken.rate_room;
+        let got_nothing = taken.deliveries.is_empty();
         let (was_called, refused, is_waiting) = self.change(destination, now, |queue| {
             let was_called = queue.rate == RateStanding::Called;
             (was_called, queue.finish_claim(turn, taken), queue.rate == RateStanding::Waiting)
@@ -366,7 +367,8 @@ impl Dispatcher {
     }
 
     fn has_thread_for(&self, line: Line) -> bool {
-        let (threads, busy) = (self.config.threads, self.threads.busy());
+        let threads = self.config.threads;
+        let busy = self.threads.busy();
         match line {
             Line::First => busy < threads,
             Line::More => busy + threads_kept_for_others(&self.config) < threads,

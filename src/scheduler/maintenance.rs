@@ -39,7 +39,9 @@ impl Scheduler {
     pub(super) async fn sweep(self: Arc<Self>, probe: Turn, watched: Duration) {
         // Until the queue is placed by the config in force, its deadlines may be those of a shorter schedule.
         drop(self.rerouting.lock().await);
-        let (config, destination, probed_at) = (self.config(), &probe.destination, probe.started.wall);
+        let config = self.config();
+        let destination = &probe.destination;
+        let probed_at = probe.started.wall;
         for policy in config.smtp.values().map(|smtp| &smtp.policy).filter(|policy| watched >= policy.patience()) {
             let pick =
                 Pick::GivenUp { destination: destination.clone(), policy: policy.name.clone(), before: probed_at };

@@ -177,7 +177,8 @@ impl Scheduler {
         let config = state.dispatcher.config().clone();
         drop(state);
         for job in jobs {
-            let (scheduler, config) = (self.clone(), config.clone());
+            let scheduler = self.clone();
+            let config = config.clone();
             match job {
                 Job::Take { turn, count, search_from } => {
                     self.tasks.spawn(scheduler.take(config, turn, count, search_from))

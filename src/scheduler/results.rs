@@ -27,7 +27,9 @@ pub fn results_of(
         Some((delivery.recipients.get(index)?.clone(), Input::Result(result)))
     };
     let (recipients, inputs) = verdicts.filter_map(result).unzip();
-    let (message, body, destination) = (message.clone(), body.clone(), destination.clone());
+    let message = message.clone();
+    let body = body.clone();
+    let destination = destination.clone();
     let delivery = Delivery { message, body, destination, claim: *claim, checked_at: *checked_at, recipients };
     Results { delivery, inputs, at, health: None, processor_state: None, rate_use: None, offered_at: None }
 }

@@ -216,7 +216,8 @@ impl Scheduler {
 
     /// Stores results, however long that takes.
     async fn record(self: &Arc<Self>, config: &Arc<Config>, results: Vec<Results>) {
-        let (results, terms) = (Arc::<[Results]>::from(results), spool::terms(config.clone()));
+        let results = Arc::<[Results]>::from(results);
+        let terms = spool::terms(config.clone());
         let applied = self.persist(|| self.repository.record(results.clone(), &terms)).await;
         self.note(&applied, config);
     }
@@ -234,7 +235,9 @@ fn log_health(config: &Config, at: &Destination, health: &Health) {
     let Some(timer) = &health.timer else {
         return tracing::info!(processor, destination, "destination recovered");
     };
-    let (fault, failures, error) = (timer.symptom.fault().as_str(), timer.failures, &timer.last_error);
+    let fault = timer.symptom.fault().as_str();
+    let failures = timer.failures;
+    let error = &timer.last_error;
     let next_probe = timer.next_probe_at.to_string();
     match timer.symptom.fault() {
         Fault::Network | Fault::Busy => {

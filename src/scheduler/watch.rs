@@ -81,7 +81,9 @@ impl Watch {
     pub fn silences(&self, now: Timestamp) -> Vec<Silence> {
         let mut by_processor: BTreeMap<&Name, Silence> = BTreeMap::new();
         for (at, in_flight) in self.in_flight.iter().filter(|(_, one)| now.since(one.quiet_since) >= Silence::AFTER) {
-            let (processor, domain, since) = (at.processor.clone(), at.domain.clone(), in_flight.quiet_since);
+            let processor = at.processor.clone();
+            let domain = at.domain.clone();
+            let since = in_flight.quiet_since;
             let this = Silence { processor, destinations: 0, domain, since };
             let silence = by_processor.entry(&at.processor).or_insert_with(|| this.clone());
             if (this.since, &this.domain) < (silence.since, &silence.domain) {

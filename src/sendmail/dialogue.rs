@@ -64,7 +64,8 @@ pub fn converse(dropbox: &Dropbox, mut input: impl BufRead, mut output: impl Wri
 
 /// A script that ends its commands with a bare LF ends its message so too.
 fn read_data(input: &mut impl BufRead, uses_crlf: bool, upload: &mut IncomingMessage<'_>) -> io::Result<()> {
-    let (mut decoder, mut pending) = (DataDecoder::default(), Vec::new());
+    let mut decoder = DataDecoder::default();
+    let mut pending = Vec::new();
     loop {
         if input.by_ref().take(MAX_LINE).read_until(b'\n', &mut pending)? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());

@@ -136,7 +136,8 @@ impl DropWriter<'_> {
 
     fn publish(&mut self) -> io::Result<()> {
         self.file.flush()?;
-        let (file, folder) = (self.file.get_ref(), &self.dropbox.folder);
+        let file = self.file.get_ref();
+        let folder = &self.dropbox.folder;
         file.write_all_at(first_line(file.metadata()?.len()).as_bytes(), 0)?;
         file.sync_all()?;
         fs::rename(&self.path, folder.join(FileStage::Fresh.new_name()?))?;
@@ -179,7 +180,8 @@ impl Dropped {
         // Either would let one user send what another is taken to have written.
         require(facts.is_file() && facts.nlink() == 1, "it is a link")?;
         require(facts.mode() & 0o022 == 0, "others than its owner can write it")?;
-        let (mut reader, mut start) = (BufReader::new(file).take(MAX_ENVELOPE + 64), Vec::new());
+        let mut reader = BufReader::new(file).take(MAX_ENVELOPE + 64);
+        let mut start = Vec::new();
         let first = reader.read_until(b'\n', &mut start)?;
         require(start.starts_with(MARK.as_bytes()), "sendmail did not write it")?;
         require(start == first_line(facts.len()).as_bytes(), "it is not whole")?;

@@ -80,7 +80,8 @@ impl Pickup {
     }
 
     async fn run(self, stopping: CancellationToken) {
-        let (mut last_error, mut is_first) = (None, true);
+        let mut last_error = None;
+        let mut is_first = true;
         while !stopping.is_cancelled() {
             let started = Instant::now();
             let listed = self.list(is_first).await;

@@ -145,7 +145,9 @@ impl Draft {
         }
         self.effects = self.apply_rules(&lines, config, now)?;
         let lines = self.effects.remove_fields(lines);
-        let (id, hostname, date) = (&self.id, &config.hostname, &now.rfc5322());
+        let id = &self.id;
+        let hostname = &config.hostname;
+        let date = &now.rfc5322();
         let message_id = &format!("{id}@{hostname}");
         let received = match self.effects.removes("Received") {
             true => Origin::discreet_received_field(hops, hostname, id, date),

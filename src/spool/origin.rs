@@ -50,7 +50,9 @@ impl Origin {
             }
             Self::Relay => return String::new(),
         };
-        let (name, address, protocol) = (client.safe_name(), literal(client.ip), client.protocol(envelope));
+        let name = client.safe_name();
+        let address = literal(client.ip);
+        let protocol = client.protocol(envelope);
         format!(
             "Received: from {name} ({address})\r\n\tby {hostname} (respool) with {protocol} id {id};\r\n\t{date}\r\n"
         )

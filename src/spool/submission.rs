@@ -44,7 +44,8 @@ impl Spool {
         handover: impl Handover + 'static,
         journal: Arc<Journal>,
     ) -> Self {
-        let (handover, has_space) = (Box::new(handover), AtomicBool::new(true));
+        let handover = Box::new(handover);
+        let has_space = AtomicBool::new(true);
         Self {
             config,
             repository,
@@ -233,7 +234,8 @@ impl Submission<'_> {
 
     /// Gives the queue id once the message is on disk.
     pub async fn commit(mut self) -> Result<QueueId, Refusal> {
-        let (spool, started) = (self.spool, Instant::now());
+        let spool = self.spool;
+        let started = Instant::now();
         let draft = std::mem::replace(&mut self.draft, Err(Refusal::CannotStore))?;
         // The routes are those in force now, since a reload looks only at mail that is queued.
         let config = spool.config.borrow().clone();
@@ -263,7 +265,8 @@ async fn compute<T: Send + 'static>(
 impl Drop for Submission<'_> {
     fn drop(&mut self) {
         if !self.upload.is_empty() {
-            let (repository, upload) = (self.spool.repository.clone(), self.upload.clone());
+            let repository = self.spool.repository.clone();
+            let upload = self.upload.clone();
             // If this fails, the next start does it.
             tokio::spawn(async move { repository.discard(upload).await });
         }

@@ -219,7 +219,9 @@ impl Addressing {
 
     /// A rule applies once, so all of Postfix's steps are taken here. Mailboxes, commands and files stay as they are.
     fn expand(&self, address: &str) -> Vec<String> {
-        let (mut pending, mut seen, mut found) = (vec![address.to_owned()], Vec::new(), Vec::new());
+        let mut pending = vec![address.to_owned()];
+        let mut seen = Vec::new();
+        let mut found = Vec::new();
         while let Some(address) = pending.pop().filter(|_| seen.len() < MAX_LOOKUPS) {
             let times = seen.iter().filter(|known: &&String| known.eq_ignore_ascii_case(&address)).count();
             seen.push(address.clone());

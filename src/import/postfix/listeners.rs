@@ -100,7 +100,8 @@ fn secured(settings: &MainCf<'_>, name: &str, sheet: &mut Sheet) -> Option<TomlT
         sheet.leave_out(&format!("TLS at {name}"), "no certificate is named");
         return (tls == "starttls").then_some(listener);
     }
-    let (key, certificate) = (settings.path(&key), settings.path(&certificate));
+    let key = settings.path(&key);
+    let certificate = settings.path(&certificate);
     let needs_certificates = settings.is_yes("smtpd_tls_req_ccert");
     if needs_certificates || tls::certificates(&certificate).is_err() || tls::private_key(&key).is_err() {
         let reason = if needs_certificates { "smtpd_tls_req_ccert has no equal" } else { "they cannot be loaded" };

@@ -257,7 +257,8 @@ impl Router<'_> {
     /// `value` is `transport:nexthop`, where either may be empty.
     fn fate(&mut self, value: &str, usual_hop: &str, sender: Option<&str>, sheet: &mut Sheet) -> Treatment {
         let (name, next_hop) = value.split_once(':').unwrap_or((value, ""));
-        let (name, next_hop) = (if name.trim().is_empty() { "smtp" } else { name.trim() }, next_hop.trim());
+        let name = if name.trim().is_empty() { "smtp" } else { name.trim() };
+        let next_hop = next_hop.trim();
         let service = self.services.iter().find(|service| service.name == name && service.kind == "unix");
         let own = service.map(|service| self.settings.of_service(&service.options));
         match service.map_or(name, |service| &service.program) {

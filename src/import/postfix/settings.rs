@@ -131,7 +131,8 @@ impl WrittenSettings {
 
 impl MainCf<'_> {
     pub fn read(folder: &Path) -> Result<Self, ConfigError> {
-        let (file, mut main) = (folder.join("main.cf"), WrittenSettings::default());
+        let file = folder.join("main.cf");
+        let mut main = WrittenSettings::default();
         for (number, line) in logical_lines(&read_text(&file)?) {
             let setting = line.split_once('=').filter(|(name, _)| !name.trim().contains(char::is_whitespace));
             let (name, value) = setting.ok_or_else(|| {
@@ -217,7 +218,8 @@ impl MainCf<'_> {
 
     /// The folder may be a copy, with the files that it names beside main.cf.
     pub fn path(&self, written: &str) -> PathBuf {
-        let (written, home) = (Path::new(written), self.text("config_directory"));
+        let written = Path::new(written);
+        let home = self.text("config_directory");
         let beside = written
             .file_name()
             .map(|name| self.folder.join(name))
@@ -290,7 +292,8 @@ impl MainCf<'_> {
 
 /// What is in the brackets that `text` begins with, and what follows them.
 fn bracketed(text: &str, open: char) -> (&str, &str) {
-    let (close, mut depth) = (if open == '{' { '}' } else { ')' }, 0);
+    let close = if open == '{' { '}' } else { ')' };
+    let mut depth = 0;
     let is_end = |c: char| {
         depth += i32::from(c == open) - i32::from(c == close);
         depth == 0

@@ -33,7 +33,8 @@ proptest! {
         is_password_right: bool,
     ) {
         let ip = IpAddr::from([if is_allowed { 10 } else { 192 }, 0, 2, 1]);
-        let (settings, mut session) = (settings(), Session::new(Client { ip, is_hidden: false }, false));
+        let settings = settings();
+        let mut session = Session::new(Client { ip, is_hidden: false }, false);
         for line in lines {
             match session.line(&line, &settings, true) {
                 Action::Reply(text) | Action::Close(text) | Action::Skip(_, text) => {

@@ -117,7 +117,8 @@ impl Api {
     }
 
     fn throttle(&self, mailbox: &str, wait: Duration, reply: &Reply) {
-        let (mut throttled, now) = (self.throttled.lock(), Instant::now());
+        let mut throttled = self.throttled.lock();
+        let now = Instant::now();
         throttled.retain(|_, (until, _)| *until > now);
         if throttled.len() < MAX_THROTTLED {
             let (until, _) = throttled.entry(mailbox.to_lowercase()).or_insert_with(|| (now, reply.clone()));
@@ -150,7 +151,9 @@ impl Caller<'_> {
 
     /// Gives the JSON of a successful answer, if it has any.
     pub async fn call(&self, request: &GraphRequest<'_>) -> Result<Value, GraphError> {
-        let (purpose, mut refused_token, mut tries) = (request.purpose, None, 0);
+        let purpose = request.purpose;
+        let mut refused_token = None;
+        let mut tries = 0;
         loop {
             let is_offered = tries > 0 || !purpose.begins_a_message();
             self.wait_for_mailbox(request, is_offered).await?;
@@ -164,7 +167,8 @@ impl Caller<'_> {
                 return Err(GraphError::Unasked(SendError::recalled()));
             }
             let response = self.exchange(request, token.as_ref()).await?;
-            let (status, retry_after) = (response.status(), web::retry_after(&response));
+            let status = response.status();
+            let retry_after = web::retry_after(&response);
             let body = web::read_body(response, MAX_ANSWER).await.unwrap_or_default();
             let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
             // A web server that is not Graph may well say 200 to anything.
@@ -222,8 +226,9 @@ impl Caller<'_> {
     }
 
     fn failure_of(&self, error: reqwest::Error, purpose: RequestPurpose, limit: Duration) -> GraphError {
-        let (remote, is_unasked, is_timeout) =
-            (self.remote(), error.is_connect() || error.is_builder(), error.is_timeout());
+        let remote = self.remote();
+        let is_unasked = error.is_connect() || error.is_builder();
+        let is_timeout = error.is_timeout();
         let error = anyhow::Error::from(error);
         let doubt = if purpose.sends() { " after the message was sent, so it was possibly delivered" } else { "" };
         match error.chain().find_map(tls_error).filter(|_| is_unasked) {

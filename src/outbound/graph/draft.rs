@@ -57,13 +57,16 @@ fn senseless(caller: &Caller<'_>, what: &str) -> GraphError {
 
 /// Gives the message without the attachments.
 async fn take_apart(header: &[u8], content: &Content) -> Result<(Vec<u8>, Vec<Attachment>), SendError> {
-    let (mut scanner, mut reader) = (Scanner::new(header), Reader::new(content));
+    let mut scanner = Scanner::new(header);
+    let mut reader = Reader::new(content);
     while let Some(lines) = reader.next(&(0..u64::MAX)).await? {
         scanner.scan(&lines);
     }
     scanner.finish();
     let (taken, kept) = choose(scanner.leaves, header.len() as u64 + scanner.length)?;
-    let (mut rest, mut attachments, mut reader) = (header.to_vec(), Vec::<Attachment>::new(), Reader::new(content));
+    let mut rest = header.to_vec();
+    let mut attachments = Vec::<Attachment>::new();
+    let mut reader = Reader::new(content);
     for leaf in taken {
         reader.copy(attachments.last().map_or(0, |last| last.leaf.whole.end)..leaf.whole.start, &mut rest).await?;
         // A multipart may not be empty.
@@ -81,7 +84,8 @@ async fn take_apart(header: &[u8], content: &Content) -> Result<(Vec<u8>, Vec<At
                 rest.extend(b"\r\n");
             }
         }
-        let (mut size, mut pieces) = (0, DecodedPart::new(&leaf));
+        let mut size = 0;
+        let mut pieces = DecodedPart::new(&leaf);
         while let Some(piece) = pieces.next(&mut reader, 1).await? {
             size += piece.len() as u64;
         }
@@ -170,7 +174,8 @@ impl GraphDraft<'_> {
     }
 
     async fn upload(&self, url: Url, attachment: &Attachment, reader: &mut Reader) -> Result<(), GraphError> {
-        let (mut pieces, mut start) = (DecodedPart::new(&attachment.leaf), 0);
+        let mut pieces = DecodedPart::new(&attachment.leaf);
+        let mut start = 0;
         while let Some(piece) = pieces.next(reader, UPLOAD_PIECE).await.map_err(GraphError::Unasked)? {
             let range = format!("bytes {start}-{}/{}", start + piece.len() - 1, attachment.size);
             start += piece.len();

@@ -79,7 +79,8 @@ impl Dialer<'_> {
     }
 
     async fn own_preference(&self, hosts: &[Exchanger]) -> Option<u16> {
-        let (config, port) = (&self.setup.config, self.processor.smtp.mx_port);
+        let config = &self.setup.config;
+        let port = self.processor.smtp.mx_port;
         let listeners: Vec<_> = config.listeners.iter().filter(|listener| listener.address.port() == port).collect();
         for host in hosts.iter().filter(|_| !listeners.is_empty()) {
             let addresses = self.lookup(&host.name, self.setup.dns.addresses(&host.name)).await.unwrap_or_default();

@@ -168,7 +168,8 @@ impl<'a> Failover<'a> {
 
     /// A gateway has no `address`, and is looked up only if it must be dialled.
     async fn try_host(&mut self, name: &Gateway, address: Option<IpAddr>) -> HostTry {
-        let (smtp, usual) = (&self.dialer.processor.smtp, Circumstances::default());
+        let smtp = &self.dialer.processor.smtp;
+        let usual = Circumstances::default();
         let key = match address {
             Some(address) => HostKey::Exchanger(smtp.name().clone(), SocketAddr::new(address, name.port)),
             None => HostKey::Gateway(smtp.name().clone(), name.clone()),

@@ -27,7 +27,8 @@ pub async fn probe(
 ) -> Result<(), &'static str> {
     let note = &|step: Step, text: &str, is_ok: bool| tell(ProbeStep { name: name_of(step), text, is_ok });
     let domain = to.map(Address::dns_domain).unwrap_or_default().into();
-    let (destination, pool) = (Destination { processor: processor.smtp.name().clone(), domain }, Pool::new(0));
+    let destination = Destination { processor: processor.smtp.name().clone(), domain };
+    let pool = Pool::new(0);
     let dialer = Dialer { setup, processor, repository, stopping: &CancellationToken::new(), receipts: None, note };
     let connected = Failover::new(dialer, &pool, &destination).try_connect().await;
     let (mut connection, _) = connected.map_err(|(failure, _)| name_of(failure.step))?;

@@ -8,7 +8,8 @@ const MAX_REPLY: usize = 32 * 1024;
 
 /// The first whole reply in `input`, and its length. `None` if more input is needed.
 pub fn parse(input: &[u8]) -> Result<Option<(Reply, usize)>, String> {
-    let (mut lines, mut start) = (Vec::new(), 0);
+    let mut lines = Vec::new();
+    let mut start = 0;
     for end in memchr::memchr_iter(b'\n', &input[..input.len().min(MAX_REPLY)]) {
         let line = printable(String::from_utf8_lossy(&input[start..end]).trim_end(), 1000);
         start = end + 1;

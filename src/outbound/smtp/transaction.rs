@@ -165,7 +165,8 @@ impl MailTransaction<'_> {
 
     /// The hop may have been upset by it, so this counts as a stale connection, and the mail goes again at once without.
     fn blame_overlap(&mut self, failure: SmtpError) -> SmtpError {
-        let (remote, error) = (&self.connection.wire.patience.peer, &failure.text);
+        let remote = &self.connection.wire.patience.peer;
+        let error = &failure.text;
         tracing::info!(remote, error, "sending again, with no envelope behind a final dot");
         self.connection.host.overlap.lock().note_failure();
         self.around.is_reused = true;
@@ -269,7 +270,8 @@ impl MailTransaction<'_> {
     async fn send_body(&mut self, outgoing: &Outgoing) -> Result<Reply, SmtpError> {
         let wire = &mut self.connection.wire;
         self.connection.is_usable = false;
-        let (mut content, mut stuffed) = (outgoing.content.clone(), Vec::new());
+        let mut content = outgoing.content.clone();
+        let mut stuffed = Vec::new();
         stuff_dots(&outgoing.header, &mut stuffed);
         while let Some(lines) =
             content.next().await.map_err(|error| SmtpError::at(Step::Data, SendError::reading(error)))?
@@ -345,7 +347,8 @@ impl MailTransaction<'_> {
             ..own.unwrap_or_else(|| shared.clone())
         };
         let verdicts = self.verdicts.into_iter().map(verdict).collect();
-        let (error, rate_use) = (shared.reply.unwrap_or_default(), RateUse::Message { recipients: self.counted });
+        let error = shared.reply.unwrap_or_default();
+        let rate_use = RateUse::Message { recipients: self.counted };
         HostResult { attempt: Attempt { verdicts, evidence, error, rate_use, overlaps, lease: None }, next_step }
     }
 }

@@ -162,7 +162,9 @@ fn add_password(config: &mut Config, path: &Path) -> anyhow::Result<()> {
 }
 
 fn passfile_fields(line: &str) -> Vec<String> {
-    let (mut fields, mut field, mut characters) = (Vec::new(), String::new(), line.chars());
+    let mut fields = Vec::new();
+    let mut field = String::new();
+    let mut characters = line.chars();
     while let Some(character) = characters.next() {
         match character {
             ':' => fields.push(std::mem::take(&mut field)),

@@ -31,7 +31,8 @@ impl Pace {
 
     /// How many jobs the next commit should wait for, and how long. More than a sync's time would cost more than it saves.
     pub fn take_gathering(&mut self) -> Option<(usize, Duration)> {
-        let (sync, callers) = (self.times.into_iter().min()?, std::mem::take(&mut self.callers));
+        let sync = self.times.into_iter().min()?;
+        let callers = std::mem::take(&mut self.callers);
         (sync >= SLOW && callers >= FEWEST_CALLERS).then(|| (callers, sync.min(LONGEST_WAIT)))
     }
 }

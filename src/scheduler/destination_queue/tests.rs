@@ -32,7 +32,8 @@ fn connections_grow_with_each_success_and_shrink_when_the_host_is_crowded() {
 #[test]
 fn a_failure_that_began_before_the_pause_does_not_lengthen_it() {
     let mut queue = queue();
-    let (early, down) = (turn(&queue, at(0)), Evidence::Fault(Symptom::Unreachable));
+    let early = turn(&queue, at(0));
+    let down = Evidence::Fault(Symptom::Unreachable);
     queue.note_due(at(0).wall);
 
     assert!(observe(&mut queue, &early, down.clone(), at(0)).health.is_some());

@@ -46,7 +46,8 @@ fn assert_prompt(world: &World, good: &[(String, Instant)], case: &str) {
 #[tokio::test(start_paused = true)]
 async fn good_mail_does_not_wait_for_bad_and_a_block_is_neither_hammered_nor_bounced() {
     for (seed, (step, words)) in cases() {
-        let (world, mut random) = (World::start(GATEWAY).await, fastrand::Rng::with_seed(seed));
+        let world = World::start(GATEWAY).await;
+        let mut random = fastrand::Rng::with_seed(seed);
         let case = format!("{step:?} {words:?}");
         refuse(&world, "spammer", step, words);
         refuse(&world, "shunned", SmtpStep::Rcpt, words);

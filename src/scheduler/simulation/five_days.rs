@@ -36,7 +36,8 @@ struct Ledger {
 #[tokio::test(start_paused = true)]
 async fn every_recipient_ends_once_and_every_limit_holds() {
     for seed in 1..=3 {
-        let (mut world, mut random) = (World::start(&config(false)).await, fastrand::Rng::with_seed(seed));
+        let mut world = World::start(&config(false)).await;
+        let mut random = fastrand::Rng::with_seed(seed);
         let ledger = five_days(&mut world, &mut random).await;
         command(&world, Store::Queue, Command::Release, None).await;
         sleep(4 * JAMES_TOTAL).await;
@@ -44,7 +45,8 @@ async fn every_recipient_ends_once_and_every_limit_holds() {
             sleep(JAMES_TOTAL).await;
         }
 
-        let (queued, dead) = (world.rows(View::Queue).await, world.rows(View::Dead).await);
+        let queued = world.rows(View::Queue).await;
+        let dead = world.rows(View::Dead).await;
         let state = world.network.state.lock();
         assert!(queued.is_empty(), "seed {seed}: {queued:?}");
         assert_eq!(state.attempts_in_a_pause, [""; 0], "seed {seed}");
@@ -79,13 +81,15 @@ async fn every_recipient_ends_once_and_every_limit_holds() {
 }
 
 async fn five_days(world: &mut World, random: &mut fastrand::Rng) -> Ledger {
-    let (end, mut ledger) = (Instant::now() + Duration::from_hours(5 * 24), Ledger::default());
+    let end = Instant::now() + Duration::from_hours(5 * 24);
+    let mut ledger = Ledger::default();
     while Instant::now() < end {
         // A delay runs from its failure, so a step back just then would rightly shorten it.
         while world.network.state.lock().failures_in_flight > 0 {
             sleep(Duration::from_millis(70)).await;
         }
-        let (clock, span) = (world.network.clock.clone(), Duration::from_mins(random.u64(1..240)));
+        let clock = world.network.clock.clone();
+        let span = Duration::from_mins(random.u64(1..240));
         match random.u8(..40) {
             0 => clock.set(clock.now() + span * 8),
             1 => {

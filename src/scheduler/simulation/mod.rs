@@ -28,7 +28,8 @@ struct World {
 
 impl World {
     async fn start(config: &str) -> Self {
-        let (folder, config) = (TempDir::new().unwrap(), Arc::new(Config::from_text(config).unwrap()));
+        let folder = TempDir::new().unwrap();
+        let config = Arc::new(Config::from_text(config).unwrap());
         let network = Arc::new(Network::new());
         Self { scheduler: Self::boot(&folder, &config, &network).await, folder, config, network }
     }
@@ -76,7 +77,8 @@ impl World {
 #[tokio::test(start_paused = true)]
 async fn james_own_example_retries_at_its_minutes_whoever_is_at_fault() {
     for (to, outage) in [("full-1@a.test", Duration::ZERO), ("b@a.test", Duration::from_hours(99))] {
-        let (world, started) = (World::start(JAMES).await, Instant::now());
+        let world = World::start(JAMES).await;
+        let started = Instant::now();
         world.take_down("a.test", outage);
 
         world.submit(&[to]).await;

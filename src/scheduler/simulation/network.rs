@@ -92,7 +92,8 @@ impl Network {
 #[async_trait::async_trait]
 impl Transport for Network {
     async fn send(&self, delivery: &Delivery, receipts: &dyn Receipts) -> Attempt {
-        let (domain, started) = (&*delivery.destination.domain, Instant::now());
+        let domain = &*delivery.destination.domain;
+        let started = Instant::now();
         let addresses: Vec<&str> = delivery.recipients.iter().map(|row| row.recipient.address.as_str()).collect();
         assert!(!addresses[0].starts_with("poison"), "this message is meant to panic");
         let mut attempt = self.state.lock().begin(domain, &addresses, self.clock.moment());
