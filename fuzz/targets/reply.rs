@@ -1,8 +1,8 @@
 //! Whatever a next hop says, it is kept short and printable, and only a 5xx can reject mail.
 #![no_main]
 
-use respool::fuzzing::Disposition;
-use respool::fuzzing::failure::{Failure, Step};
+use respool::fuzzing::VerdictKind;
+use respool::fuzzing::failure::{SmtpError, Step};
 use respool::fuzzing::fault_table::{Circumstances, judge};
 use respool::fuzzing::reply::parse;
 
@@ -14,8 +14,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
 
     for step in [Step::Greeting, Step::Login, Step::Mail, Step::Rcpt, Step::Data, Step::Dot] {
-        let disposition = judge(&Failure::refused(step, reply.clone()), &Default::default(), Circumstances::default()).verdict.disposition;
-        assert!(disposition != Disposition::Delivered);
-        assert!(disposition != Disposition::Rejected || (reply.code >= 500 && step >= Step::Mail));
+        let kind = judge(&SmtpError::refused(step, reply.clone()), &Default::default(), Circumstances::default()).verdict.kind;
+        assert!(kind != VerdictKind::Delivered);
+        assert!(kind != VerdictKind::Rejected || (reply.code >= 500 && step >= Step::Mail));
     }
 });

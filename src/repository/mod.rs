@@ -1,46 +1,13 @@
 //! All SQL. Each operation is one whole transaction on plain data, written once for SQLite and
 //! PostgreSQL.
 
-mod bodies;
-mod changes;
+mod backend;
 #[cfg(test)]
 mod contract;
-mod counts;
-mod damage;
-mod destinations;
-mod error;
-mod files;
-mod history;
-mod intake;
-mod keeping;
-mod kept_mail;
-mod node_status;
-mod nodes;
-mod oauth;
-mod outbox;
-mod outcomes;
-mod passing;
-mod policies;
-mod postgres;
-mod processors;
-mod pruning;
-mod queue_counts;
-mod rates;
-mod readers;
-mod reports;
-mod rewind;
-mod rows;
-mod salvage;
-mod selection;
-mod sql;
-mod sqlite;
-mod take;
-mod transfer;
-mod transitions;
-mod unknown_replies;
-mod upgrade;
-mod views;
-mod writer;
+mod mail;
+mod query;
+mod state;
+mod upkeep;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -48,43 +15,45 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+pub use backend::error::{Error, Result, blocking};
+pub use backend::postgres::name_of_url;
+pub use backend::sql::Disk;
+pub use backend::sqlite::is_in_use;
+pub use backend::upgrade::LOG_TARGET as UPGRADE_LOG_TARGET;
 #[cfg(test)]
-pub use bodies::Body;
-pub use bodies::{Content, Upload};
-pub use changes::{QueueChanges, Scope};
-pub use destinations::{DestinationChange, DestinationState, ProcessorFacts};
-pub use error::{Error, Result, blocking};
-pub use history::{Activity, CommandRecord};
-pub use intake::NewMail;
-pub use node_status::{CertificateEnd, Downgrade, NodeStatus, Silence};
-pub use oauth::{Grant, RefreshToken, Tokens};
-pub use outbox::{DueEvents, HookState, OwedEvent, body as event_body};
-pub use outcomes::HistoryOutcome;
-pub use passing::Position;
-pub use policies::StoredPolicy;
-pub use postgres::name_of_url;
-pub use processors::{ProcessorChange, RefusalRun};
-pub use pruning::HistoryCursor;
-pub use queue_counts::{Class, DestinationCounts, QueueCounts, Tally};
-pub use rates::{RateRoom, RateUse};
-pub use rows::{Delivery, Key};
-pub use salvage::{Salvage, salvage};
-pub use selection::{DestinationPattern, Selection, View};
-pub use sql::Disk;
-pub use sqlite::is_in_use;
-pub use take::{Pick, Taken, Wanted};
-pub use transitions::{Applied, Original, RecipientEvent, Results, Revision, Store, Terms};
-pub use unknown_replies::AllUnknownReplies;
-pub use upgrade::LOG_TARGET as UPGRADE_LOG_TARGET;
-pub use views::{Cell, ViewRow};
+pub use mail::bodies::Body;
+pub use mail::bodies::{Content, Upload};
+pub use mail::claims::{Pick, Taken, Wanted};
+pub use mail::history::{Activity, CommandRecord};
+pub use mail::new_mail::NewMail;
+pub use mail::outcomes::HistoryOutcome;
+pub use mail::passing::Position;
+pub use mail::rows::{Delivery, Key};
+pub use mail::transitions::{Applied, Original, RecipientEvent, Results, Revision, Store, Terms};
+pub use query::queue_counts::{Class, DestinationCounts, QueueCounts, Tally};
+pub use query::selection::{DestinationPattern, Selection, View};
+pub use query::views::{Cell, ViewRow};
+pub use state::changes::{QueueChanges, Scope};
+pub use state::destinations::{DestinationChange, DestinationState, ProcessorFacts};
+pub use state::node_status::{CertificateEnd, Downgrade, NodeStatus, Silence};
+pub use state::outbox::{DueEvents, HookState, OwedEvent, body as event_body};
+pub use state::policies::StoredPolicy;
+pub use state::processors::{ProcessorChange, RefusalRun};
+pub use state::rates::{RateRoom, RateUse};
+pub use state::tokens::{Grant, RefreshToken, Tokens};
+pub use state::unknown_replies::AllUnknownReplies;
+pub use upkeep::pruning::HistoryCursor;
+pub use upkeep::salvage::{Salvage, salvage};
 
 use crate::clock::Clock;
 use crate::config::Location;
 use crate::queue::{Claim, NodeId, Token};
-use damage::Damage;
-use readers::Readers;
-use sql::{Backend, Sql};
-use writer::{Urgency, Writer};
+use backend::damage::Damage;
+use backend::readers::Readers;
+use backend::sql::{Backend, Sql};
+use backend::writer::{Urgency, Writer};
+use backend::{postgres, sql, sqlite};
+use mail::bodies;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {

@@ -1,0 +1,5 @@
+//! The operator's questions: selections, views and counts. Nothing here changes mail.
+
+pub mod queue_counts;
+pub mod selection;
+pub mod views;

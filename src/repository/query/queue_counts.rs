@@ -1,0 +1,249 @@
+//! How much mail waits where, and why, from counters. Nothing here reads through the queue.
+
+use std::collections::HashMap;
+
+use crate::clock::{Timestamp, earliest};
+use crate::mail::QueueId;
+use crate::queue::WaitCause;
+use crate::repository::Repository;
+use crate::repository::backend::error::Result;
+use crate::repository::backend::sql::{Fields, FromValue, Sql, Value, params};
+use crate::repository::mail::rows::{self, Key};
+use crate::repository::state::destinations::{self, DestinationState, ProcessorFacts, STATE, state};
+use crate::repository::state::processors::{self, ProcessorState};
+use crate::repository::state::unknown_replies::{self, AllUnknownReplies};
+use crate::retry::{Deferral, Destination, Name, Symptom};
+
+/// The class of kept mail is this and the reply's signature.
+const KEPT: &str = "kept ";
+
+#[derive(Debug, Default)]
+pub struct QueueCounts {
+    /// Those that have mail, a fault or a pause.
+    pub destinations: HashMap<Destination, DestinationCounts>,
+    pub dead_letters: u64,
+    pub processors: Vec<ProcessorFacts>,
+    pub processor_states: HashMap<Name, ProcessorState>,
+    /// How many recipients are kept, by processor and the reply's signature.
+    pub kept: HashMap<(Name, Name), i64>,
+}
+
+#[derive(Debug, Default)]
+pub struct DestinationCounts {
+    pub is_paused: bool,
+    /// If it is failing, how and since when.
+    pub trouble: Option<(Symptom, Timestamp)>,
+    /// It is failing, but other mail gets through.
+    pub is_partly_paused: bool,
+    pub tallies: Vec<Tally>,
+}
+
+/// Recipients that are alike in what keeps them.
+#[derive(Clone, Copy, Debug)]
+pub struct Tally {
+    pub class: Class,
+    pub is_sending: bool,
+    /// While the parts are being added up, these may be negative.
+    recipients: i64,
+    further: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Class {
+    Held,
+    Untried,
+    Deferred(Deferral),
+    Kept,
+    Dead,
+}
+
+/// A few columns of `stuck_mail`.
+#[derive(Debug)]
+pub struct Sample {
+    pub id: QueueId,
+    pub reason: Option<String>,
+    pub next_attempt_at: Option<Timestamp>,
+    pub gives_up_at: Option<Timestamp>,
+}
+
+/// When the oldest queued message was received, and the oldest that is not held.
+pub struct Oldest {
+    pub of_all: Option<Timestamp>,
+    pub unheld: Option<Timestamp>,
+}
+
+impl FromValue for Class {
+    fn from_value(value: Value<'_>) -> Option<Self> {
+        match value {
+            Value::Text("held") => Some(Self::Held),
+            Value::Text("untried") => Some(Self::Untried),
+            Value::Text("dead") => Some(Self::Dead),
+            Value::Text(class) if class.starts_with(KEPT) => Some(Self::Kept),
+            _ => Deferral::from_value(value).map(Self::Deferred),
+        }
+    }
+}
+
+impl Tally {
+    pub fn recipients(&self) -> u64 {
+        self.recipients.max(0).unsigned_abs()
+    }
+
+    /// If not, each of these is of another message.
+    pub fn may_share_messages(&self) -> bool {
+        self.further > 0
+    }
+}
+
+impl DestinationCounts {
+    pub fn queued(&self) -> u64 {
+        self.tallies.iter().map(Tally::recipients).sum()
+    }
+
+    fn add(&mut self, part: Tally) {
+        match self.tallies.iter_mut().find(|known| (known.class, known.is_sending) == (part.class, part.is_sending)) {
+            Some(known) => {
+                known.recipients += part.recipients;
+                known.further += part.further;
+            }
+            None => self.tallies.push(part),
+        }
+    }
+}
+
+impl QueueCounts {
+    pub fn queued(&self) -> u64 {
+        self.destinations.values().map(DestinationCounts::queued).sum()
+    }
+
+    /// The destination as operators see it.
+    pub fn label(&self, at: &Destination) -> String {
+        let facts = self.processors.iter().find(|facts| facts.name == at.processor);
+        let gateway = facts.and_then(|facts| facts.gateway.as_deref());
+        if at.is_gateway() { gateway.unwrap_or(&at.processor) } else { &at.domain }.to_owned()
+    }
+}
+
+impl Repository {
+    pub async fn queue_counts(&self) -> Result<QueueCounts> {
+        self.read(|sql| {
+            let mut all: HashMap<Destination, DestinationCounts> = HashMap::new();
+            let mut kept = HashMap::new();
+            let tallies = "SELECT processor, domain, class, class, is_sending, recipients, further FROM spool_tallies";
+            sql.each(tallies, &[], &mut |row| {
+                let at = rows::destination(row)?;
+                let class: String = row.get()?;
+                let tally =
+                    Tally { class: row.get()?, is_sending: row.get()?, recipients: row.get()?, further: row.get()? };
+                if let Some(signature) = class.strip_prefix(KEPT) {
+                    *kept.entry((at.processor.clone(), signature.into())).or_default() += tally.recipients;
+                }
+                all.entry(at).or_default().add(tally);
+                Ok(())
+            })?;
+            let dead_letters = all.remove(&Destination::default()).map_or(0, |dead| dead.queued());
+            all.retain(|_, counts| counts.queued() > 0);
+            let troubles = "SELECT processor, domain, paused, symptom, failing_since, is_partial FROM spool_destination
+                WHERE paused = 1 OR fault IS NOT NULL";
+            sql.each(troubles, &[], &mut |row| {
+                let counts = all.entry(rows::destination(row)?).or_default();
+                counts.is_paused = row.get()?;
+                counts.trouble = Option::zip(row.get()?, row.get()?);
+                counts.is_partly_paused = row.get()?;
+                Ok(())
+            })?;
+            spread_processors_pauses(&mut all);
+            let processors = destinations::processors(sql)?;
+            let processor_states = processors::processor_states(sql)?;
+            Ok(QueueCounts { destinations: all, dead_letters, processors, processor_states, kept })
+        })
+        .await
+    }
+
+    pub async fn unknown_replies(&self) -> Result<AllUnknownReplies> {
+        self.read(unknown_replies::read_all).await
+    }
+
+    pub async fn state_of(&self, at: &Destination) -> Result<DestinationState> {
+        let at = at.clone();
+        let query = format!("SELECT {STATE} FROM spool_destination WHERE processor = ?1 AND domain = ?2");
+        Ok(self.read(move |sql| sql.first(&query, params![at.processor, at.domain], state)).await?.unwrap_or_default())
+    }
+
+    /// All that wait here for `cause`. It is for a destination with little mail.
+    pub async fn all_waiting(&self, at: &Destination, cause: WaitCause) -> Result<Vec<Sample>> {
+        let at = at.clone();
+        let query = format!(
+            "{SAMPLE} stored_state IN ('held', 'sending', 'waiting') AND processor = ?1 AND domain = ?2 AND cause = ?3"
+        );
+        self.read(move |sql| sql.all(&query, params![at.processor, at.domain, cause], sample)).await
+    }
+
+    /// Those at the ends of a destination's queue, if they wait for `cause`.
+    pub async fn some_waiting(&self, at: &Destination, cause: WaitCause) -> Result<Vec<Sample>> {
+        const ENDS: [&str; 4] = [
+            "state = 'held' ORDER BY due_at",
+            "state = 'waiting' ORDER BY due_at",
+            "state = 'waiting' ORDER BY due_at DESC",
+            "state = 'waiting' ORDER BY gives_up_at",
+        ];
+        let at = at.clone();
+        self.read(move |sql| {
+            let mut found = Vec::new();
+            for end in ENDS {
+                let query = format!(
+                    "SELECT id, ordinal FROM spool_recipient WHERE processor = ?1 AND domain = ?2 AND {end} LIMIT 1"
+                );
+                if let Some(Key { id, ordinal }) = sql.first(&query, params![at.processor, at.domain], rows::key)? {
+                    let query = format!("{SAMPLE} id = ?1 AND ordinal = ?2 AND cause = ?3");
+                    found.extend(sql.first(&query, params![id, ordinal, cause], sample)?);
+                }
+            }
+            Ok(found)
+        })
+        .await
+    }
+
+    pub async fn oldest(&self) -> Result<Oldest> {
+        let received = |sql: &mut dyn Sql, id: &str| {
+            sql.value::<Timestamp>(&format!("SELECT received_at FROM spool_message WHERE id = ({id})"), &[])
+        };
+        self.read(move |sql| {
+            let waiting =
+                "SELECT id FROM spool_recipient INDEXED BY spool_by_age WHERE state = 'waiting' ORDER BY id LIMIT 1";
+            // Joining the empty text keeps PostgreSQL from looking for the least id along the primary key.
+            let sending = "SELECT min(id || '') FROM spool_recipient INDEXED BY spool_by_due WHERE state = 'sending'";
+            Ok(Oldest {
+                of_all: received(sql, "SELECT min(id) FROM spool_recipient")?,
+                unheld: earliest(received(sql, waiting)?, received(sql, sending)?),
+            })
+        })
+        .await
+    }
+
+    /// On PostgreSQL, adds the changes that have been noted into the counters, which keeps reading them cheap.
+    pub async fn fold_tallies(&self) -> Result<()> {
+        const FOLD: &str = "WITH moved AS (
+                DELETE FROM spool_tally_change WHERE (SELECT pg_try_advisory_xact_lock(hashtext('respool tally'))) RETURNING *)
+            INSERT INTO spool_tally AS t (processor, domain, class, recipients, further)
+            SELECT processor, domain, class, sum(recipients), sum(further) FROM moved GROUP BY 1, 2, 3
+            ON CONFLICT (processor, domain, class)
+            DO UPDATE SET recipients = t.recipients + excluded.recipients, further = t.further + excluded.further";
+        if self.is_shared() { self.write(|sql| sql.run(FOLD, &[])).await } else { Ok(()) }
+    }
+}
+
+/// A processor that is paused as a whole keeps back the mail of each of its domains.
+fn spread_processors_pauses(all: &mut HashMap<Destination, DestinationCounts>) {
+    let paused = all.iter().filter(|(at, counts)| at.is_gateway() && counts.is_paused);
+    let processors: Vec<Name> = paused.map(|(at, _)| at.processor.clone()).collect();
+    for (at, counts) in all {
+        counts.is_paused |= processors.contains(&at.processor);
+    }
+}
+
+const SAMPLE: &str = "SELECT id, reason, next_attempt_at, gives_up_at FROM spool_queue_rows WHERE";
+
+fn sample(row: &mut Fields<'_>) -> Result<Sample> {
+    Ok(Sample { id: row.get()?, reason: row.get()?, next_attempt_at: row.get()?, gives_up_at: row.get()? })
+}

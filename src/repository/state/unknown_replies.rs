@@ -1,0 +1,78 @@
+//! Storing what is known of each gateway's unknown replies, so that it outlasts a restart and a cluster shares it.
+//!
+//! Whoever changes a processor's replies first locks that processor's row.
+
+use std::collections::HashMap;
+
+use crate::clock::Timestamp;
+use crate::repository::backend::error::Result;
+use crate::repository::backend::sql::{Fields, Sql, params};
+use crate::retry::{Name, UnknownReplies, UnknownReply};
+
+/// By processor.
+pub type AllUnknownReplies = HashMap<Name, UnknownReplies>;
+
+/// What cannot be read starts afresh.
+fn reply(row: &mut Fields<'_>) -> Result<(Name, UnknownReply)> {
+    Ok((row.get()?, serde_json::from_str(&row.get::<String>()?).unwrap_or_default()))
+}
+
+pub fn read_all(sql: &mut dyn Sql) -> Result<AllUnknownReplies> {
+    let mut all = AllUnknownReplies::new();
+    sql.each("SELECT processor, signature, state FROM spool_unknown_reply", &[], &mut |row| {
+        all.entry(row.get()?).or_default().0.extend([reply(row)?]);
+        Ok(())
+    })?;
+    Ok(all)
+}
+
+pub fn lock_and_read(sql: &mut dyn Sql, processor: &Name) -> Result<UnknownReplies> {
+    sql.run("SELECT 1 FROM spool_processor WHERE name = ?1 /*pg FOR UPDATE */", params![processor])?;
+    let query = "SELECT signature, state FROM spool_unknown_reply WHERE processor = ?1";
+    Ok(UnknownReplies(sql.all(query, params![processor], reply)?.into_iter().collect()))
+}
+
+/// A relay looks at the reply's kept mail at `wake_at`.
+pub fn write(
+    sql: &mut dyn Sql,
+    processor: &Name,
+    signature: &Name,
+    reply: &UnknownReply,
+    wake_at: Option<Timestamp>,
+) -> Result<()> {
+    sql.run(
+        "INSERT INTO spool_unknown_reply (processor, signature, state, next_probe_at, wake_at) VALUES (?1, ?2, ?3, ?4, ?5)
+         ON CONFLICT (processor, signature) DO UPDATE SET state = ?3, next_probe_at = ?4, wake_at = ?5",
+        params![processor, signature, serde_json::to_string(reply).ok(), reply.next_probe_at(), wake_at],
+    )?;
+    sql.announce()
+}
+
+pub fn delete(sql: &mut dyn Sql, processor: &Name, signature: &Name) -> Result<()> {
+    sql.run("DELETE FROM spool_unknown_reply WHERE processor = ?1 AND signature = ?2", params![processor, signature])
+}
+
+pub fn next_wake(sql: &mut dyn Sql) -> Result<Option<Timestamp>> {
+    sql.value("SELECT min(wake_at) FROM spool_unknown_reply", &[])
+}
+
+/// Has all of a processor's kept mail offered again. False if it has none.
+pub fn follow(sql: &mut dyn Sql, processor: &Name, now: Timestamp) -> Result<bool> {
+    let mut replies = lock_and_read(sql, processor)?.0;
+    replies.retain(|_, reply| reply.next_probe_at().is_some());
+    for (signature, reply) in &mut replies {
+        reply.follow(now);
+        write(sql, processor, signature, reply, Some(now))?;
+    }
+    Ok(!replies.is_empty())
+}
+
+pub fn rewind(sql: &mut dyn Sql, now: Timestamp) -> Result<()> {
+    for processor in read_all(sql)?.keys() {
+        for (signature, mut reply) in lock_and_read(sql, processor)?.0 {
+            reply.rewind(now);
+            write(sql, processor, &signature, &reply, Some(now))?;
+        }
+    }
+    Ok(())
+}
