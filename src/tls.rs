@@ -43,7 +43,7 @@ fn pem(path: &Path) -> anyhow::Result<String> {
 /// What is asked of a server's certificate. Issuers are those in a file, or else the system's.
 pub enum Check<'a> {
     Nothing,
-    /// Its SHA-256, in hex.
+    /// The certificate's SHA-256, in hex.
     Fingerprint(&'a str),
     Issuer(Option<&'a Path>),
     IssuerAndName(Option<&'a Path>),
@@ -98,7 +98,7 @@ fn roots(ca_file: Option<&Path>) -> anyhow::Result<RootCertStore> {
     Ok(roots)
 }
 
-/// The TLS error inside a socket's, if that is what it is.
+/// The TLS error inside an I/O error, if there is any.
 pub fn cause_of(error: &std::io::Error) -> Option<&rustls::Error> {
     error.get_ref()?.downcast_ref()
 }
@@ -164,8 +164,9 @@ struct Verifier {
 }
 
 impl Verifier {
-    /// Where any certificate will do, so does one too old for rustls to read its key.
-    fn excuses(&self, certificate: &CertificateDer<'_>) -> bool {
+    /// Whether to skip the handshake signature check: only if any certificate is accepted and rustls cannot parse this
+    /// certificate.
+    fn skips_signature_check(&self, certificate: &CertificateDer<'_>) -> bool {
         matches!(self.wants, Wants::Nothing) && ParsedCertificate::try_from(certificate).is_err()
     }
 }
@@ -203,7 +204,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if self.excuses(certificate) {
+        if self.skips_signature_check(certificate) {
             return Ok(HandshakeSignatureValid::assertion());
         }
         crypto::verify_tls12_signature(message, certificate, signed, &self.algorithms)
@@ -215,7 +216,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if self.excuses(certificate) {
+        if self.skips_signature_check(certificate) {
             return Ok(HandshakeSignatureValid::assertion());
         }
         crypto::verify_tls13_signature(message, certificate, signed, &self.algorithms)

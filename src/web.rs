@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use reqwest::{Client, Response, Url};
 
+/// Caps Retry-After, so that a mistaken value cannot stop requests indefinitely.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(24);
-/// Common firewalls block a request that has none.
+/// Common firewalls block a request that has no User-Agent.
 const USER_AGENT: &str = concat!("respool/", env!("CARGO_PKG_VERSION"));
 
 /// A redirect is not followed, since it would carry secrets elsewhere. Plain HTTP uses no proxy.
@@ -29,16 +30,20 @@ pub async fn read_body(mut response: Response, limit: usize) -> anyhow::Result<V
     Ok(body)
 }
 
-/// How long a server that is busy asks to be left alone. It says so in seconds, which may have a fraction, or as a date.
+/// The wait that a 429 or 503 response asks for. Retry-After is a date, or seconds that may have a fraction.
 pub fn retry_after(response: &Response) -> Option<Duration> {
+    let is_busy = response.status() == 429 || response.status() == 503;
+    if !is_busy {
+        return None;
+    }
     let text = response.headers().get("Retry-After")?.to_str().ok()?.trim();
-    let until_date = || {
-        Some(
-            mail_parser::DateTime::parse_rfc822(text)?.to_timestamp()
-                - crate::clock::Clock::default().now().millis() / 1000,
-        )
+    let seconds = match text.parse::<f64>() {
+        Ok(seconds) => seconds,
+        Err(_) => {
+            let retry_at = mail_parser::DateTime::parse_rfc822(text)?.to_timestamp();
+            let now = crate::clock::Clock::default().now().millis() / 1000;
+            (retry_at - now) as f64
+        }
     };
-    let seconds = text.parse::<f64>().ok().or_else(|| until_date().map(|seconds| seconds as f64))?;
-    let is_passing = response.status() == 429 || response.status() == 503;
-    Duration::try_from_secs_f64(seconds.clamp(0.1, LONGEST_RETRY_AFTER.as_secs_f64())).ok().filter(|_| is_passing)
+    Duration::try_from_secs_f64(seconds.clamp(0.1, LONGEST_RETRY_AFTER.as_secs_f64())).ok()
 }

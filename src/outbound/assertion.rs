@@ -19,13 +19,13 @@ pub struct Signer {
     key: RsaKeyPair,
     padding: &'static dyn RsaEncoding,
     header: Value,
-    /// All but the times.
+    /// The claims that are the same in every assertion. `sign` adds the times and the id.
     claims: Value,
     lifetime_seconds: i64,
 }
 
 impl Signer {
-    /// An application's proof of itself, as Microsoft Entra wants it.
+    /// Signs the client assertion with which an application proves its identity to Microsoft Entra.
     pub fn of_certificate(oauth: &OAuth, certificate: &Path, key: &Path) -> anyhow::Result<Self> {
         let chain = tls::certificates(certificate)?;
         let private = tls::private_key(key)?;
@@ -42,7 +42,7 @@ impl Signer {
         Ok(signer)
     }
 
-    /// Google's leave to act as `username`.
+    /// Signs the assertion with which a Google service account acts as `username`.
     pub fn of_service_account(oauth: &OAuth, account: &ServiceAccount, username: &str) -> anyhow::Result<Self> {
         let key =
             PrivateKeyDer::from_pem_slice(account.private_key.reveal().as_bytes()).ok().as_ref().and_then(rsa_key);
@@ -54,7 +54,12 @@ impl Signer {
             key: key.context("the private_key of its service_account is no RSA key")?,
             padding: &RSA_PKCS1_SHA256,
             header,
-            claims: json!({ "aud": oauth.token_url.as_str(), "iss": account.client_email, "sub": username, "scope": oauth.user_scope }),
+            claims: json!({
+                "aud": oauth.token_url.as_str(),
+                "iss": account.client_email,
+                "sub": username,
+                "scope": oauth.user_scope
+            }),
             lifetime_seconds: 3600,
         })
     }

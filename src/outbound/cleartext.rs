@@ -1,4 +1,7 @@
 //! The hosts that offer TLS and get their mail in the clear, because the handshake fails.
+//!
+//! A host is logged and listed when it is first downgraded. The host leaves the list once it is reached as configured,
+//! or when `recent` finds its entry older than `MEMORY`.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -10,8 +13,9 @@ use tokio::time::Instant;
 use crate::config::Smtp;
 use crate::repository::Downgrade;
 
-/// How long one is told of, and so how often it is logged.
+/// How long a downgrade stays listed. A listed host is not logged again.
 const MEMORY: Duration = Duration::from_hours(1);
+/// Keeps the list short. Further hosts are logged but not listed.
 const MAX_HOSTS: usize = 20;
 
 #[derive(Default)]
@@ -31,7 +35,7 @@ impl Cleartext {
         }
     }
 
-    /// It has been reached as the config asks.
+    /// Call when the host at `address` has been reached as the config asks.
     pub fn forget(&self, address: SocketAddr) {
         self.0.lock().remove(&address);
     }

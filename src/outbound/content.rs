@@ -12,10 +12,10 @@ use crate::retry::Preprocess;
 
 pub struct Outgoing {
     pub header: Bytes,
-    /// Clone it to read it.
+    /// Reading consumes the content, so read from a clone.
     pub content: Content,
     pub size: u64,
-    /// The envelope's, after any rewriting. `None` is `<>`, which is rewritten only for a hop that refuses it.
+    /// The envelope sender, after any rewriting. `None` is `<>`, which is rewritten only for a hop that refuses `<>`.
     pub sender: Option<Address>,
 }
 
@@ -27,7 +27,8 @@ impl Outgoing {
         repository: &Repository,
     ) -> Result<Self, SendError> {
         let mut outgoing = Self::unsigned(setup, smtp, delivery, repository).await?;
-        let (Self { header, content, .. }, now) = (&outgoing, repository.clock().now());
+        let Self { header, content, .. } = &outgoing;
+        let now = repository.clock().now();
         let signatures = setup.signers.sign(&delivery.message, header, content, smtp.remakes_mail, now).await?;
         if !signatures.is_empty() {
             outgoing.replace_header([signatures.as_bytes(), &outgoing.header].concat());
@@ -53,7 +54,7 @@ impl Outgoing {
         if let Some(sender) = &rewritten {
             outgoing.replace_header(header::rewrite_from(&outgoing.header, sender));
         }
-        // It is still from `<>` in the queue, so its failure makes no report.
+        // The queued message is still from `<>`, so its failure causes no bounce.
         if outgoing.sender.is_none() && smtp.remakes_mail {
             outgoing.sender = header::author(&outgoing.header).and_then(|(address, _)| address);
         }

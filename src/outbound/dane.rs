@@ -1,4 +1,4 @@
-//! A domain's word, in signed DNS, on which certificates its hosts have (RFC 7672).
+//! DANE: signed DNS records that say which certificates a domain's hosts have (RFC 7672).
 
 use aws_lc_rs::digest::{SHA256, SHA512, digest};
 use hickory_resolver::proto::rr::rdata::tlsa::{CertUsage, Matching, Selector, TLSA};
@@ -15,10 +15,10 @@ use crate::tls;
 /// One host's signed TLSA records.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tlsa {
-    /// The name that they were found under, which is also the one to ask the host for.
+    /// The name under which the records were found, which is also the TLS server name to send.
     pub base: String,
     domain: String,
-    /// If none is of use, TLS is still required (§2.2).
+    /// The records that we can check. If there are none, TLS is still required (§2.2).
     usable: Vec<TLSA>,
 }
 
@@ -34,7 +34,7 @@ pub async fn look_up(dns: &Dns, domain: &str, host: &str, port: u16) -> Result<O
             .collect();
         if found.is_signed && !records.is_empty() {
             records.retain(is_usable);
-            // The same records in another order are the same demand.
+            // Sorted, so that the same records in another order make an equal `TlsPolicy`.
             records.sort_by(|a, b| a.cert_data.cmp(&b.cert_data));
             return Ok(Some(Tlsa { base: base.trim_end_matches('.').into(), domain: domain.into(), usable: records }));
         }
@@ -42,7 +42,8 @@ pub async fn look_up(dns: &Dns, domain: &str, host: &str, port: u16) -> Result<O
     Ok(None)
 }
 
-/// Where to look, in order (§2.2.2). An unsigned zone is not asked, since some fail on a type that they do not know.
+/// The names to look for TLSA records under, in order (§2.2.2). An unsigned zone is not asked, because some nameservers
+/// fail on a record type that they do not know.
 async fn base_names(dns: &Dns, host: &str) -> Result<Vec<String>, SendError> {
     let mut addresses = dns.vouched(host, RecordType::A).await?;
     if addresses.records.is_empty() {
@@ -60,7 +61,7 @@ async fn base_names(dns: &Dns, host: &str) -> Result<Vec<String>, SendError> {
     })
 }
 
-/// Mail has no agreed list of authorities, so the two usages that need one are not (§3.1.3).
+/// Mail has no agreed list of certificate authorities, so the two PKIX usages are unusable (§3.1.3).
 fn is_usable(record: &TLSA) -> bool {
     let has_length = matches!(
         (record.matching, record.cert_data.len()),

@@ -1,4 +1,6 @@
 //! DKIM signatures (RFC 6376, RFC 8463). mail-auth's own signer would hash the body for each one.
+//!
+//! Body hashes are cached by queue id, so a message's deliveries share one hash. The least recently used is dropped.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,7 +21,7 @@ use crate::mail::{Message, QueueId, header};
 use crate::repository::Content;
 use crate::tls;
 
-/// These are named once more than they occur, so that none can be added (RFC 6376 §8.15).
+/// These fields are listed once more than they occur, so that nobody can add another (RFC 6376 §8.15).
 const OVERSIGNED: [&str; 13] = [
     "From",
     "Sender",
@@ -35,12 +37,12 @@ const OVERSIGNED: [&str; 13] = [
     "Content-Type",
     "Content-Transfer-Encoding",
 ];
-/// A list or a provider on the way may add these.
+/// Signed only where present, because a list or a provider on the way may add these fields.
 const SIGNED: [&str; 5] = ["List-Id", "List-Unsubscribe", "List-Unsubscribe-Post", "Feedback-ID", "Auto-Submitted"];
-/// A provider that remakes mail writes its own.
+/// Left unsigned for a provider that remakes mail, because the provider replaces these fields.
 const REPLACED: [&str; 2] = ["Date", "Message-ID"];
 
-/// For how many messages the hash of the body is kept.
+/// How many messages' body hashes are cached. Bounds the cache's memory and its linear search.
 const HASHES_KEPT: usize = 256;
 
 struct PrivateKey {
@@ -79,7 +81,12 @@ impl Signers {
         if is_remade {
             // Such a provider takes one signature, and every receiver checks RSA.
             keys.sort_by_key(|key| !matches!(key.private, DkimKey::Rsa(_)));
-            keys.truncate(usize::from(!header::fields(header).any(|field| field.is("DKIM-Signature"))));
+            let is_already_signed = header::fields(header).any(|field| field.is("DKIM-Signature"));
+            if is_already_signed {
+                keys.clear();
+            } else {
+                keys.truncate(1);
+            }
         }
         if keys.is_empty() {
             return Ok(String::new());
@@ -92,12 +99,16 @@ impl Signers {
         tokio::task::spawn_blocking(sign).await.map_err(|error| SendError::new(SendErrorKind::Poisoned, error))?
     }
 
-    /// Those of the author's domain, or of the nearest above it that signs for it. Any does for a report.
-    fn keys_for(&self, header: &[u8], is_report: bool) -> Vec<Arc<PrivateKey>> {
-        let Some(author) = self.keys.first().and_then(|_| header::author(header)?.0) else { return Vec::new() };
+    /// The keys of the author's domain, or else of the nearest parent domain that signs for subdomains. Any parent's
+    /// key may sign a bounce.
+    fn keys_for(&self, header: &[u8], is_bounce: bool) -> Vec<Arc<PrivateKey>> {
+        if self.keys.is_empty() {
+            return Vec::new();
+        }
+        let Some((Some(author), _)) = header::author(header) else { return Vec::new() };
         let domain = author.dns_domain();
         let parents = domain.match_indices('.').map(|(at, _)| &domain[at + 1..]);
-        let may_sign = |key: &&Arc<PrivateKey>| key.domain == domain || key.signs_subdomains || is_report;
+        let may_sign = |key: &&Arc<PrivateKey>| key.domain == domain || key.signs_subdomains || is_bounce;
         let keys_of = |name: &str| {
             self.keys.iter().filter(|key| key.domain == name).filter(may_sign).cloned().collect::<Vec<_>>()
         };
@@ -120,8 +131,13 @@ async fn hash_body(id: &QueueId, mut content: Content) -> Result<String, SendErr
     let mut hasher = BodyHasher::new(Sha256::hasher(), Canonicalization::Simple, 0);
     let mut is_first = true;
     while let Some(lines) = content.next().await.map_err(SendError::reading)? {
-        hasher.write(lines.strip_prefix(b"\r\n").filter(|_| is_first).unwrap_or(&lines));
-        is_first &= lines.is_empty();
+        let mut body: &[u8] = &lines;
+        if is_first && !body.is_empty() {
+            // The content begins with the empty line that ends the header, which is not part of the body.
+            body = body.strip_prefix(b"\r\n").unwrap_or(body);
+            is_first = false;
+        }
+        hasher.write(body);
     }
     Ok(BASE64_STANDARD.encode(hasher.finish().0.complete()))
 }
@@ -153,7 +169,9 @@ impl PrivateKey {
                 names.push(name);
                 covered.push((name.as_bytes(), field.value()));
             }
-            names.extend(OVERSIGNED.contains(&name).then_some(name));
+            if OVERSIGNED.contains(&name) {
+                names.push(name);
+            }
         }
         let names: Vec<String> = names.chunks(4).map(|line| line.join(":")).collect();
         let algorithm = if matches!(self.private, DkimKey::Rsa(_)) { "rsa-sha256" } else { "ed25519-sha256" };

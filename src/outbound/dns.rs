@@ -16,17 +16,18 @@ use super::error::{SendError, SendErrorKind};
 
 /// Keeps one attempt short against a domain that lists scores of dead hosts.
 const MAX_HOSTS: usize = 10;
+/// For each address family. Keeps one attempt short against a host with many dead addresses.
 const MAX_ADDRESSES: usize = 8;
 
 #[derive(Clone)]
 pub struct Dns {
-    /// A machine with no resolver can still relay to an address, so this fails only when used.
+    /// A machine with no resolver can still relay to an IP address, so the error is kept until a lookup.
     resolver: Result<TokioResolver, NetError>,
-    /// The same nameservers with no cache, which would drop their word that an answer is signed.
+    /// The same nameservers without the cache, which would lose the flag that marks an answer as signed.
     nameservers: Result<NameServerPool<TokioRuntimeProvider>, NetError>,
 }
 
-/// What a nameserver that checks DNSSEC has said.
+/// An answer from a nameserver that validates DNSSEC.
 #[derive(Default)]
 pub struct Vouched {
     pub records: Vec<Record>,
@@ -41,12 +42,12 @@ pub struct Exchanger {
 
 /// What one MX lookup has found.
 pub struct Exchangers {
-    /// In the order to try them in.
+    /// The hosts, in the order in which to try them.
     pub hosts: Vec<Exchanger>,
     pub answer: MxAnswer,
 }
 
-/// What stands behind the names of a domain's hosts.
+/// The kind of DNS answer that named a domain's hosts.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum MxAnswer {
     /// MX records that the nameserver vouches for.
@@ -80,16 +81,16 @@ impl Dns {
                 TokioResolver::builder_with_config(config, TokioRuntimeProvider::default()).with_options(options);
             let options = builder.options_mut();
             options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
-            // Each delivery asks for its hosts, so even a record that is not to be cached is, for a moment.
+            // Every delivery looks up its hosts, so even a record with a TTL of zero is cached briefly.
             options.positive_min_ttl = Some(Duration::from_secs(5));
-            // The failure timer spaces out lookups that fail. A cache would only hide the cure.
+            // The failure timer already spaces out failed lookups. Caching a failure would only delay recovery.
             options.negative_max_ttl = Some(Duration::ZERO);
             builder.build()
         });
         Self { resolver, nameservers }
     }
 
-    /// Each record's strings, joined. None if the lookup fails.
+    /// The TXT records of `name`, each with its strings joined. Empty if the lookup fails.
     pub async fn texts(&self, name: &str) -> Vec<String> {
         let (Ok(resolver), Ok(name)) = (&self.resolver, name_of(name)) else { return Vec::new() };
         let text = |record: &Record| match &record.data {
@@ -128,7 +129,7 @@ impl Dns {
         Ok([v4, v6].into_iter().flat_map(|family| family.into_iter().take(MAX_ADDRESSES)).collect())
     }
 
-    /// The hosts to try for `domain` (RFC 5321 §5.1). Only an answer that is got `for_dane` can be a signed one.
+    /// The hosts to try for `domain` (RFC 5321 §5.1). DNSSEC is asked for only if `for_dane` is set.
     pub async fn exchangers(&self, domain: &str, for_dane: bool) -> Result<Exchangers, SendError> {
         let impossible = |text: String| SendError::new(SendErrorKind::Impossible, text);
         let only =
@@ -172,7 +173,7 @@ impl Dns {
         Ok(Exchangers { hosts, answer: if found.is_signed { MxAnswer::Signed } else { MxAnswer::Unsigned } })
     }
 
-    /// True only if DNS says so for both kinds of address.
+    /// True only if DNS says that `host` has neither an A nor an AAAA record.
     pub async fn has_no_address(&self, host: &str) -> bool {
         let (Ok(resolver), Ok(name)) = (&self.resolver, name_of(host)) else { return false };
         let lacks =

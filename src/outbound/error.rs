@@ -7,7 +7,7 @@ use crate::mail::Reply;
 use crate::repository;
 use crate::retry::Symptom;
 
-/// How long mail waits after our own repository failed it, so that it does not go round in a loop.
+/// How long mail waits after a failure of our own repository, so that retries do not spin.
 pub const BREATH: std::time::Duration = std::time::Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -16,7 +16,7 @@ pub enum SendErrorKind {
     TimedOut,
     /// The connection or lookup failed, or the other side made no sense.
     Broken,
-    /// A bad certificate, a refused token, or TLS or a login that we need and it lacks.
+    /// A bad certificate, a refused token, or a hop that lacks the TLS or the login that we need.
     Misconfigured(Symptom),
     /// No retry can help: the domain takes no mail, or the hop cannot take this message.
     Impossible,
@@ -28,7 +28,7 @@ pub enum SendErrorKind {
     Poisoned,
 }
 
-/// Trouble, with its words for the operator.
+/// A failure to send, with its text for the operator.
 #[derive(Clone, Debug)]
 pub struct SendError {
     pub kind: SendErrorKind,

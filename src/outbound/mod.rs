@@ -80,8 +80,8 @@ pub async fn probe(
             graph::probe(&caller, rewritten.as_ref().or(from), tell).await
         }
         _ => {
-            let report_sender = rewritten.clone().or_else(|| Address::parse("MAILER-DAEMON", &setup.config.hostname));
-            let stand_in = report_sender.filter(|_| processor.smtp.remakes_mail && to.is_some());
+            let bounce_sender = rewritten.clone().or_else(|| Address::parse("MAILER-DAEMON", &setup.config.hostname));
+            let stand_in = if processor.smtp.remakes_mail && to.is_some() { bounce_sender } else { None };
             let sender = from.map(|from| rewritten.as_ref().unwrap_or(from)).or(stand_in.as_ref());
             smtp::probe(setup, processor, repository, (sender, to), tell).await
         }
@@ -97,7 +97,7 @@ fn with_pool(setup: Arc<Setup>) -> (Arc<Setup>, Arc<Pool>) {
 impl Transport for Outbound {
     async fn send(&self, delivery: &Delivery, receipts: &dyn Receipts) -> Attempt {
         let (setup, pool) = self.current.read().clone();
-        // After a reload, mail may come from a scheduler that has not heard of it yet.
+        // After a reload, the scheduler may still hand over mail for a destination of the old config.
         let Some(processor) = setup.processor_for(&delivery.destination) else {
             let untried = Verdict::new(VerdictKind::Untried, None);
             return Attempt::uniform(delivery.recipients.len(), untried, Evidence::Nothing);

@@ -1,4 +1,8 @@
-//! A domain's word, over HTTPS, on which hosts may have its mail (RFC 8461).
+//! MTA-STS: a policy, fetched over HTTPS, that names the hosts that may receive a domain's mail (RFC 8461).
+//!
+//! Policies are stored in the repository and cached here. Each domain has a lock, so only one delivery at a time
+//! refreshes its policy. A policy is fetched again when its id in DNS changes or renewal is due. If the lookup or the
+//! fetch fails, the old policy applies until it expires.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,16 +20,23 @@ use crate::repository::{self, Repository, StoredPolicy};
 use crate::retry::Name;
 use crate::web;
 
+/// Short, because the domain's deliveries wait for the TXT lookup.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+/// Bounds how long a silent policy host delays the domain's deliveries.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(20);
+/// The least time between checks of a domain's policy, so that a burst of mail shares one check.
 const LOOK_AGAIN: Duration = Duration::from_secs(5);
-/// §3.3 gives both.
+/// The wait after a failed fetch of the same policy id, as RFC 8461 §3.3 suggests.
 const FETCH_AGAIN: Duration = Duration::from_mins(5);
+/// The size limit that RFC 8461 §3.3 suggests.
 const MAX_POLICY: usize = 64 * 1024;
 /// A policy is renewed long before it ends, so that an attacker must block it for all that time (§10.2).
 const RENEW: Duration = Duration::from_hours(24);
+/// The largest `max_age` that RFC 8461 §3.2 allows, in seconds.
 const MAX_AGE: u64 = 31_557_600;
+/// Bounds the cache's memory. A full cache is emptied.
 const MAX_DOMAINS: usize = 1024;
+/// Bounds the memory that one policy's `mx` lines take.
 const MAX_PATTERNS: usize = 100;
 
 /// Each fetch takes memory, so only so many run at once. A fetch that is not done within `QUICK`
@@ -36,7 +47,7 @@ static SLOW_FETCHES: Semaphore = Semaphore::const_new(256);
 
 #[derive(Debug, PartialEq)]
 pub struct StsPolicy {
-    /// Otherwise it is being tested, or withdrawn.
+    /// False if the policy's mode is `testing` or `none`.
     pub is_enforced: bool,
     pub hosts: Vec<String>,
     max_age: Duration,
@@ -55,7 +66,13 @@ impl StsPolicy {
             hosts: hosts.map(|host| host.trim_end_matches('.').to_lowercase()).collect(),
             max_age: Duration::from_secs(values("max_age").next()?.parse::<u64>().ok()?.min(MAX_AGE)),
         };
-        (values("version").next() == Some("STSv1") && (mode == "none" || !policy.hosts.is_empty())).then_some(policy)
+        if values("version").next() != Some("STSv1") {
+            return None;
+        }
+        if mode != "none" && policy.hosts.is_empty() {
+            return None;
+        }
+        Some(policy)
     }
 
     /// A `*` stands for one whole label (§4.1).
@@ -82,7 +99,7 @@ pub struct Finder<'a> {
     pub dns: &'a Dns,
     pub client: &'a reqwest::Client,
     pub repository: Option<&'a Repository>,
-    /// Hears why a policy that is announced cannot be had.
+    /// Called with the reason when an announced policy cannot be fetched.
     pub note: &'a (dyn Fn(&str) + Sync),
 }
 
@@ -93,10 +110,10 @@ impl StsPolicies {
         let now = finder.repository.map_or_else(|| Clock::default().now(), |repository| repository.clock().now());
         if known.good_until.is_none_or(|until| until < Instant::now()) {
             let started = Instant::now();
-            let unkept = |error: repository::Error| {
+            let storage_error = |error: repository::Error| {
                 SendError::new(SendErrorKind::Unreadable, format!("cannot keep MTA-STS policies: {error}"))
             };
-            finder.update(domain, &mut known, now).await.map_err(unkept)?;
+            finder.update(domain, &mut known, now).await.map_err(storage_error)?;
             // A nameserver that is slow to say nothing must not slow every delivery.
             known.good_until = Some(Instant::now() + LOOK_AGAIN.max(started.elapsed() * 10));
         }
@@ -105,7 +122,7 @@ impl StsPolicies {
 
     fn entry(&self, domain: &Name) -> Arc<tokio::sync::Mutex<DomainState>> {
         let mut all = self.0.lock();
-        // The repository still has their policies.
+        // Emptying the cache is safe, because the repository still has the policies.
         if all.len() >= MAX_DOMAINS && !all.contains_key(domain) {
             all.clear();
         }
@@ -114,7 +131,7 @@ impl StsPolicies {
 }
 
 impl Finder<'_> {
-    /// With no record, or no new policy, the old one stands until it ends (§3.3).
+    /// Without a TXT record or a new policy, the old policy applies until it expires (§3.3).
     async fn update(&self, domain: &Name, known: &mut DomainState, now: Timestamp) -> repository::Result<()> {
         if let Some(repository) = self.repository
             && let Some(stored) = repository.policy_of(domain).await?
@@ -148,13 +165,14 @@ impl Finder<'_> {
         Ok(())
     }
 
-    /// §3.1.
+    /// The policy id in the domain's `_mta-sts` TXT record (§3.1).
     async fn announced_id(&self, domain: &str) -> Option<String> {
         let mut texts = timeout(LOOKUP_TIMEOUT, self.dns.texts(&format!("_mta-sts.{domain}."))).await.ok()?;
         texts.retain(|text| text.split(';').next().map(str::trim_end) == Some("v=STSv1"));
         let [record] = &texts[..] else { return None };
         let id = record.split(';').find_map(|field| field.trim().strip_prefix("id="))?;
-        ((1..=32).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric())).then(|| id.into())
+        let is_valid = (1..=32).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        if is_valid { Some(id.into()) } else { None }
     }
 
     async fn fetch_in_turn(&self, domain: &str) -> anyhow::Result<(StsPolicy, String)> {
@@ -177,7 +195,7 @@ impl Finder<'_> {
             self.client.get(format!("https://mta-sts.{domain}/.well-known/mta-sts.txt")).timeout(FETCH_TIMEOUT);
         let response = request.send().await.map_err(reqwest::Error::without_url)?;
         ensure!(response.status() == 200, "its host answers HTTP {}", response.status());
-        // Or any page that a stranger can put on that host could pose as the policy (§3.2).
+        // Without this check, any page that a stranger can put on the host could pose as the policy (§3.2).
         let kind = response.headers().get("Content-Type").and_then(|kind| kind.to_str().ok()).unwrap_or_default();
         ensure!(kind.to_lowercase().starts_with("text/plain"), "it is not served as text/plain");
         let text = String::from_utf8_lossy(&web::read_body(response, MAX_POLICY).await?).replace('\0', "");

@@ -1,4 +1,8 @@
 //! Access tokens, for XOAUTH2 and for Graph (RFC 6749 §4.4 and §6, RFC 7523).
+//!
+//! Relays share tokens through the repository, which leases each refresh to one relay. Within a relay, the lock on
+//! `TokenState` allows one refresh at a time. New tokens stay in `unsaved` until the repository has stored them, and no
+//! token is handed out before then.
 
 use std::time::Duration;
 
@@ -16,9 +20,11 @@ use crate::repository::{self, Grant, RefreshToken, Repository, Tokens};
 use crate::retry::{Name, Symptom};
 use crate::web;
 
+/// Shorter than `LEASE`, so that a request ends before another relay takes over the refresh.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long other relays leave a refresh to the one that began it.
 const LEASE: Duration = Duration::from_secs(25);
+/// Bounds the memory that a token server's answer can take.
 const MAX_RESPONSE: usize = 256 * 1024;
 /// How long a token is used without asking the repository, where a logout would show.
 const REMEMBERED: Duration = Duration::from_secs(1);
@@ -33,7 +39,7 @@ pub enum OauthClient {
 pub struct TokenSource {
     processor: Name,
     pub oauth: OAuth,
-    /// Of the certificate, or of the service account.
+    /// Signs assertions with the key of the certificate or of the service account.
     signer: Option<Signer>,
     /// Tells saved tokens from those of another account or an older configured token.
     pub origin: String,
@@ -44,7 +50,7 @@ pub struct TokenSource {
 #[derive(Default)]
 struct TokenState {
     access: Option<(Secret, Timestamp)>,
-    /// Tokens that the repository could not take yet. A rotated one exists nowhere else.
+    /// Tokens that the repository has not stored yet. A rotated refresh token exists nowhere else.
     unsaved: Option<Tokens>,
 }
 
@@ -89,13 +95,13 @@ impl TokenSource {
 
     /// A token that is not about to expire, and is not the one that was just `refused`.
     pub async fn access_token(&self, repository: &Repository, refused: Option<Secret>) -> Result<Secret, SendError> {
-        let stopped = |error: repository::Error| {
+        let storage_error = |error: repository::Error| {
             SendError::new(SendErrorKind::Unreadable, format!("cannot keep the OAuth2 token: {error}"))
         };
         let mut state = self.state.lock().await;
         for _ in 0..LEASE.as_secs() * 5 {
             if let Some(tokens) = state.unsaved.clone() {
-                repository.save_tokens(&self.processor, &self.origin, tokens).await.map_err(stopped)?;
+                repository.save_tokens(&self.processor, &self.origin, tokens).await.map_err(storage_error)?;
                 state.unsaved = None;
             }
             let is_good = |(token, renew_at): &&(Secret, Timestamp)| {
@@ -104,7 +110,11 @@ impl TokenSource {
             if let Some((token, _)) = state.access.as_ref().filter(is_good) {
                 return Ok(token.clone());
             }
-            match repository.grant(&self.processor, &self.origin, refused.clone(), LEASE).await.map_err(stopped)? {
+            match repository
+                .grant(&self.processor, &self.origin, refused.clone(), LEASE)
+                .await
+                .map_err(storage_error)?
+            {
                 Grant::Access(token, renew_at) => {
                     state.access = Some((token, renew_at.min(repository.clock().now() + REMEMBERED)))
                 }
@@ -117,7 +127,7 @@ impl TokenSource {
                     let tokens =
                         issued.clone().unwrap_or(Tokens { refresh: None, access: None, renew_at: Timestamp::MIN });
                     *state = TokenState { access: None, unsaved: Some(tokens.clone()) };
-                    repository.save_tokens(&self.processor, &self.origin, tokens).await.map_err(stopped)?;
+                    repository.save_tokens(&self.processor, &self.origin, tokens).await.map_err(storage_error)?;
                     state.unsaved = None;
                     return Ok(issued?.access.unwrap_or_default());
                 }
@@ -147,8 +157,8 @@ impl TokenSource {
         })
     }
 
-    /// A token that a public client got is refused beside a secret. The operator who has added one
-    /// since wants the application's own login, and the old token still serves if that is refused.
+    /// A public client's refresh token is refused if sent with a secret. An operator who has since added a secret
+    /// wants the application's own login, so that is tried first, and the old token is the fallback.
     async fn by_refresh_token(&self, refresh: &RefreshToken) -> Result<(Issued, OauthClient), PostError> {
         let form = [
             ("grant_type", Some("refresh_token")),
@@ -170,7 +180,11 @@ impl TokenSource {
             if self.oauth.may_act_alone {
                 match self.as_application().await {
                     Err(PostError::Refused(refusal)) => {
-                        tracing::warn!(processor = &*self.processor, %refusal, "the application cannot log in as itself, so the saved login is tried");
+                        tracing::warn!(
+                            processor = &*self.processor,
+                            %refusal,
+                            "the application cannot log in as itself, so the saved login is tried"
+                        );
                     }
                     result => return result,
                 }
@@ -207,10 +221,15 @@ impl TokenSource {
         client: OauthClient,
     ) -> Result<T, PostError> {
         let is_confidential = client == OauthClient::Confidential;
-        let assertion = self.signer.as_ref().filter(|_| is_confidential).map(signed).transpose()?;
+        let assertion = match &self.signer {
+            Some(signer) if is_confidential => Some(signed(signer)?),
+            _ => None,
+        };
+        let client_id = if self.oauth.service_account.is_none() { Some(self.oauth.client_id.as_str()) } else { None };
+        let client_secret = if is_confidential { self.oauth.client_secret.as_ref().map(Secret::reveal) } else { None };
         let client = [
-            ("client_id", self.oauth.service_account.is_none().then_some(self.oauth.client_id.as_str())),
-            ("client_secret", self.oauth.client_secret.as_ref().filter(|_| is_confidential).map(Secret::reveal)),
+            ("client_id", client_id),
+            ("client_secret", client_secret),
             (
                 "client_assertion_type",
                 assertion.as_ref().map(|_| "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"),

@@ -26,7 +26,7 @@ pub struct Setup {
     pub(super) dns: Dns,
     pub(super) cleartext: Cleartext,
     pub(super) policies: StsPolicies,
-    /// Of the certificates that we show to next hops and token servers.
+    /// The expiry dates of the certificates that we show to next hops and token servers.
     pub certificate_ends: Vec<CertificateEnd>,
 }
 
@@ -36,7 +36,7 @@ pub struct Processor {
     /// For opportunistic TLS.
     pub unverified: Arc<ClientConfig>,
     pub tokens: Option<TokenSource>,
-    /// If it takes the place of SMTP.
+    /// Set if the processor sends through Graph instead of SMTP.
     pub api: Option<Api>,
     /// Fetches MTA-STS policies, if they are obeyed.
     pub policy_client: Option<reqwest::Client>,
@@ -85,7 +85,7 @@ impl Processor {
                 Check::IssuerAndName(None)
             }
             Trust::System if smtp.domain_policies.mta_sts => Check::IssuerAndName(None),
-            // Never used, so the system's roots need not be read. It trusts nothing.
+            // No connection is verified, so skip reading the system's roots. An empty fingerprint trusts nothing.
             Trust::System => Check::Fingerprint(""),
         };
         let identity = smtp.identity.as_ref().map(|(certificate, key)| (certificate.as_path(), key.as_path()));
@@ -107,7 +107,7 @@ impl Processor {
     }
 }
 
-/// It trusts what the processor does, and asks the same nameservers.
+/// An HTTP client with the processor's TLS trust and nameservers.
 fn web_client(tls: &ClientConfig, dns: &Dns, scheme: &str) -> reqwest::Result<reqwest::Client> {
     let builder = web::builder(scheme).tls_backend_preconfigured(tls.clone()).dns_resolver(Arc::new(dns.clone()));
     builder.connect_timeout(Duration::from_secs(30)).pool_idle_timeout(Duration::from_secs(5)).build()

@@ -20,7 +20,7 @@ pub trait Receipts: Send + Sync {
     /// Whether the operator has held, deleted or paused this mail. Ask just before each transaction.
     async fn is_recalled(&self) -> bool;
 
-    /// Returns once the mail is recalled. It ends a wait that comes before a transaction.
+    /// Returns once the mail is recalled. Use this to cut short a wait before a transaction.
     async fn recalled(&self);
 }
 
@@ -32,10 +32,10 @@ pub struct ProbeStep<'a> {
 }
 
 pub struct Attempt {
-    /// One for each recipient of the delivery, those with a receipt too.
+    /// A verdict for each recipient of the delivery, including recipients already passed to `Receipts::delivered`.
     pub verdicts: Vec<Verdict>,
     pub evidence: Evidence,
-    /// The words behind `evidence`.
+    /// The error text that goes with `evidence`.
     pub error: String,
     pub rate_use: RateUse,
     /// Each connection can have a second delivery under way.

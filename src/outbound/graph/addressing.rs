@@ -10,8 +10,8 @@ use crate::mail::{Address, header};
 
 const RECIPIENT_FIELDS: [&str; 7] = ["To", "Cc", "Bcc", "Resent-To", "Resent-Cc", "Resent-Bcc", "Apparently-To"];
 
-/// Each recipient stays in To or Cc if the author put it there, and is otherwise blind. The fields
-/// are always written anew, since Exchange might read an odd one otherwise than we do.
+/// A recipient stays in To or Cc if the author put it there, and otherwise goes in Bcc. The fields
+/// are always rewritten, because Exchange might parse an unusual field differently from us.
 pub fn addressed_to(message: &[u8], recipients: &[&Address]) -> Vec<u8> {
     let mut unnamed: BTreeMap<String, &Address> =
         recipients.iter().map(|address| (identity(address), *address)).collect();

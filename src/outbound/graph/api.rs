@@ -1,4 +1,7 @@
 //! One request to Graph: its token, its waits, and what it answers.
+//!
+//! `Api` keeps two lists in memory. A mailbox that got a Retry-After makes no request until that time has passed. A
+//! draft that could not be deleted is tried again after a later delivery succeeds, oldest first.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
@@ -20,18 +23,23 @@ use crate::repository::Repository;
 use crate::retry::Symptom;
 use crate::{tls, web};
 
+/// The default limit for a request. Long, because one request may carry megabytes.
 const TIMEOUT: Duration = Duration::from_mins(5);
+/// Short, because the attempt waits while a draft is deleted, and the deletion can be retried later.
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(15);
-/// A new draft comes back whole, with its text.
+/// Large, because Graph answers with the whole of a new draft, including its text.
 const MAX_ANSWER: usize = 8 << 20;
+/// Bounds how often one request is sent when Graph throttles it or refuses its token.
 const MAX_TRIES: usize = 4;
+/// Bounds the memory for throttled mailboxes.
 const MAX_THROTTLED: usize = 10_000;
+/// Bounds the memory for undeleted drafts. The oldest is forgotten first.
 const MAX_LEFT_DRAFTS: usize = 100;
 
 pub struct Api {
     base: Url,
     client: Client,
-    /// The mailboxes that Graph has told to wait, with its words.
+    /// The mailboxes that Graph has throttled: until when, and with which reply.
     throttled: Mutex<HashMap<String, (Instant, Reply)>>,
     /// Drafts that could not be deleted yet, each with its mailbox.
     left_drafts: Mutex<VecDeque<(String, String)>>,
@@ -43,7 +51,7 @@ pub enum RequestPurpose {
     SendMail,
     MakeDraft,
     Attach,
-    /// Its URL is its own authority, and must get no token.
+    /// The upload URL carries its own authorisation, and must not be sent the token.
     Upload,
     SendDraft,
     CleanUp,
@@ -58,7 +66,8 @@ impl RequestPurpose {
         matches!(self, Self::SendMail | Self::MakeDraft)
     }
 
-    /// A short wait costs less than going round the queue, and a longer one less than uploading again.
+    /// How long to wait for a throttled mailbox. A short wait costs less than requeueing. Once a draft exists, a longer
+    /// wait costs less than uploading again.
     fn patience(self) -> Duration {
         Duration::from_secs(if self.begins_a_message() { 3 } else { 30 })
     }
@@ -212,10 +221,16 @@ impl Caller<'_> {
         };
         let builder = self.api.client.request(method, request.url.clone()).timeout(limit);
         // Graph wants the length even of an empty body.
-        let builder = builder.header("Content-Length", request.body.len()).body(request.body.clone());
-        let builder = request.headers.iter().fold(builder, |builder, (name, value)| builder.header(*name, value));
-        let sending = token.iter().fold(builder, |builder, token| builder.bearer_auth(token.reveal())).send();
-        // Hanging up on the others would send mail twice, or leave a draft behind.
+        let mut builder = builder.header("Content-Length", request.body.len()).body(request.body.clone());
+        for (name, value) in &request.headers {
+            builder = builder.header(*name, value);
+        }
+        if let Some(token) = token {
+            builder = builder.bearer_auth(token.reveal());
+        }
+        let sending = builder.send();
+        // Only attaching and uploading may be cancelled. Cancelling another request could send mail twice or leave a
+        // draft behind.
         let result = match request.purpose {
             RequestPurpose::Attach | RequestPurpose::Upload => {
                 self.stopping.run_until_cancelled(sending).await.ok_or_else(interrupted)?
@@ -231,27 +246,27 @@ impl Caller<'_> {
         let is_timeout = error.is_timeout();
         let error = anyhow::Error::from(error);
         let doubt = if purpose.sends() { " after the message was sent, so it was possibly delivered" } else { "" };
-        match error.chain().find_map(tls_error).filter(|_| is_unasked) {
-            Some(cause) => {
+        match error.chain().find_map(tls_error) {
+            Some(cause) if is_unasked => {
                 let text = format!("TLS with {remote} failed: {}", tls::explain(cause));
                 GraphError::Unasked(SendError::new(SendErrorKind::Misconfigured(Symptom::UntrustedCertificate), text))
             }
-            None if is_unasked => GraphError::Unasked(SendError::new(
+            _ if is_unasked => GraphError::Unasked(SendError::new(
                 SendErrorKind::Broken,
                 format!("cannot connect to {remote}: {}", error.root_cause()),
             )),
-            None if is_timeout => GraphError::Unanswered(SendError::new(
+            _ if is_timeout => GraphError::Unanswered(SendError::new(
                 SendErrorKind::TimedOut,
                 format!("{remote} timed out ({}){doubt}", exact(limit)),
             )),
-            None => GraphError::Unanswered(SendError::new(
+            _ => GraphError::Unanswered(SendError::new(
                 SendErrorKind::Broken,
                 format!("lost the connection to {remote}{doubt}: {}", error.root_cause()),
             )),
         }
     }
 
-    /// One that cannot be deleted now is tried again after the next mail that gets through.
+    /// A draft that cannot be deleted now is tried again after the next successful delivery.
     pub async fn delete_draft(&self, mailbox: &str, id: &str) {
         let deleted = self.call(&self.api.request(RequestPurpose::CleanUp, mailbox, &["messages", id])).await;
         if !matches!(deleted, Ok(_) | Err(GraphError::Refused { reply: Reply { code: 404, .. }, .. })) {
@@ -274,15 +289,16 @@ fn interrupted() -> GraphError {
     GraphError::Unasked(SendError::new(SendErrorKind::Interrupted, "the relay is stopping"))
 }
 
-/// It may be wrapped in several errors of the socket.
+/// Finds the TLS error, which may be wrapped in several I/O errors.
 fn tls_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a tokio_rustls::rustls::Error> {
     error.downcast_ref().or_else(|| tls_error(error.downcast_ref::<std::io::Error>()?.get_ref()?))
 }
 
 fn reply_of(status: reqwest::StatusCode, answer: &Value, token: Option<&Secret>) -> Reply {
-    let words = match ["code", "message"].map(|key| answer["error"][key].as_str()) {
-        [Some(code), message] => format!("{code}: {}", message.unwrap_or_default()),
-        _ => status.canonical_reason().unwrap_or_default().into(),
+    let error = &answer["error"];
+    let words = match error["code"].as_str() {
+        Some(code) => format!("{code}: {}", error["message"].as_str().unwrap_or_default()),
+        None => status.canonical_reason().unwrap_or_default().into(),
     };
     let words = token.map_or(words.clone(), |token| words.replace(token.reveal(), "(secret)"));
     Reply { code: status.as_u16(), lines: vec![printable(&words, 500)] }

@@ -15,7 +15,7 @@ use crate::outbound::transport::{Attempt, ProbeStep, Receipts};
 use crate::repository::{Delivery, RateUse};
 use crate::retry::{Evidence, Verdict, VerdictKind};
 
-/// In base64 this stays under the 4 MB of a request.
+/// A message of this size, in base64, stays under Graph's limit of 4 MB a request.
 pub const MAX_IN_ONE_REQUEST: u64 = 2_990_000;
 
 pub async fn send(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery, receipts: &dyn Receipts) -> Attempt {
@@ -34,9 +34,11 @@ pub async fn send(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery, recei
         let recipients: Vec<&Address> =
             delivery.recipients[group.clone()].iter().map(|row| &row.recipient.address).collect();
         let sent = send_to(caller, &mailbox, &outgoing, &recipients).await;
-        // One bad address has the whole message refused, and Graph does not say plainly which.
+        // One bad address makes Graph refuse the whole message without plainly naming the address, so try each half of
+        // the group.
         if group.len() > 1
-            && matches!(&sent, Err(GraphError::Refused { reply, .. }) if reply.to_string().contains("ErrorInvalidRecipients"))
+            && let Err(GraphError::Refused { reply, .. }) = &sent
+            && reply.to_string().contains("ErrorInvalidRecipients")
         {
             let middle = group.start + group.len() / 2;
             groups.extend([middle..group.end, group.start..middle]);
@@ -50,7 +52,8 @@ pub async fn send(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery, recei
             attempt.rate_use = RateUse::Message { recipients: group.end as u32 };
         }
         if attempt.evidence != Evidence::Works || !is_answered {
-            (attempt.evidence, attempt.error) = (evidence, verdict.reply.clone().unwrap_or_default());
+            attempt.evidence = evidence;
+            attempt.error = verdict.reply.clone().unwrap_or_default();
         }
         if !is_answered {
             attempt.verdicts[group.start..].fill(verdict);
@@ -72,14 +75,10 @@ fn own_mailbox<'a>(caller: &Caller<'a>) -> Option<&'a str> {
 
 fn classification(caller: &Caller<'_>, failure: &GraphError) -> (Verdict, Evidence) {
     let (verdict, evidence) = judge(failure, &caller.processor.smtp.vocabulary, own_mailbox(caller).is_some());
-    (
-        if matches!(failure, GraphError::Unasked(_) | GraphError::Throttled { .. }) {
-            verdict
-        } else {
-            from_remote(caller, verdict)
-        },
-        evidence,
-    )
+    if matches!(failure, GraphError::Unasked(_) | GraphError::Throttled { .. }) {
+        return (verdict, evidence);
+    }
+    (from_remote(caller, verdict), evidence)
 }
 
 fn accepted(caller: &Caller<'_>) -> (Verdict, Evidence) {
@@ -90,12 +89,13 @@ fn from_remote(caller: &Caller<'_>, verdict: Verdict) -> Verdict {
     Verdict { remote: Some(caller.remote()), tls: caller.api.is_encrypted().then_some("HTTPS (verified)"), ..verdict }
 }
 
-/// Gives the mailbox too. Exchange builds the message anew, which would break a signature of ours.
+/// Returns the mailbox to send from, and the message. The message is unsigned, because Exchange rebuilds it and would
+/// break a DKIM signature.
 async fn prepare(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery) -> Result<(String, Outgoing), SendError> {
     let smtp = &caller.processor.smtp;
     let mut outgoing = Outgoing::unsigned(setup, smtp, delivery, caller.repository).await?;
     let is_bounce = delivery.message.envelope.is_bounce();
-    // A report goes back to a sender, and so to one of the mailboxes that mail goes from.
+    // A bounce goes back to a sender, so its recipient is a mailbox that we send from.
     let of_null_sender = || match is_bounce {
         true => delivery.recipients.first().map(|row| row.recipient.address.clone()),
         false => header::author(&outgoing.header)?.0,
@@ -105,8 +105,9 @@ async fn prepare(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery) -> Res
     let mailbox = mailbox.ok_or_else(|| {
         SendError::new(SendErrorKind::Impossible, "5.1.7 it has no sender, and Graph needs a mailbox")
     })?;
-    if let Some(address) =
-        Address::parse(&mailbox, "").filter(|_| is_bounce && smtp.sender_for(&delivery.message).is_none())
+    if is_bounce
+        && smtp.sender_for(&delivery.message).is_none()
+        && let Some(address) = Address::parse(&mailbox, "")
     {
         outgoing.replace_header(header::rewrite_from(&outgoing.header, &address));
     }

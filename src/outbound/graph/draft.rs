@@ -1,4 +1,5 @@
-//! Mail too large for one request. Its largest parts are taken out, the rest becomes a draft, and they are attached to that.
+//! Mail too large for one request. The largest parts are taken out, the rest becomes a draft, and the parts are then
+//! attached to the draft.
 
 use std::cmp::Reverse;
 
@@ -14,16 +15,17 @@ use crate::mail::{Reply, header};
 use crate::outbound::error::{SendError, SendErrorKind};
 use crate::repository::Content;
 
-/// Upload sessions are for "3 MB" or more, which may mean this.
+/// Graph's upload sessions are for "3 MB" or more, which may mean 3 MiB. A smaller part may be refused a session.
 const SURELY_LARGE: u64 = 3 << 20;
+/// Roughly how much of an attachment is held in memory and sent at once. Well under Graph's 4 MB a request.
 const UPLOAD_PIECE: usize = 5 * 320 * 1024;
 const EMPTY_TEXT: &str = "Content-Type: text/plain\r\n";
-/// What the empty part that takes the place of one may need.
+/// Bytes allowed for the empty part that may replace a removed part.
 const STAND_IN: u64 = 256;
 
 struct Attachment {
     leaf: Leaf,
-    /// Decoded.
+    /// The size after decoding.
     size: u64,
 }
 
@@ -42,7 +44,7 @@ pub async fn send(caller: &Caller<'_>, mailbox: &str, header: &[u8], content: &C
     let id = caller.call(&request).await?["id"]
         .as_str()
         .map(str::to_owned)
-        .ok_or_else(|| senseless(caller, "no id for the draft"))?;
+        .ok_or_else(|| malformed_answer(caller, "no id for the draft"))?;
     drop(request);
     let sent = GraphDraft { caller, mailbox, id: &id }.finish(&attachments, content).await;
     if sent.is_err() {
@@ -51,7 +53,7 @@ pub async fn send(caller: &Caller<'_>, mailbox: &str, header: &[u8], content: &C
     sent
 }
 
-fn senseless(caller: &Caller<'_>, what: &str) -> GraphError {
+fn malformed_answer(caller: &Caller<'_>, what: &str) -> GraphError {
     GraphError::Unanswered(SendError::new(SendErrorKind::Broken, format!("{} gave {what}", caller.remote())))
 }
 
@@ -95,24 +97,30 @@ async fn take_apart(header: &[u8], content: &Content) -> Result<(Vec<u8>, Vec<At
     Ok((rest, attachments))
 }
 
-/// Gives the parts to take out, in their order, and the others. The text goes last of all.
+/// Returns the parts to take out, in message order, and the parts to keep. Text is taken out only as a last resort.
 fn choose(mut leaves: Vec<Leaf>, mut size: u64) -> Result<(Vec<Leaf>, Vec<Leaf>), SendError> {
     let length = |leaf: &Leaf| leaf.whole.end - leaf.whole.start;
     leaves.sort_by_key(|leaf| (leaf.is_text, Reverse(length(leaf))));
-    let (mut taken, kept): (Vec<Leaf>, Vec<Leaf>) = leaves.into_iter().partition(|leaf| {
-        let is_needed = size > MAX_IN_ONE_REQUEST && length(leaf) > STAND_IN;
-        size -= if is_needed { length(leaf) - STAND_IN } else { 0 };
-        is_needed
-    });
+    let mut taken: Vec<Leaf> = Vec::new();
+    let mut kept = Vec::new();
+    for leaf in leaves {
+        if size > MAX_IN_ONE_REQUEST && length(&leaf) > STAND_IN {
+            size -= length(&leaf) - STAND_IN;
+            taken.push(leaf);
+        } else {
+            kept.push(leaf);
+        }
+    }
     if size > MAX_IN_ONE_REQUEST {
-        let text = "5.3.4 Graph takes more than 3 MB only in parts, and this message is signed, encrypted, or has no such parts";
+        let text = "5.3.4 Graph takes more than 3 MB only in parts, and this message is signed, \
+                    encrypted, or has no such parts";
         return Err(SendError::new(SendErrorKind::Impossible, text));
     }
     taken.sort_by_key(|leaf| leaf.whole.start);
     Ok((taken, kept))
 }
 
-/// A part's bytes, as its author had them.
+/// A part's bytes, with the transfer encoding undone.
 struct DecodedPart {
     leaf: Leaf,
     ready: Vec<u8>,
@@ -131,7 +139,8 @@ impl DecodedPart {
             self.has_ended = lines.is_none();
             self.leaf.decoder.decode(lines.as_deref(), &mut self.ready);
         }
-        Ok(Some(std::mem::take(&mut self.ready)).filter(|piece| !piece.is_empty()))
+        let piece = std::mem::take(&mut self.ready);
+        if piece.is_empty() { Ok(None) } else { Ok(Some(piece)) }
     }
 }
 
@@ -152,7 +161,7 @@ impl GraphDraft<'_> {
         self.caller.call(&self.request(RequestPurpose::SendDraft, &["send"])).await.map(drop)
     }
 
-    /// `None` if it is too small for an upload session.
+    /// `None` if the attachment is too small for an upload session.
     async fn upload_url(&self, attachment: &Attachment) -> Result<Option<Url>, GraphError> {
         if attachment.size <= MAX_IN_ONE_REQUEST {
             return Ok(None);
@@ -170,7 +179,7 @@ impl GraphDraft<'_> {
             session => session?,
         };
         let url = session["uploadUrl"].as_str().and_then(|url| Url::parse(url).ok()).filter(crate::config::is_private);
-        url.map(Some).ok_or_else(|| senseless(self.caller, "no https URL to upload to"))
+        url.map(Some).ok_or_else(|| malformed_answer(self.caller, "no https URL to upload to"))
     }
 
     async fn upload(&self, url: Url, attachment: &Attachment, reader: &mut Reader) -> Result<(), GraphError> {

@@ -9,16 +9,17 @@ use crate::retry::{
     AccountRefusal, Evidence, Meaning, ReplySignature, SmtpStep, Stage, Symptom, Verdict, VerdictKind, Vocabulary,
 };
 
+/// HTTP's "Content Too Large" (RFC 9110 §15.5.14).
 const TOO_LARGE: u16 = 413;
 
-/// `has_one_mailbox`: all mail goes from the same one, so what is said of it holds for all.
+/// `has_one_mailbox` means that all mail is sent from one mailbox, so a refusal of that mailbox affects all mail.
 pub fn judge(failure: &GraphError, vocabulary: &Vocabulary, has_one_mailbox: bool) -> (Verdict, Evidence) {
     let mut unknown_reply = None;
     let ((kind, evidence), text, not_before) = match failure {
         GraphError::Refused { purpose, reply, retry_after } => {
-            let words = vocabulary.look_up(reply);
-            let classification = table(*purpose, reply, *retry_after, words, has_one_mailbox);
-            if classification.0 == VerdictKind::Rejected && words.is_none() && reply.code != TOO_LARGE {
+            let meaning = vocabulary.look_up(reply);
+            let classification = table(*purpose, reply, *retry_after, meaning, has_one_mailbox);
+            if classification.0 == VerdictKind::Rejected && meaning.is_none() && reply.code != TOO_LARGE {
                 unknown_reply = Some(ReplySignature::of(SmtpStep::Dot, reply));
             }
             let text = format!("HTTP {reply}{}", addition(*purpose, reply.code, &classification.1));
@@ -59,14 +60,20 @@ fn unasked(kind: &SendErrorKind) -> (VerdictKind, Evidence) {
 
 /// The first row that matches decides. When in doubt, defer.
 #[rustfmt::skip]
-fn table(purpose: RequestPurpose, reply: &Reply, retry_after: Option<Duration>, words: Option<Meaning>, has_one_mailbox: bool) -> (VerdictKind, Evidence) {
+fn table(
+    purpose: RequestPurpose,
+    reply: &Reply,
+    retry_after: Option<Duration>,
+    meaning: Option<Meaning>,
+    has_one_mailbox: bool,
+) -> (VerdictKind, Evidence) {
     use {VerdictKind::*, Symptom::*};
 
     let account = |symptom: Symptom| (Deferred, refusal(symptom));
     let answer = Evidence::Answers(Stage::Message);
     let is_first_step = purpose.begins_a_message();
-    let symptom = if let Some(Meaning::Account(symptom)) = words { symptom } else { Throttled };
-    match (reply.code, words) {
+    let symptom = if let Some(Meaning::Account(symptom)) = meaning { symptom } else { Throttled };
+    match (reply.code, meaning) {
         _ if retry_after.is_some() && has_one_mailbox    => (Deferred, Evidence::Fault(symptom)),
         // Each mailbox has limits of its own.
         _ if retry_after.is_some()                       => (Deferred, Evidence::Nothing),
@@ -76,7 +83,7 @@ fn table(purpose: RequestPurpose, reply: &Reply, retry_after: Option<Duration>, 
         (429, _)                                         => account(Throttled),
         (401 | 403, _) if purpose == RequestPurpose::Upload     => (Deferred, answer),
         (401, _)                                         => (Deferred, Evidence::Fault(TokenRefused)),
-        // This pauses only mail that is like it, since small mail, or another mailbox's, may need nothing more.
+        // A 403 pauses only similar mail: small mail, or another mailbox's, may not need the missing permission.
         (403, _)                                         => account(NoPermission),
         (404, _) if is_first_step && has_one_mailbox     => (Deferred, Evidence::Fault(NoMailbox)),
         (400 | 404, _) if is_first_step                  => (Rejected, answer),
@@ -85,7 +92,7 @@ fn table(purpose: RequestPurpose, reply: &Reply, retry_after: Option<Duration>, 
     }
 }
 
-/// What Graph's own words leave out.
+/// A hint for the operator, to append to Graph's error text.
 fn addition(purpose: RequestPurpose, code: u16, evidence: &Evidence) -> &'static str {
     match evidence {
         Evidence::Refusal(AccountRefusal { symptom: Symptom::NoPermission, .. }) => match purpose.sends() {

@@ -1,5 +1,8 @@
 //! Finding a large message's MIME parts as it streams by. mail-parser would need all of it in memory,
 //! so it reads only their headers.
+//!
+//! `Scanner` takes lines in order. A boundary line ends the current leaf and, unless it closes its multipart, starts a
+//! part's header. An empty line ends that header, and the part becomes an open multipart or the current leaf.
 
 use std::ops::Range;
 
@@ -10,17 +13,20 @@ use mail_parser::{MessageParser, MimeHeaders};
 
 use crate::format::printable;
 
+/// Bounds the scanner's memory. Later parts are not recorded, and so stay in the message.
 const MAX_PARTS: usize = 1000;
+/// Bounds the number of boundaries that a line is compared with.
 const MAX_DEPTH: usize = 20;
+/// Bounds the memory for one part's header. Later header lines are ignored.
 const MAX_PART_HEADER: usize = 16 * 1024;
 
 /// A part with no parts in it.
 #[derive(Clone, Default)]
 pub struct Leaf {
-    /// With its boundary line and header. Both ranges are places in the content.
+    /// The part with its boundary line and header. This range and `body` are offsets in the content.
     pub whole: Range<u64>,
     pub body: Range<u64>,
-    /// The boundary of the part that it is in, and where that begins. `None` for the message itself.
+    /// The boundary and start offset of the enclosing multipart. `None` for the message itself.
     pub parent: Option<(String, u64)>,
     pub is_text: bool,
     pub name: String,
@@ -36,7 +42,7 @@ pub struct Scanner {
     pub length: u64,
     /// The multiparts that are open, the outermost first.
     parents: Vec<(String, u64)>,
-    /// Of the part whose header is being read: where it began, and the header so far.
+    /// The start offset, and the header so far, of the part whose header is being read.
     header: Option<(u64, Vec<u8>)>,
     leaf: Option<Leaf>,
 }
@@ -57,11 +63,19 @@ impl Scanner {
             if let Some((depth, is_last)) = self.boundary_in(line) {
                 // The line end before a boundary belongs to it (RFC 2046 §5.1.1).
                 self.end_leaf(start, start.saturating_sub(2));
-                self.parents.truncate(depth + usize::from(!is_last));
-                self.header = (!is_last).then(|| (start, Vec::new()));
-            } else if let Some((start, header)) = self.header.take_if(|_| line == b"\r\n") {
+                if is_last {
+                    self.parents.truncate(depth);
+                    self.header = None;
+                } else {
+                    self.parents.truncate(depth + 1);
+                    self.header = Some((start, Vec::new()));
+                }
+            } else if line == b"\r\n"
+                && let Some((start, header)) = self.header.take()
+            {
                 self.begin_part(&header, start, self.length);
-            } else if let Some((_, header)) = self.header.as_mut().filter(|(_, header)| header.len() < MAX_PART_HEADER)
+            } else if let Some((_, header)) = &mut self.header
+                && header.len() < MAX_PART_HEADER
             {
                 header.extend_from_slice(line);
             }
@@ -72,19 +86,26 @@ impl Scanner {
         self.end_leaf(self.length, self.length);
     }
 
-    /// The depth of its part, and whether it is that part's last.
+    /// If `line` is a boundary: the depth of its multipart, and whether the line closes that multipart.
     fn boundary_in(&self, line: &[u8]) -> Option<(usize, bool)> {
         let text = line.strip_prefix(b"--")?.trim_ascii_end();
-        let kind = |(depth, (boundary, _)): (usize, &(String, u64))| match text.strip_prefix(boundary.as_bytes())? {
-            b"" => Some((depth, false)),
-            rest => (rest == b"--").then_some((depth, true)),
-        };
-        self.parents.iter().enumerate().rev().find_map(kind)
+        for (depth, (boundary, _)) in self.parents.iter().enumerate().rev() {
+            let Some(rest) = text.strip_prefix(boundary.as_bytes()) else { continue };
+            if rest.is_empty() {
+                return Some((depth, false));
+            }
+            if rest == b"--" {
+                return Some((depth, true));
+            }
+        }
+        None
     }
 
     fn end_leaf(&mut self, whole_end: u64, body_end: u64) {
-        if let Some(mut leaf) = self.leaf.take().filter(|_| self.leaves.len() < MAX_PARTS) {
-            (leaf.whole.end, leaf.body.end) = (whole_end, body_end.max(leaf.body.start));
+        let Some(mut leaf) = self.leaf.take() else { return };
+        if self.leaves.len() < MAX_PARTS {
+            leaf.whole.end = whole_end;
+            leaf.body.end = body_end.max(leaf.body.start);
             self.leaves.push(leaf);
         }
     }
@@ -103,10 +124,12 @@ impl Scanner {
         {
             return;
         }
-        if let Some(boundary) =
-            written.and_then(|kind| kind.attribute("boundary")).filter(|_| kind.starts_with("multipart/"))
+        if kind.starts_with("multipart/")
+            && let Some(boundary) = written.and_then(|kind| kind.attribute("boundary"))
         {
-            self.parents.extend((self.parents.len() < MAX_DEPTH).then(|| (boundary.to_owned(), start)));
+            if self.parents.len() < MAX_DEPTH {
+                self.parents.push((boundary.to_owned(), start));
+            }
             return;
         }
         let is_attachment = part.content_disposition().is_some_and(|disposition| disposition.is_attachment());

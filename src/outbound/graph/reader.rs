@@ -10,7 +10,7 @@ use crate::repository::Content;
 pub struct Reader {
     content: Content,
     unread: Bytes,
-    /// Of the first unread byte.
+    /// The position in the content of the first unread byte.
     offset: u64,
 }
 

@@ -17,7 +17,7 @@ pub struct CommandLine {
     pub line: String,
 }
 
-/// Fails if this hop cannot be given the message. A recipient that it cannot be given is rejected in `verdicts`.
+/// Fails if this hop cannot take the message. A recipient whose address the hop cannot take is rejected in `verdicts`.
 pub fn build(
     connection: &Connection,
     envelope: &Envelope,
@@ -66,25 +66,41 @@ pub fn for_lettre(address: &Address, is_utf8: bool) -> Option<lettre::Address> {
 }
 
 fn mail_parameters(envelope: &Envelope, features: &Features, size: u64, is_utf8: bool) -> Vec<MailParameter> {
-    let dsn = |keyword: &str, value: Option<&str>| {
-        value
-            .filter(|_| features.dsn)
-            .map(|value| MailParameter::Other { keyword: keyword.into(), value: Some(value.into()) })
-    };
-    let parameters = [
-        features.size.and(usize::try_from(size).ok()).map(MailParameter::Size),
-        (envelope.eight_bit && features.has(Extension::EightBitMime))
-            .then_some(MailParameter::Body(MailBodyParameter::EightBitMime)),
-        is_utf8.then_some(MailParameter::SmtpUtfEight),
-        dsn("RET", envelope.ret.map(|ret| ret.as_str())),
-        dsn("ENVID", envelope.envid.as_deref()),
-    ];
-    parameters.into_iter().flatten().collect()
+    let mut parameters = Vec::new();
+    if features.size.is_some()
+        && let Ok(size) = usize::try_from(size)
+    {
+        parameters.push(MailParameter::Size(size));
+    }
+    if envelope.eight_bit && features.has(Extension::EightBitMime) {
+        parameters.push(MailParameter::Body(MailBodyParameter::EightBitMime));
+    }
+    if is_utf8 {
+        parameters.push(MailParameter::SmtpUtfEight);
+    }
+    if features.dsn {
+        let other =
+            |keyword: &str, value: &str| MailParameter::Other { keyword: keyword.into(), value: Some(value.into()) };
+        if let Some(ret) = envelope.ret {
+            parameters.push(other("RET", ret.as_str()));
+        }
+        if let Some(envid) = envelope.envid.as_deref() {
+            parameters.push(other("ENVID", envid));
+        }
+    }
+    parameters
 }
 
 fn rcpt_parameters(recipient: &Recipient, features: &Features) -> Vec<RcptParameter> {
-    let parameters =
-        [("NOTIFY", recipient.notify.map(|notify| notify.to_string())), ("ORCPT", recipient.ascii_orcpt())];
-    let wanted = parameters.into_iter().filter(|(_, value)| features.dsn && value.is_some());
-    wanted.map(|(keyword, value)| RcptParameter::Other { keyword: keyword.into(), value }).collect()
+    let mut parameters = Vec::new();
+    if !features.dsn {
+        return parameters;
+    }
+    if let Some(notify) = recipient.notify {
+        parameters.push(RcptParameter::Other { keyword: "NOTIFY".into(), value: Some(notify.to_string()) });
+    }
+    if let Some(orcpt) = recipient.ascii_orcpt() {
+        parameters.push(RcptParameter::Other { keyword: "ORCPT".into(), value: Some(orcpt) });
+    }
+    parameters
 }

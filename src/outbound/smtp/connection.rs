@@ -19,12 +19,12 @@ use crate::mail::Reply;
 pub struct Connection {
     pub wire: Wire,
     pub features: Arc<Features>,
-    /// The name that it was made to.
+    /// The host name and port that were dialled.
     pub name: Gateway,
-    /// What it was held to.
+    /// The TLS policy that the connection met.
     pub tls_policy: TlsPolicy,
     pub host: Arc<Host>,
-    /// `None` while it is idle.
+    /// `None` while the connection is idle.
     pub turn: Option<OwnedSemaphorePermit>,
     counted: Option<Arc<()>>,
     pub opened_at: Instant,
@@ -38,7 +38,7 @@ pub struct Connection {
 #[derive(Default)]
 pub struct Features {
     pub info: ServerInfo,
-    /// These three are not in lettre's list. A size of 0 means no limit.
+    /// lettre does not parse PIPELINING, DSN or SIZE. A size of 0 means no limit.
     pub pipelining: bool,
     pub dsn: bool,
     pub size: Option<u64>,
@@ -88,7 +88,7 @@ impl Connection {
         }
     }
 
-    /// What it will be once the message that has just been sent is taken. See `overlap`.
+    /// The connection for the next message, assuming that the hop accepts the message just sent. See `overlap`.
     pub fn successor(&mut self) -> Self {
         Self {
             wire: self.wire.split_off(),
@@ -110,14 +110,16 @@ impl Connection {
     pub fn close(self) {
         let Self { mut wire, turn, is_usable, .. } = self;
         let says_goodbye = is_usable && !wire.has_successor();
-        if let (true, Ok(runtime)) = (says_goodbye || wire.is_behind(), tokio::runtime::Handle::try_current()) {
+        let must_linger = says_goodbye || wire.is_behind();
+        if must_linger && let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {
-                // The socket is open until then, and so keeps its turn.
+                // The socket stays open until the predecessor is done, so the turn is held until then.
                 wire.catch_up().await;
                 if says_goodbye {
                     quit(&mut wire).await;
                 }
-                drop((wire, turn));
+                drop(wire);
+                drop(turn);
             });
         }
     }

@@ -37,29 +37,29 @@ impl Courier<'_> {
         let mut outgoing = None;
 
         let everyone: Vec<usize> = (0..delivery.recipients.len()).collect();
-        let mut session = match self.transact(&mut failover, delivery, &everyone, &mut outgoing).await {
-            Ok(session) => session,
+        let mut host_result = match self.transact(&mut failover, delivery, &everyone, &mut outgoing).await {
+            Ok(host_result) => host_result,
             Err(Classification { verdict, evidence }) => return Attempt::uniform(everyone.len(), verdict, evidence),
         };
         let with = |kind: VerdictKind| {
-            let verdicts = session.attempt.verdicts.iter().enumerate();
+            let verdicts = host_result.attempt.verdicts.iter().enumerate();
             verdicts.filter(move |(_, verdict)| verdict.kind == kind)
         };
         let deferred: Vec<usize> = with(VerdictKind::Deferred).map(|(at, _)| at).collect();
-        // Only one more, or a greylisted body would be sent to every host.
-        if deferred.is_empty() || session.next_step != NextStep::NextHost || !failover.has_more_hosts() {
-            return session.attempt;
+        // Try at most one more host, or a greylisted message would be sent to every host.
+        if deferred.is_empty() || host_result.next_step != NextStep::NextHost || !failover.has_more_hosts() {
+            return host_result.attempt;
         }
         let delivered: Vec<(usize, Verdict)> =
             with(VerdictKind::Delivered).map(|(at, one)| (at, one.clone())).collect();
         if !delivered.is_empty() {
             receipts.delivered(delivered).await;
         }
-        session.attempt.lease = None;
+        host_result.attempt.lease = None;
         match self.transact(&mut failover, delivery, &deferred, &mut outgoing).await {
-            Ok(next) => merge(session.attempt, next.attempt, &deferred),
+            Ok(next) => merge(host_result.attempt, next.attempt, &deferred),
             // No other host answers, so the deferrals stand.
-            Err(_) => session.attempt,
+            Err(_) => host_result.attempt,
         }
     }
 
@@ -75,7 +75,7 @@ impl Courier<'_> {
         let mut recipients: Vec<&Recipient> = indexes.iter().map(|at| &delivery.recipients[*at].recipient).collect();
         loop {
             let (mut connection, around) = failover.connect().await?;
-            // Only now, so that a host that never answers has no message waiting in memory.
+            // Prepare the message only once connected, so that a silent host keeps no message waiting in memory.
             let prepared = match outgoing.take() {
                 Some(prepared) => Ok(prepared),
                 None => Outgoing::prepare(self.setup, smtp, delivery, self.repository).await,
@@ -83,6 +83,7 @@ impl Courier<'_> {
             let prepared = match prepared {
                 Ok(prepared) => outgoing.insert(prepared),
                 Err(send_error) => {
+                    // Dropping the lease returns the unused connection to the pool.
                     drop(self.pool.lease(connection));
                     return Err(judge(
                         &SmtpError::at(Step::Data, send_error),
@@ -94,22 +95,22 @@ impl Courier<'_> {
             let envelope = &delivery.message.envelope;
             let offer = OutgoingMail { envelope, recipients: &recipients, content: prepared, receipts: self.receipts };
             // Boxed, so that thousands of deliveries that wait for a connection need little memory.
-            let mut session = Box::pin(transaction::run(&mut connection, self.pool, smtp, offer, around)).await;
-            if session.next_step == NextStep::FewerRecipients {
+            let mut host_result = Box::pin(transaction::run(&mut connection, self.pool, smtp, offer, around)).await;
+            if host_result.next_step == NextStep::FewerRecipients {
                 recipients.truncate(recipients.len().div_ceil(2));
             }
-            if matches!(session.next_step, NextStep::NewConnection | NextStep::FewerRecipients) {
+            if matches!(host_result.next_step, NextStep::NewConnection | NextStep::FewerRecipients) {
                 failover.try_again(&connection);
                 connection.close();
                 continue;
             }
-            session.attempt.verdicts.resize(indexes.len(), Verdict::new(VerdictKind::Untried, None));
+            host_result.attempt.verdicts.resize(indexes.len(), Verdict::new(VerdictKind::Untried, None));
             if connection.is_usable && connection.messages < smtp.messages_per_connection {
-                session.attempt.lease = Some(Box::new(self.pool.lease(connection)));
+                host_result.attempt.lease = Some(Box::new(self.pool.lease(connection)));
             } else {
                 connection.close();
             }
-            return Ok(session);
+            return Ok(host_result);
         }
     }
 }
@@ -117,7 +118,7 @@ impl Courier<'_> {
 /// Puts the verdicts of a later host, which was asked about the recipients at `indexes`, over those of the earlier.
 fn merge(earlier: Attempt, mut later: Attempt, indexes: &[usize]) -> Attempt {
     let mut verdicts = earlier.verdicts;
-    // The evidence that is kept is not about what only the first host refused.
+    // The merged evidence is not about the recipients that only the first host refused.
     verdicts.iter_mut().for_each(|verdict| verdict.is_evidence = false);
     for (at, verdict) in indexes.iter().zip(later.verdicts) {
         verdicts[*at] = Verdict { earlier: vec![verdicts[*at].clone()], ..verdict };

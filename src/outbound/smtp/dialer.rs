@@ -37,7 +37,7 @@ pub struct Dialer<'a> {
     pub stopping: &'a CancellationToken,
     /// `None` for a probe.
     pub receipts: Option<&'a dyn Receipts>,
-    /// Hears of each step, and whether it went well.
+    /// Called for each step, with its text and whether the step succeeded.
     pub note: &'a (dyn Fn(Step, &str, bool) + Sync),
 }
 
@@ -47,7 +47,7 @@ impl Dialer<'_> {
         failure
     }
 
-    /// For a wait that is safe to abandon.
+    /// Runs `work` until the operator recalls the mail. `work` must be safe to abandon.
     pub async fn unless_recalled<T>(&self, work: impl Future<Output = Result<T, SmtpError>>) -> Result<T, SmtpError> {
         let Some(receipts) = self.receipts else { return work.await };
         tokio::select! {
@@ -57,7 +57,7 @@ impl Dialer<'_> {
         }
     }
 
-    /// In the order to try them in.
+    /// The MX hosts of `domain`, in the order in which to try them.
     pub async fn hosts(&self, domain: &str) -> Result<(Vec<Gateway>, MxAnswer), SmtpError> {
         let smtp = &self.processor.smtp;
         let Exchangers { mut hosts, answer } =
@@ -82,7 +82,10 @@ impl Dialer<'_> {
         let config = &self.setup.config;
         let port = self.processor.smtp.mx_port;
         let listeners: Vec<_> = config.listeners.iter().filter(|listener| listener.address.port() == port).collect();
-        for host in hosts.iter().filter(|_| !listeners.is_empty()) {
+        if listeners.is_empty() {
+            return None;
+        }
+        for host in hosts {
             let addresses = self.lookup(&host.name, self.setup.dns.addresses(&host.name)).await.unwrap_or_default();
             let is_here =
                 addresses.iter().any(|ip| listeners.iter().any(|listener| listener.is_reached_at((*ip, port).into())));
@@ -99,7 +102,7 @@ impl Dialer<'_> {
         Ok(addresses)
     }
 
-    /// False while DNS does not answer.
+    /// Whether DNS says that `host` has no address. False if DNS does not answer.
     pub async fn is_absent(&self, host: &str) -> bool {
         self.lookup(host, async { Ok(self.setup.dns.has_no_address(host).await) }).await.unwrap_or(false)
     }
@@ -118,7 +121,7 @@ impl Dialer<'_> {
         Patience { peer, timeout: self.processor.smtp.timeout, stopping: self.stopping.clone() }
     }
 
-    /// Connects again where a second connection can succeed although the first did not.
+    /// Connects and logs in. Some failures get a second connection: without TLS, with HELO, or with a new token.
     pub async fn open(
         &self,
         host: &Gateway,
@@ -140,7 +143,8 @@ impl Dialer<'_> {
             }
         };
         let (tls, hello, secret) = match (failure.step, &failure.kind) {
-            // rustls speaks no TLS before 1.2 and reads no old certificate, and unverified TLS was only ever a bonus.
+            // rustls supports neither TLS before 1.2 nor old certificates. Opportunistic TLS is optional, so go
+            // without.
             (Step::Tls, SendErrorKind::Broken | SendErrorKind::Misconfigured(_) | SendErrorKind::Refused(_))
                 if tls == Tls::Opportunistic =>
             {
@@ -220,7 +224,9 @@ impl Dialer<'_> {
             (Tls::Opportunistic, false) => (self.note)(Step::Tls, "not available, so going on unencrypted", true),
             (Tls::None | Tls::Implicit, _) => {}
         }
-        if let Some((login, secret)) = self.processor.smtp.login.as_ref().zip(secret) {
+        if let Some(login) = &self.processor.smtp.login
+            && let Some(secret) = secret
+        {
             let chosen = &self.processor.smtp.mechanisms;
             let mechanism = login::log_in(&mut wire, &features.info, login, chosen, secret).await?;
             (self.note)(Step::Login, &format!("as {} with {mechanism}", login.username), true);
@@ -233,9 +239,9 @@ impl Dialer<'_> {
         let is_lenient = smtp.tls_on(smtp.mx_port) == Tls::Opportunistic;
         let protection = match tls_policy.protection() {
             None if tls == Tls::Opportunistic => Protection::Unverified,
-            // Records of no use do not loosen what the operator requires.
+            // Unusable TLSA records do not loosen what the operator requires.
             Some(Protection::Unverified) if !is_lenient => Protection::Verified,
-            demanded => demanded.unwrap_or(Protection::Verified),
+            required => required.unwrap_or(Protection::Verified),
         };
         let (config, host, note) = match (tls_policy, protection) {
             (TlsPolicy::Dane(tlsa), Protection::Dane) => (

@@ -1,4 +1,8 @@
 //! Going through a destination's hosts in order, until one is ready for MAIL.
+//!
+//! A `Failover` lasts for one attempt. Hosts are looked up once and tried in order, and only `try_again` puts a host
+//! back. A failure that is the host's fault moves on to the next host, and any other failure ends the search. If no
+//! host works, the failure with the highest `Rank` is returned.
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
@@ -21,12 +25,13 @@ use crate::outbound::error::SendErrorKind;
 use crate::outbound::mta_sts::StsPolicy;
 use crate::retry::{Destination, Evidence, Fault, Symptom};
 
-/// Keeps one attempt short against a domain that lists scores of dead addresses. One host gets
-/// fewer of them while others are waiting.
+/// Keeps one attempt short against a domain that lists scores of dead addresses.
 const MAX_MX_ADDRESSES: usize = 5;
+/// The addresses tried for one host while other hosts remain, so that one host cannot use up `MAX_MX_ADDRESSES`.
 const MAX_PER_HOST: usize = 3;
 
-/// For a turn at a host that other domains keep busy. The mail then goes back to the queue, uncharged.
+/// The longest wait for a turn at a host that other domains keep busy. The mail then returns to the queue, and no
+/// attempt is counted.
 const MAX_WAIT: Duration = Duration::from_mins(10);
 
 /// `None` if this host does not work, and another might.
@@ -36,23 +41,24 @@ pub struct Failover<'a> {
     dialer: Dialer<'a>,
     pool: &'a Pool,
     destination: &'a Destination,
-    /// Those not yet tried. `None` until they have been looked up.
+    /// The hosts not yet tried. `None` until the hosts have been looked up.
     hosts: Option<VecDeque<Gateway>>,
-    /// The answer that named them.
+    /// The kind of DNS answer that named the hosts.
     mx_answer: MxAnswer,
     policy: Option<Arc<StsPolicy>>,
-    /// Of the host that is being tried.
+    /// The TLS policy for the host that is being tried.
     tls_policy: TlsPolicy,
     addresses_left: usize,
     /// The next connection must be a new one.
     distrusts_pool: bool,
-    /// Some host may exist, so a failure is not for good.
-    has_hope: bool,
+    /// Some host may exist, so a failure is not permanent.
+    host_may_exist: bool,
     /// Of the failures so far, the one that tells the operator most.
     worst: Option<(Rank, SmtpError)>,
 }
 
-/// A fault that needs the operator outranks one that passes, and a host that exists one that does not.
+/// A fault that needs the operator outranks a transient fault. Among equal faults, a failure after DNS outranks a
+/// failed lookup.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 struct Rank {
     fault: Fault,
@@ -73,7 +79,7 @@ impl<'a> Failover<'a> {
             tls_policy: TlsPolicy::Nothing,
             addresses_left,
             distrusts_pool: false,
-            has_hope: destination.is_gateway(),
+            host_may_exist: destination.is_gateway(),
             worst: None,
         }
     }
@@ -117,7 +123,7 @@ impl<'a> Failover<'a> {
         }
         let no_host = || SmtpError::new(Step::Dns, SendErrorKind::Broken, "no other host to try");
         let worst = self.worst.take().map_or_else(no_host, |(_, failure)| failure);
-        if self.has_hope {
+        if self.host_may_exist {
             return Err((worst, usual));
         }
         // RFC 5321 §5.1: MX records of which none is usable are an error.
@@ -143,18 +149,20 @@ impl<'a> Failover<'a> {
         let addresses = match self.dialer.addresses(&name.host).await {
             Ok(addresses) => addresses,
             Err(failure) => {
-                self.has_hope |= failure.kind != SendErrorKind::Broken || !self.dialer.is_absent(&name.host).await;
-                return self.weigh(failure, Circumstances::default()).map(|()| None);
+                if failure.kind != SendErrorKind::Broken || !self.dialer.is_absent(&name.host).await {
+                    self.host_may_exist = true;
+                }
+                return self.record_failure(failure, Circumstances::default()).map(|()| None);
             }
         };
-        self.has_hope = true;
+        self.host_may_exist = true;
         self.tls_policy = match self
             .dialer
             .tls_policy(&self.destination.domain, name, self.mx_answer, self.policy.as_deref())
             .await
         {
             Ok(tls_policy) => tls_policy,
-            Err(failure) => return self.weigh(failure, Circumstances::default()).map(|()| None),
+            Err(failure) => return self.record_failure(failure, Circumstances::default()).map(|()| None),
         };
         let share = if self.has_more_hosts() { MAX_PER_HOST } else { usize::MAX };
         for address in addresses.into_iter().take(share.min(self.addresses_left)) {
@@ -196,9 +204,9 @@ impl<'a> Failover<'a> {
             let around = Circumstances { is_reused: true, has_carried_mail: connection.has_carried_mail, ..usual };
             return Ok(Some((connection, around)));
         }
-        // Those that waited behind a host that never answered need not each wait as long again.
+        // If the host failed while this delivery waited for its turn, reuse that failure instead of waiting again.
         if let Some(failure) = host.failure_since(asked_at) {
-            return self.weigh(failure, usual).map(|()| None);
+            return self.record_failure(failure, usual).map(|()| None);
         }
         // Boxed, so that the usual delivery, which does not dial, needs little memory.
         Box::pin(self.dial(name, address, host, turn)).await
@@ -210,7 +218,7 @@ impl<'a> Failover<'a> {
         turn.and_then(Result::ok).flatten().ok_or_else(none_free)
     }
 
-    /// At another address of this name, or at a host that comes later.
+    /// Whether the pool has an idle connection to another address of `name`, or to a later host.
     fn has_idle_elsewhere(&self, name: &Gateway) -> bool {
         self.pool.has_idle(|idle| self.hosts.iter().flatten().chain([name]).any(|other| idle.name == *other))
     }
@@ -234,7 +242,7 @@ impl<'a> Failover<'a> {
             Ok(addresses) => addresses,
             Err(failure) => {
                 host.note_down(&failure);
-                return self.weigh(failure, Circumstances::default()).map(|()| None);
+                return self.record_failure(failure, Circumstances::default()).map(|()| None);
             }
         };
         for address in addresses {
@@ -253,19 +261,20 @@ impl<'a> Failover<'a> {
                     host.note_crowded(turn);
                     return Err((self.dialer.noted(failure), around));
                 }
-                // A certificate may be good for another of its names, and another domain may ask less.
+                // The host is not down: its certificate may suit another of its names, and another domain's policy may
+                // ask less.
                 Evidence::Fault(Symptom::UntrustedCertificate | Symptom::PolicyUnmet)
                     if !self.destination.is_gateway() => {}
                 Evidence::Fault(_) => host.note_down(&failure),
                 _ => {}
             }
-            self.weigh(failure, around)?;
+            self.record_failure(failure, around)?;
         }
         Ok(None)
     }
 
-    /// Keeps a failure that is the host's fault. Any other ends the search.
-    fn weigh(&mut self, failure: SmtpError, around: Circumstances) -> Result<(), (SmtpError, Circumstances)> {
+    /// Records a failure that is the host's fault. Any other failure is returned, and ends the search.
+    fn record_failure(&mut self, failure: SmtpError, around: Circumstances) -> Result<(), (SmtpError, Circumstances)> {
         let failure = self.dialer.noted(failure);
         let Evidence::Fault(symptom) = self.judge(&failure, around).evidence else { return Err((failure, around)) };
         let rank = Rank { fault: symptom.fault(), is_past_dns: failure.step != Step::Dns };

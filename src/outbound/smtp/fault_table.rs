@@ -1,5 +1,5 @@
-//! What a failed step means for the mail, and what evidence it is about the destination. Whose
-//! fault it is, `retry::Blame` decides.
+//! What a failed step means for the mail, and what evidence it is about the destination.
+//! `retry::Blame` decides whose fault the failure is.
 
 use super::failure::{SmtpError, Step};
 use crate::outbound::error::{BREATH, SendErrorKind};
@@ -26,10 +26,10 @@ pub struct Circumstances {
 pub fn judge(failure: &SmtpError, vocabulary: &Vocabulary, around: Circumstances) -> Classification {
     let stage = stage_of(failure.step);
     let refusal = if let SendErrorKind::Refused(reply) = &failure.kind { Some(reply) } else { None };
-    let words = refusal.map_or(Meaning::Unknown, |reply| vocabulary.read(reply, stage));
-    let (kind, evidence) = table(failure, words, around);
+    let meaning = refusal.map_or(Meaning::Unknown, |reply| vocabulary.read(reply, stage));
+    let (kind, evidence) = table(failure, meaning, around);
     let unknown_reply = match (refusal, smtp_step(failure.step)) {
-        (Some(reply), Some(step)) if kind == VerdictKind::Rejected && words == Meaning::Unknown => {
+        (Some(reply), Some(step)) if kind == VerdictKind::Rejected && meaning == Meaning::Unknown => {
             Some(ReplySignature::of(step, reply))
         }
         _ => None,
@@ -66,7 +66,7 @@ fn stage_of(step: Step) -> Option<Stage> {
 
 /// The first row that matches decides. When in doubt, defer.
 #[rustfmt::skip]
-fn table(failure: &SmtpError, words: Meaning, around: Circumstances) -> (VerdictKind, Evidence) {
+fn table(failure: &SmtpError, meaning: Meaning, around: Circumstances) -> (VerdictKind, Evidence) {
     use {VerdictKind::*, Meaning::*, Step::*, Symptom::*, SendErrorKind::*};
     let SmtpError { step, kind, .. } = failure;
     let reply = if let Refused(reply) = kind { Some(reply) } else { None };
@@ -85,7 +85,7 @@ fn table(failure: &SmtpError, words: Meaning, around: Circumstances) -> (Verdict
     let is_bare_cap = matches!(code, 452 | 552) && reply.is_some_and(|reply| reply.status().is_none());
     let has_room_for_fewer = around.accepted > u32::from(*step != Rcpt);
 
-    match (step, kind, code, words) {
+    match (step, kind, code, meaning) {
         (_, Interrupted | Unreadable, ..)                      => (Untried,  Evidence::Nothing),
         (_, Poisoned, ..)                                      => (Deferred, Evidence::Nothing),
         (_, Impossible, ..)                                    => (Rejected, answer),

@@ -1,4 +1,8 @@
 //! One next hop, and the turns at its connections, which all the domains that it serves share.
+//!
+//! A turn is a permit to make or use one connection, and a host has `connections` turns. When the host refuses a
+//! further connection, the excess turns are withheld for `CROWDED`. After a failure to connect, the host counts as down
+//! for `DOWN`, or until a connection succeeds.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,11 +17,12 @@ use super::overlap::Overlap;
 use crate::config::Gateway;
 use crate::retry::Name;
 
-/// How long a host counts as down, and for how long as crowded.
+/// How long a failed host counts as down, so that mail prefers idle connections to other hosts.
 const DOWN: Duration = Duration::from_mins(2);
+/// How long turns are withheld before more connections are tried, since the host's limit may have changed.
 const CROWDED: Duration = Duration::from_secs(30);
 
-/// An MX host goes by its address, since it may have a name for each domain.
+/// An MX host is keyed by address, because the host may have a different name for each domain.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum HostKey {
     Gateway(Name, Gateway),
@@ -25,11 +30,11 @@ pub enum HostKey {
 }
 
 pub struct Host {
-    /// A connection that is being made or used has a turn. Whoever has one takes an idle
-    /// connection before making another, so the turns bound those too.
+    /// A connection that is being made or used holds a turn. The holder of a turn takes an idle
+    /// connection before making another, so the turns also bound the idle connections.
     turns: Arc<Semaphore>,
     connections: usize,
-    /// Each connection that works has a reference to it.
+    /// Each working connection holds a clone, so the reference count gives the number of connections.
     working: Arc<()>,
     state: Mutex<HostState>,
     pub overlap: Mutex<Overlap>,
@@ -62,7 +67,7 @@ impl Host {
         Arc::strong_count(&self.working) - 1
     }
 
-    /// The new connection keeps the result.
+    /// Clears the failure. The new connection counts as open for as long as it keeps the returned value.
     pub fn note_connected(&self) -> Arc<()> {
         self.state.lock().failure = None;
         self.working.clone()
@@ -72,7 +77,7 @@ impl Host {
         self.state.lock().failure = Some((Instant::now(), failure.clone()));
     }
 
-    /// Keeps back every turn beyond the connections that it has taken.
+    /// Withholds the turns beyond the number of connections that the host has accepted.
     pub fn note_crowded(&self, turn: OwnedSemaphorePermit) {
         let withheld = &mut self.state.lock().withheld;
         let excess = self.connections.saturating_sub(self.open_connections().max(1) + withheld.len());
@@ -80,7 +85,7 @@ impl Host {
         withheld.extend([turn].into_iter().chain(free).take(excess).map(|turn| (Instant::now(), turn)));
     }
 
-    /// Why a connection could not be made, if one has failed since then and none works.
+    /// The last failure to connect, if that came after `since` and no connection to the host works.
     pub fn failure_since(&self, since: Instant) -> Option<SmtpError> {
         let state = self.state.lock();
         let failure = state.failure.as_ref().filter(|(at, _)| *at > since && self.open_connections() == 0);

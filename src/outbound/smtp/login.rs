@@ -11,7 +11,7 @@ use crate::mail::Reply;
 use crate::outbound::error::SendErrorKind;
 use crate::retry::Symptom;
 
-/// RFC 5321 §4.5.3.1.4. Tokens run to kilobytes, and then go on a line of their own.
+/// The longest command line (RFC 5321 §4.5.3.1.4). A token that does not fit goes on a line of its own.
 const MAX_COMMAND: usize = 512;
 
 /// `chosen` are the operator's mechanisms, if any.
@@ -27,7 +27,8 @@ pub async fn log_in(
     let mut refusal = None;
     for mechanism in offered {
         let reply = exchange(wire, mechanism, &login.username, secret).await?;
-        // These are about the mechanism. A wrong password is not tried twice, which could lock the account.
+        // Only these codes refuse the mechanism itself. A wrong password is not tried twice, which could lock the
+        // account.
         if !matches!(reply.code, 500..=504 | 534 | 538) {
             return accepted(Step::Login, reply).map(|_| mechanism);
         }

@@ -6,6 +6,9 @@
 //!
 //! A hop that drops the dot's reply, or answers the envelope first, makes MAIL's 250 look like the
 //! dot's. So the reply to a followed dot counts only once the replies behind it line up.
+//!
+//! Each host has a `Trust`. One message tries overlap first, and its success makes the host `Proven`. A failure turns
+//! overlap off for `DISTRUST`. Replies that do not line up make the host `Unfit` for as long as the pool remembers it.
 
 use std::time::Duration;
 
@@ -16,14 +19,15 @@ use super::wire::Wire;
 use crate::mail::Reply;
 use crate::outbound::error::SendErrorKind;
 
-/// With a nearer hop there is too little to gain.
+/// The shortest round trip for which overlap is used. A nearer hop has too little to gain.
 const FAR: Duration = Duration::from_millis(5);
 /// How long a message waits behind another, and then for its first reply, before it takes another connection.
 pub const PATIENCE: Duration = Duration::from_secs(3);
-/// How long each reply behind a dot is waited for.
+/// The wait for each reply behind a dot. Bounded, because a hop that dropped a reply never sends the last.
 const CONFIRMATION: Duration = Duration::from_secs(10);
 /// These statuses are about addresses (RFC 3463 §3.2). Behind a followed dot, they are taken to answer MAIL or RCPT.
 const SENDER_AND_RECIPIENT_OK: [Option<&str>; 2] = [Some("2.1.0"), Some("2.1.5")];
+/// How long overlap stays off after a failure. Not for ever, because the failure may have had another cause.
 const DISTRUST: Duration = Duration::from_mins(10);
 
 /// What is known of one host.
@@ -37,11 +41,11 @@ pub struct Overlap {
 enum Trust {
     #[default]
     Unknown,
-    /// One message at a time finds out, so that a hop that mishandles it holds up few.
+    /// One message at a time tries overlap, so that a hop that mishandles overlap delays little mail.
     OnTrial(Instant),
     Proven,
     Distrusted(Instant),
-    /// Its replies have failed to line up, so it is not followed again.
+    /// The host's replies have failed to line up, so overlap is not tried again.
     Unfit,
 }
 

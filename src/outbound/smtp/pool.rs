@@ -1,4 +1,8 @@
 //! Connections kept open between messages.
+//!
+//! A connection belongs to a delivery, to a `Lease` or to the idle list. Dropping a lease makes its connection idle,
+//! unless the connection is older than `MAX_AGE` or has a successor (see `overlap`). An idle connection holds no turn
+//! at its host. A host is remembered while it is in use, down, or distrusted for overlap.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,10 +14,11 @@ use tokio::time::Instant;
 use super::connection::Connection;
 use super::host::{Host, HostKey};
 
+/// Long enough to reuse a connection within a burst of mail, without tying up the hop afterwards.
 const MAX_IDLE: Duration = Duration::from_secs(5);
-/// After this, DNS is asked again and a preferred host that was down gets another chance.
+/// An older connection is closed, so that DNS is asked again and a preferred host that was down gets another chance.
 const MAX_AGE: Duration = Duration::from_mins(2);
-/// Among more hosts than this, it is forgotten which of the idle ones mishandle an envelope behind a dot.
+/// Bounds memory. With this many hosts, the pool forgets which unused hosts mishandle overlap.
 const MAX_REMEMBERED_HOSTS: usize = 20_000;
 
 pub struct Pool {
@@ -38,7 +43,8 @@ impl Pool {
         self.hosts.lock().entry(key).or_insert_with(|| Arc::new(Host::new(connections))).clone()
     }
 
-    /// The most recently used idle connection that suits, or else the one that has been behind a message longest.
+    /// Takes the most recently used idle connection that suits. If all are still waiting behind a message, takes the
+    /// connection that has waited longest.
     pub fn take(&self, suits: impl Fn(&Connection) -> bool) -> Option<Connection> {
         let mut idle = self.idle.lock();
         idle.retain_mut(|(_, connection)| !connection.wire.is_orphaned());
@@ -87,7 +93,7 @@ impl Drop for Lease {
         if connection.opened_at.elapsed() >= MAX_AGE {
             return connection.close();
         }
-        // The turn passes on only once the connection can be found.
+        // Release the turn only after the connection is in the idle list, where the turn's next holder will look.
         let _turn = connection.turn.take();
         let mut idle = self.pool.idle.lock();
         idle.push((Instant::now(), connection));

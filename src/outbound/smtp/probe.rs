@@ -65,9 +65,11 @@ async fn try_envelope(
     note: &(dyn Fn(Step, &str, bool) + Sync),
 ) -> Result<(), SmtpError> {
     let convert = |address: &Address| for_lettre(address, address.to_ascii().is_none());
-    let mail = (Step::Mail, Mail::new(from.and_then(convert), Vec::new()).to_string());
-    let rcpt = to.and_then(convert).map(|to| (Step::Rcpt, Rcpt::new(to, Vec::new()).to_string()));
-    for (step, command) in [mail].into_iter().chain(rcpt) {
+    let mut commands = vec![(Step::Mail, Mail::new(from.and_then(convert), Vec::new()).to_string())];
+    if let Some(to) = to.and_then(convert) {
+        commands.push((Step::Rcpt, Rcpt::new(to, Vec::new()).to_string()));
+    }
+    for (step, command) in commands {
         let reply = accepted(step, wire.ask(step, &command).await?)?;
         note(step, &format!("{}: {reply}", command.trim_end()), true);
     }

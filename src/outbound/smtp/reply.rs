@@ -4,6 +4,7 @@
 use crate::format::printable;
 use crate::mail::Reply;
 
+/// Bounds the memory that a server can take with an endless reply.
 const MAX_REPLY: usize = 32 * 1024;
 
 /// The first whole reply in `input`, and its length. `None` if more input is needed.
@@ -46,7 +47,9 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn any_reply_is_printable(input in prop::collection::vec(prop::sample::select(&b"25.- \r\n\xc3\xa9\x1b"[..]), 0..40)) {
+        fn any_reply_is_printable(
+            input in prop::collection::vec(prop::sample::select(&b"25.- \r\n\xc3\xa9\x1b"[..]), 0..40)
+        ) {
             if let Ok(Some((reply, _))) = parse(&[b"25", &input[..]].concat()) {
                 prop_assert!(!reply.to_string().contains(char::is_control));
             }

@@ -51,9 +51,11 @@ fn unmet(policy: &str, domain: &str, problem: &str) -> SmtpError {
 impl Dialer<'_> {
     /// The domain's MTA-STS policy, if it has one that is enforced.
     pub async fn enforced_policy(&self, domain: &Name) -> Result<Option<Arc<StsPolicy>>, SmtpError> {
-        let Some(client) = self.processor.policy_client.as_ref().filter(|_| !domain.starts_with('[')) else {
+        let Some(client) = self.processor.policy_client.as_ref() else { return Ok(None) };
+        let is_address_literal = domain.starts_with('[');
+        if is_address_literal {
             return Ok(None);
-        };
+        }
         let note = |text: &str| (self.note)(Step::Tls, text, true);
         let finder = Finder { dns: &self.setup.dns, client, repository: self.repository, note: &note };
         let search = self.stopping.run_until_cancelled(Box::pin(self.setup.policies.of(domain, &finder)));
@@ -63,7 +65,7 @@ impl Dialer<'_> {
         let Some(policy) = found.map_err(|send_error| SmtpError::at(Step::Dns, send_error))? else { return Ok(None) };
         let mode = if policy.is_enforced { "is enforced" } else { "is not enforced" };
         note(&format!("the MTA-STS policy of {domain} {mode}, and names {}", policy.hosts.join(", ")));
-        Ok(Some(policy).filter(|policy| policy.is_enforced))
+        if policy.is_enforced { Ok(Some(policy)) } else { Ok(None) }
     }
 
     /// Where both are published, DANE's check of the certificate counts (RFC 8461 §2).
@@ -78,7 +80,7 @@ impl Dialer<'_> {
         let is_host_vouched_for = match mx_answer {
             MxAnswer::Signed => true,
             MxAnswer::Unsigned => false,
-            // An empty answer may be forged, so it must not lead past the policy's list of hosts.
+            // An empty MX answer may be forged, so it must not bypass the MTA-STS policy's list of hosts.
             MxAnswer::Empty => policy.is_none_or(|policy| policy.names(name)),
         };
         let tlsa =

@@ -1,4 +1,8 @@
 //! One mail transaction, with a verdict for each recipient.
+//!
+//! A recipient that is refused at RCPT gets its own verdict. The other recipients share the result of the whole
+//! transaction. If the hop answers out of turn, the verdicts so far are discarded, because its replies may have been
+//! meant for other commands.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -25,7 +29,7 @@ use crate::retry::{Evidence, Stage, Symptom, Verdict, VerdictKind};
 /// Commands sent before any reply is read. With many more, both sides could block on writing
 /// (RFC 2920 §3.1).
 const PIPELINE: usize = 100;
-/// For replies that cannot change the result.
+/// The wait for a reply that only tidies up or explains a failure, and so is not worth a full time-out.
 const BRIEF: Duration = Duration::from_secs(1);
 
 /// The mail that one transaction is for.
@@ -42,15 +46,16 @@ pub struct HostResult {
     pub next_step: NextStep,
 }
 
-/// What may follow a session.
+/// What the courier may do after a transaction with one host.
 #[derive(Clone, Copy, PartialEq)]
 pub enum NextStep {
-    /// The host may have the message after all, or the trouble was not its own.
+    /// Stop: the host may have the message after all, or the error was not the host's fault.
     Nothing,
     /// Another host might take what this one deferred.
     NextHost,
-    /// This was no try: the connection was stale or used up, or the host said too late that there were too many.
+    /// Try again on a new connection, because this connection was stale or used up.
     NewConnection,
+    /// Try again with fewer recipients, because the host said too late that there were too many.
     FewerRecipients,
 }
 
@@ -67,15 +72,15 @@ struct MailTransaction<'a> {
     pool: &'a Arc<Pool>,
     smtp: &'a Smtp,
     receipts: &'a dyn Receipts,
-    /// Its envelope goes behind another message's dot.
+    /// This transaction's envelope is sent behind another message's final dot. See `overlap`.
     follows: bool,
     around: Circumstances,
     /// `None` for a recipient that shares the end of the whole transaction.
     verdicts: Vec<Option<Verdict>>,
     /// Commands that were sent and whose replies are still to be read.
     unanswered: usize,
-    /// Of the refusals of single recipients, the one that says most of the destination.
-    weightiest: Option<Classification>,
+    /// The refusal of a single recipient that says most about the destination.
+    main_refusal: Option<Classification>,
     counted: u32,
 }
 
@@ -97,7 +102,7 @@ pub async fn run(
         around,
         verdicts,
         unanswered: 0,
-        weightiest: None,
+        main_refusal: None,
         counted: 0,
     };
     let end = match commands::build(transaction.connection, envelope, recipients, outgoing, &mut transaction.verdicts) {
@@ -151,7 +156,7 @@ impl MailTransaction<'_> {
     /// For a hop that is out of turn, whose refusals may have been meant for other commands.
     fn forget_verdicts(&mut self) {
         self.verdicts.fill(None);
-        self.weightiest = None;
+        self.main_refusal = None;
     }
 
     /// A hop that has kept us waiting for the whole time-out is not asked again at once.
@@ -163,7 +168,8 @@ impl MailTransaction<'_> {
         failure
     }
 
-    /// The hop may have been upset by it, so this counts as a stale connection, and the mail goes again at once without.
+    /// Overlap may have caused the failure, so treat the connection as stale. The mail is sent again at once, without
+    /// overlap.
     fn blame_overlap(&mut self, failure: SmtpError) -> SmtpError {
         let remote = &self.connection.wire.patience.peer;
         let error = &failure.text;
@@ -174,7 +180,7 @@ impl MailTransaction<'_> {
         SmtpError { step: Step::Mail, kind: SendErrorKind::Broken, ..failure }
     }
 
-    /// Under a rate, mail should leave when it is counted.
+    /// There is no overlap under a rate limit, because mail should leave at the time when it is counted.
     fn may_be_followed(&self) -> bool {
         let Connection { features, host, .. } = &*self.connection;
         features.pipelining && self.smtp.rates.is_empty() && host.overlap.lock().is_worthwhile()
@@ -257,16 +263,21 @@ impl MailTransaction<'_> {
         }
         let is_considered =
             classification.verdict.kind != VerdictKind::Untried && account_symptom(&classification.evidence).is_none();
-        self.counted += u32::from(is_considered);
+        if is_considered {
+            self.counted += 1;
+        }
         self.verdicts[command.recipient] = Some(classification.verdict.clone());
-        if self.weightiest.as_ref().is_none_or(|known| classification.verdict.is_evidence && !known.verdict.is_evidence)
+        if self
+            .main_refusal
+            .as_ref()
+            .is_none_or(|known| classification.verdict.is_evidence && !known.verdict.is_evidence)
         {
-            self.weightiest = Some(classification);
+            self.main_refusal = Some(classification);
         }
         Ok(())
     }
 
-    /// Any failure here leaves without the dot, so the hop never takes half a message for whole.
+    /// A failure while writing leaves out the final dot, so the hop never takes half a message for a whole message.
     async fn send_body(&mut self, outgoing: &Outgoing) -> Result<Reply, SmtpError> {
         let wire = &mut self.connection.wire;
         self.connection.is_usable = false;
@@ -278,7 +289,7 @@ impl MailTransaction<'_> {
         {
             stuff_dots(&lines, &mut stuffed);
             if content.is_finished() {
-                // A refusal may come early, but an acceptance would be taken for that of the message.
+                // A refusal may come early, but an early 2xx would be mistaken for the reply to the final dot.
                 if let Some(early) = wire.waiting_reply()
                     && early.code < 400
                 {
@@ -322,7 +333,7 @@ impl MailTransaction<'_> {
                 let verdict = Verdict::new(VerdictKind::Delivered, Some(reply.to_string()));
                 Classification { verdict, evidence: Evidence::Works }
             }
-            Ok(TransactionEnd::NoRecipientLeft) => self.weightiest.take().unwrap_or(Classification {
+            Ok(TransactionEnd::NoRecipientLeft) => self.main_refusal.take().unwrap_or(Classification {
                 verdict: Verdict::new(VerdictKind::Untried, None),
                 evidence: Evidence::Answers(Stage::Sender),
             }),
@@ -333,7 +344,7 @@ impl MailTransaction<'_> {
                 classification
             }
         };
-        // The login may have lapsed, and a new connection makes it anew.
+        // The login may have lapsed, and a new connection logs in again.
         self.connection.is_usable &= account_symptom(&evidence) != Some(Symptom::LoginRequired);
         self.connection.is_usable &= !self.connection.wire.is_out_of_step();
         self.connection.messages += 1;
@@ -360,7 +371,7 @@ fn is_answer(failure: &SmtpError) -> bool {
 
 fn account_symptom(evidence: &Evidence) -> Option<Symptom> {
     let Evidence::Refusal(refusal) = evidence else { return None };
-    Some(refusal.symptom).filter(|symptom| *symptom != Symptom::HangingUp)
+    if refusal.symptom == Symptom::HangingUp { None } else { Some(refusal.symptom) }
 }
 
 fn next_step_of(failure: &SmtpError, classification: &Classification) -> NextStep {
@@ -379,7 +390,11 @@ fn stuff_dots(lines: &[u8], output: &mut Vec<u8>) {
     static LINE_WITH_DOT: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\n."));
     output.reserve(lines.len() + 16);
     let mut copied = 0;
-    for dot in lines.starts_with(b".").then_some(0).into_iter().chain(LINE_WITH_DOT.find_iter(lines).map(|at| at + 1)) {
+    if lines.starts_with(b".") {
+        output.push(b'.');
+    }
+    for line_end in LINE_WITH_DOT.find_iter(lines) {
+        let dot = line_end + 1;
         output.extend_from_slice(&lines[copied..=dot]);
         copied = dot;
     }

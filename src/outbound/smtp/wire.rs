@@ -2,6 +2,10 @@
 //!
 //! lettre writes our commands, reads the server's features and does SASL. Its connection type is
 //! not used, because it cannot pipeline, time out, or abandon a body half way.
+//!
+//! For overlap, `split_off` gives the writing half to a successor at once, and `pass_on` gives it the reading half
+//! later. In between, the successor is "behind". If the predecessor is dropped without `pass_on`, the successor is
+//! "orphaned" and can never read.
 
 use std::io;
 use std::sync::Arc;
@@ -47,9 +51,12 @@ impl Patience {
             biased;
             result = work => result.map_err(|error| self.broken(step, &error)),
             // Hanging up after the dot would have the message sent twice.
-            () = self.stopping.cancelled(), if step != Step::Dot => Err(SmtpError::new(step, SendErrorKind::Interrupted, "the relay is stopping")),
+            () = self.stopping.cancelled(), if step != Step::Dot => {
+                Err(SmtpError::new(step, SendErrorKind::Interrupted, "the relay is stopping"))
+            }
             () = tokio::time::sleep(limit) => {
-                Err(SmtpError::new(step, SendErrorKind::TimedOut, format!("{} timed out ({}) {}", self.peer, exact(limit), during(step))))
+                let text = format!("{} timed out ({}) {}", self.peer, exact(limit), during(step));
+                Err(SmtpError::new(step, SendErrorKind::TimedOut, text))
             }
         }
     }
@@ -94,9 +101,9 @@ struct Replies {
 }
 
 pub struct Wire {
-    /// `None` once a successor has it.
+    /// `None` once a successor has taken the writing half.
     writer: Option<WriteHalf<Box<dyn Stream>>>,
-    /// `None` while the predecessor has it.
+    /// `None` while the predecessor has the reading half.
     replies: Option<Replies>,
     predecessor: Option<oneshot::Receiver<Replies>>,
     successor: Option<oneshot::Sender<Replies>>,
@@ -105,7 +112,7 @@ pub struct Wire {
     /// The predecessor's `commands_behind`.
     predecessors_count: Arc<AtomicUsize>,
     pub patience: Patience,
-    /// As history shows it.
+    /// The TLS version and kind of verification, as the message's history shows them.
     pub tls: Option<&'static str>,
 }
 
@@ -129,7 +136,7 @@ impl Wire {
         }
     }
 
-    /// A wire that can write at once, and read after `pass_on`. This one can then only read.
+    /// Returns a successor that can write at once, and read after `pass_on`. `self` can then only read.
     pub fn split_off(&mut self) -> Self {
         let (successor, predecessor) = oneshot::channel();
         self.successor = Some(successor);
@@ -143,7 +150,11 @@ impl Wire {
     }
 
     pub fn pass_on(&mut self) {
-        if let Some((successor, replies)) = self.successor.take().zip(self.replies.take()) {
+        let successor = self.successor.take();
+        let replies = self.replies.take();
+        if let Some(successor) = successor
+            && let Some(replies) = replies
+        {
             let _ = successor.send(replies);
         }
     }
@@ -165,22 +176,25 @@ impl Wire {
         self.predecessors_count.store(commands, Ordering::SeqCst);
     }
 
-    /// Whether its predecessor is still at work.
+    /// Whether the predecessor still has the reading half. Collects that half if it has been passed on.
     pub fn is_behind(&mut self) -> bool {
         match self.predecessor.as_mut().map(oneshot::Receiver::try_recv) {
             Some(Err(oneshot::error::TryRecvError::Empty)) => return true,
-            Some(received) => (self.predecessor, self.replies) = (None, received.ok()),
+            Some(received) => {
+                self.predecessor = None;
+                self.replies = received.ok();
+            }
             None => {}
         }
         false
     }
 
-    /// Its predecessor has failed.
+    /// Whether the predecessor has failed without passing on the reading half.
     pub fn is_orphaned(&mut self) -> bool {
         !self.is_behind() && self.replies.is_none()
     }
 
-    /// Waits until its predecessor is done, which that one's own time-outs bound.
+    /// Waits until the predecessor is done. The predecessor's own time-outs bound the wait.
     pub async fn catch_up(&mut self) {
         if let Some(predecessor) = &mut self.predecessor {
             self.replies = predecessor.await.ok();
@@ -191,7 +205,10 @@ impl Wire {
     pub async fn write(&mut self, step: Step, bytes: &[u8]) -> Result<(), SmtpError> {
         let write = async {
             let stream = self.writer.as_mut().ok_or(io::ErrorKind::NotConnected)?;
-            stream.write_all(bytes).await.and(stream.flush().await)
+            let written = stream.write_all(bytes).await;
+            let flushed = stream.flush().await;
+            written?;
+            flushed
         };
         self.patience.wait(step, write).await
     }
@@ -276,11 +293,11 @@ impl Wire {
         };
         let stream = self.patience.wait(Step::Tls, handshake).await?;
         let is_newest = stream.get_ref().1.protocol_version() == Some(rustls::ProtocolVersion::TLSv1_3);
-        let [older, newest] = match protection {
-            Protection::Unverified => ["TLSv1.2", "TLSv1.3"],
-            Protection::Verified => ["TLSv1.2 (verified)", "TLSv1.3 (verified)"],
-            Protection::MtaSts => ["TLSv1.2 (MTA-STS)", "TLSv1.3 (MTA-STS)"],
-            Protection::Dane => ["TLSv1.2 (DANE)", "TLSv1.3 (DANE)"],
+        let (older, newest) = match protection {
+            Protection::Unverified => ("TLSv1.2", "TLSv1.3"),
+            Protection::Verified => ("TLSv1.2 (verified)", "TLSv1.3 (verified)"),
+            Protection::MtaSts => ("TLSv1.2 (MTA-STS)", "TLSv1.3 (MTA-STS)"),
+            Protection::Dane => ("TLSv1.2 (DANE)", "TLSv1.3 (DANE)"),
         };
         Ok(Self { tls: Some(if is_newest { newest } else { older }), ..Self::new(stream, self.patience) })
     }
