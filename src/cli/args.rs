@@ -23,11 +23,11 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "PATH|URL", help_heading = "Global options")]
     pub repository: Option<String>,
     #[command(subcommand)]
-    pub command: Command,
+    pub command: CliCommand,
 }
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum CliCommand {
     /// Run the relay. SIGHUP reloads; SIGTERM and SIGINT stop it cleanly
     Serve(Serve),
     /// Validate the config, and print the routes and schedules in force
@@ -35,9 +35,9 @@ pub enum Command {
     /// Say which rules match some mail, what they change, and which processor takes it. Sends nothing
     Explain(Explain),
     /// Print when each retry falls
-    Schedule(Schedule),
+    Schedule(ScheduleArgs),
     /// Say whether mail is flowing; if not, why, since when, and what to do
-    Status(Status),
+    Status(StatusArgs),
     /// List recent mail, finished or not, newest first
     History(History),
     /// Look at and change mail that is still to be delivered
@@ -48,7 +48,7 @@ pub enum Command {
     Dead(Dead),
     /// Look at, pause and retry next hops
     #[command(subcommand)]
-    Destination(Destination),
+    Destination(DestinationCommand),
     /// Try DNS, connection, TLS, login and envelope step by step, and send no mail
     Probe(Probe),
     /// Move a stopped relay's SQLite repository into PostgreSQL
@@ -77,7 +77,7 @@ pub enum Command {
     HashPassword,
     /// Set up DKIM signing
     #[command(subcommand)]
-    Dkim(Dkim),
+    Dkim(DkimCommand),
     /// Set up OAuth2
     #[command(subcommand)]
     Oauth(Oauth),
@@ -112,7 +112,7 @@ pub struct Format {
 }
 
 #[derive(Args)]
-pub struct Status {
+pub struct StatusArgs {
     /// Be a Nagios check: print one line, and exit 0 (ok), 1 (degraded), 2 (stuck or down) or 3 (unknown)
     #[arg(long, conflicts_with = "json")]
     pub check: bool,
@@ -155,7 +155,7 @@ pub struct History {
 }
 
 #[derive(Args)]
-pub struct Schedule {
+pub struct ScheduleArgs {
     /// A schedule, such as "4*15 minutes, 3*1 hour" [default: those in the config]
     #[arg(conflicts_with = "processor")]
     pub delay_time: Option<String>,
@@ -178,15 +178,15 @@ pub enum Queue {
     /// Print a message's bytes
     Cat { id: String },
     /// Make mail due now; behind a failure timer, probe at once
-    Retry(Change),
+    Retry(ChangeArgs),
     /// Keep mail from being sent or given up
-    Hold(Change),
+    Hold(ChangeArgs),
     /// Let held mail go on
-    Release(Change),
+    Release(ChangeArgs),
     /// Remove mail and tell nobody
     Delete(Delete),
     /// Hand mail to its error processor
-    Fail(Change),
+    Fail(ChangeArgs),
 }
 
 #[derive(Subcommand)]
@@ -200,7 +200,7 @@ pub enum Dead {
     /// Queue dead letters again with a fresh schedule
     Replay {
         #[command(flatten)]
-        change: Change,
+        change: ChangeArgs,
         /// Send by this processor, whatever the routes say
         #[arg(long, value_name = "NAME")]
         processor: Option<String>,
@@ -246,7 +246,7 @@ pub struct Show {
 }
 
 #[derive(Args)]
-pub struct Change {
+pub struct ChangeArgs {
     #[command(flatten)]
     pub select: Select,
     /// Count what would change, and change nothing
@@ -257,26 +257,26 @@ pub struct Change {
 #[derive(Args)]
 pub struct Delete {
     #[command(flatten)]
-    pub change: Change,
+    pub change: ChangeArgs,
     /// Do not ask before deleting by a filter
     #[arg(short, long)]
     pub yes: bool,
 }
 
 #[derive(Subcommand)]
-pub enum Destination {
+pub enum DestinationCommand {
     /// List the next hops that have mail or a fault
     List(Format),
     /// Send nothing to a destination until it is resumed
-    Pause(Names),
+    Pause(DestinationArgs),
     /// Undo a pause
-    Resume(Names),
+    Resume(DestinationArgs),
     /// End the failure timer now
-    Retry(Names),
+    Retry(DestinationArgs),
 }
 
 #[derive(Args)]
-pub struct Names {
+pub struct DestinationArgs {
     /// Destinations or processors; each takes *
     #[arg(value_name = "NAME", required_unless_present_any = ["all", "processor"], conflicts_with = "all")]
     pub names: Vec<String>,
@@ -319,7 +319,7 @@ pub enum Import {
 }
 
 #[derive(Subcommand)]
-pub enum Dkim {
+pub enum DkimCommand {
     /// Write a new private key, and print its DNS record
     Keygen(Keygen),
 }

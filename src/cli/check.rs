@@ -47,19 +47,16 @@ pub fn run(loader: &Loader) -> anyhow::Result<()> {
         let events: Vec<&str> = hook.events.iter().map(|event| event.as_str()).collect();
         lines.push(("hook", format!("{}: {}", hook.name(), joined(&events))));
     }
-    lines.extend(config.sendmail.is_in_use().then(|| ("sendmail", config.sendmail.directory.display().to_string())));
-    lines.extend(config.http.iter().map(|http| ("http", http.address.to_string())));
-    lines.extend(config.dkim.iter().map(|dkim| {
-        (
-            "dkim",
-            format!(
-                "{}{}, selector {}",
-                dkim.domain,
-                if dkim.signs_subdomains { " and its subdomains" } else { "" },
-                dkim.selector
-            ),
-        )
-    }));
+    if config.sendmail.is_in_use() {
+        lines.push(("sendmail", config.sendmail.directory.display().to_string()));
+    }
+    if let Some(http) = &config.http {
+        lines.push(("http", http.address.to_string()));
+    }
+    for dkim in &config.dkim {
+        let subdomains = if dkim.signs_subdomains { " and its subdomains" } else { "" };
+        lines.push(("dkim", format!("{}{subdomains}, selector {}", dkim.domain, dkim.selector)));
+    }
     for rule in &config.rules.all {
         let over = rule.over.as_ref().map(|over| format!(", over {}", over.rate)).unwrap_or_default();
         let unless = rule.unless.as_ref().map(|unless| format!("; unless {unless}")).unwrap_or_default();
@@ -113,19 +110,30 @@ fn describe_hop(smtp: &Smtp) -> Vec<(&'static str, String)> {
     if let Some(url) = &smtp.api_url {
         lines = vec![("api_url", format!("{}{}", url.origin().ascii_serialization(), url.path()))];
     }
-    let policies = [(smtp.domain_policies.dane, "DANE"), (smtp.domain_policies.mta_sts, "MTA-STS")];
-    lines.extend(policies.into_iter().filter(|(is_on, _)| *is_on).map(|(_, name)| ("obeys", name.into())));
+    if smtp.domain_policies.dane {
+        lines.push(("obeys", "DANE".into()));
+    }
+    if smtp.domain_policies.mta_sts {
+        lines.push(("obeys", "MTA-STS".into()));
+    }
     lines.extend(smtp.source_addresses.iter().map(|address| ("source_address", address.to_string())));
-    lines.extend(smtp.login.iter().map(|login| match login.credentials {
-        Credentials::Password(_) => ("login", format!("{} with a password", login.username)),
-        Credentials::OAuth(ref oauth) => {
-            let name = if login.username.is_empty() { "each sender" } else { &login.username };
-            ("login", format!("{name} with OAuth2 tokens from {}", oauth.token_url.authority()))
-        }
-    }));
+    if let Some(login) = &smtp.login {
+        let text = match &login.credentials {
+            Credentials::Password(_) => format!("{} with a password", login.username),
+            Credentials::OAuth(oauth) => {
+                let name = if login.username.is_empty() { "each sender" } else { &login.username };
+                format!("{name} with OAuth2 tokens from {}", oauth.token_url.authority())
+            }
+        };
+        lines.push(("login", text));
+    }
     let mechanisms: Vec<&str> = smtp.mechanisms.iter().map(|mechanism| mechanism.as_str()).collect();
-    lines.extend((!mechanisms.is_empty()).then(|| ("mechanisms", joined(&mechanisms))));
-    lines.extend(smtp.helo.iter().map(|name| ("helo", name.clone())));
+    if !mechanisms.is_empty() {
+        lines.push(("mechanisms", joined(&mechanisms)));
+    }
+    if let Some(name) = &smtp.helo {
+        lines.push(("helo", name.clone()));
+    }
     lines.push(("connections", format!("{} per destination", smtp.connections)));
     lines.extend(smtp.rates.iter().map(|rate| ("rate", rate.to_string())));
     let own = &smtp.vocabulary.rules;
@@ -136,16 +144,22 @@ fn describe_hop(smtp: &Smtp) -> Vec<(&'static str, String)> {
     };
     let known = |reply: &ProviderReply| format!("\"{}*{}*\" means {}", code(reply), reply.mentions, reply.meaning);
     lines.extend(preset.iter().map(|reply| ("preset's reply", known(reply))));
-    lines.extend(smtp.rewrite_sender.iter().map(|sender| ("rewrite_sender", sender.to_string())));
+    if let Some(sender) = &smtp.rewrite_sender {
+        lines.push(("rewrite_sender", sender.to_string()));
+    }
     lines
 }
 
 fn describe_policy(config: &Config, smtp: &Smtp) -> Vec<(&'static str, String)> {
     let policy = config.policy(smtp.name());
     let mut lines = vec![("schedule", policy.schedule.to_string())];
-    lines.extend((policy.jitter != Jitter::NONE).then(|| ("jitter", policy.jitter.to_string())));
+    if policy.jitter != Jitter::NONE {
+        lines.push(("jitter", policy.jitter.to_string()));
+    }
     lines.push(("expire_after", policy.expire_after.map_or("never".into(), exact)));
-    lines.extend(policy.warn_after.map(|age| ("warn_after", exact(age))));
+    if let Some(age) = policy.warn_after {
+        lines.push(("warn_after", exact(age)));
+    }
     lines.extend([
         ("retry_processor", policy.retry_processor.to_string()),
         ("error_processor", policy.error_processor.to_string()),

@@ -63,7 +63,7 @@ pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
     Ok(output.flush()?)
 }
 
-/// As the relay would see it. `-` is standard input.
+/// Reads the start of a message, mended as the relay would mend it. `-` is standard input.
 fn read_start(path: &Path) -> anyhow::Result<Vec<u8>> {
     let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
     let mut text = Vec::new();
@@ -101,10 +101,11 @@ fn describe(
                 priority.filter(|priority| *priority != Priority::Normal).map(|priority| priority.as_str().into()),
             ),
         ];
-        facts
-            .into_iter()
-            .filter_map(|(label, text)| Some(format!("  {label:<14}{}", text?)))
-            .try_for_each(|line| output.line(&line))?;
+        for (label, text) in facts {
+            if let Some(text) = text {
+                output.line(&format!("  {label:<14}{text}"))?;
+            }
+        }
     }
     effects
         .discarded

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 use anyhow::bail;
 
-use super::args::{Change, Dead, Delete, Format, History, List, Queue, Select};
+use super::args::{ChangeArgs, Dead, Delete, Format, History, List, Queue, Select};
 use super::output::{Column, Output, ProgressLine, remark, shown};
 use super::{open, story, usage};
 use crate::admin::{Admin, Order, Touched, filters, queue_id};
@@ -14,7 +14,9 @@ use crate::format::{counted, is_unprintable};
 use crate::queue::Command;
 use crate::repository::{Key, Selection, Store, View, ViewRow};
 
+/// Rows per query. Paging keeps a long list out of memory, and each transaction short.
 const PAGE: u32 = 2000;
+/// Bounds the size of the query that selects mail by id.
 const MAX_IDS: usize = 10_000;
 
 const QUEUE: [(&str, Column); 9] = [
@@ -59,7 +61,7 @@ pub async fn history(admin: &Admin, args: &History) -> anyhow::Result<()> {
 }
 
 pub async fn queue(loader: &Loader, command: Queue) -> anyhow::Result<()> {
-    let change = async |command: Command, args: Change, is_confirmed: bool| {
+    let change = async |command: Command, args: ChangeArgs, is_confirmed: bool| {
         change(loader, Order::new(Store::Queue, command), &args, is_confirmed).await
     };
     match command {
@@ -75,7 +77,7 @@ pub async fn queue(loader: &Loader, command: Queue) -> anyhow::Result<()> {
 }
 
 pub async fn dead(loader: &Loader, command: Dead) -> anyhow::Result<()> {
-    let change = async |command: Command, processor: Option<String>, args: Change, is_confirmed: bool| {
+    let change = async |command: Command, processor: Option<String>, args: ChangeArgs, is_confirmed: bool| {
         change(loader, Order { processor, ..Order::new(Store::DeadLetters, command) }, &args, is_confirmed).await
     };
     match command {
@@ -130,13 +132,19 @@ async fn print_pages(admin: &Admin, view: View, selection: Selection, format: Fo
     let mut next = Some(fetch(None));
     while let Some(fetching) = next {
         let page: Vec<(Key, ViewRow)> = fetching.await??;
-        next = page.last().filter(|_| page.len() == PAGE as usize).map(|(key, _)| fetch(Some(key.clone())));
+        next = match page.last() {
+            Some((key, _)) if page.len() == PAGE as usize => Some(fetch(Some(key.clone()))),
+            _ => None,
+        };
         if format.json {
             page.iter().try_for_each(|(_, row)| output.json(row))?;
         } else if !page.is_empty() {
             let rows: Vec<Vec<String>> =
                 page.iter().map(|(_, row)| names.iter().map(|name| shown(row, name, now)).collect()).collect();
-            let known = widths.take().map_or_else(|| output.heading(&columns, &rows), Ok)?;
+            let known = match widths.take() {
+                Some(known) => known,
+                None => output.heading(&columns, &rows)?,
+            };
             output.rows(widths.insert(known), &rows)?;
         }
     }
@@ -155,7 +163,7 @@ async fn cat(admin: &Admin, id: &str) -> anyhow::Result<()> {
     Ok(io::stdout().flush()?)
 }
 
-/// Exactly as they are, unless that could act on a terminal.
+/// Prints a message's lines unchanged, except that a terminal gets no control characters.
 fn print_lines(lines: &[u8]) -> io::Result<()> {
     let mut stdout = io::stdout();
     if !stdout.is_terminal() {
@@ -165,7 +173,7 @@ fn print_lines(lines: &[u8]) -> io::Result<()> {
     stdout.write_all(text.replace(|c: char| is_unprintable(c) && c != '\n' && c != '\t', "\u{fffd}").as_bytes())
 }
 
-async fn change(loader: &Loader, mut order: Order, args: &Change, is_confirmed: bool) -> anyhow::Result<()> {
+async fn change(loader: &Loader, mut order: Order, args: &ChangeArgs, is_confirmed: bool) -> anyhow::Result<()> {
     let selection = selection(&args.select)?;
     if selection == Selection::default() && !args.select.all {
         return Err(usage("say which mail: give ids, a filter such as --recipient, or --all"));

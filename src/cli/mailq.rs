@@ -8,13 +8,14 @@ use crate::config::Loader;
 use crate::repository::{Cell, Selection, View, ViewRow};
 use crate::sendmail::{folder, user_name};
 
+/// Rows per query. Paging keeps a long queue out of memory.
 const PAGE: u32 = 2000;
 
 struct Listing {
     output: Output,
     messages: u64,
     bytes: u64,
-    /// Of the last recipient.
+    /// The queue id and the reason last printed. Each is printed again only when it changes.
     id: String,
     reason: String,
 }
@@ -43,7 +44,8 @@ pub async fn list(loader: &Loader) -> anyhow::Result<()> {
 impl Listing {
     fn recipient(&mut self, row: &ViewRow) -> std::io::Result<()> {
         if row.text("id") != self.id {
-            (self.id, self.reason) = (row.text("id").into(), String::new());
+            self.id = row.text("id").into();
+            self.reason.clear();
             let mark = match row.text("state") {
                 "sending" => '*',
                 "held" => '!',

@@ -27,7 +27,7 @@ use crate::config::{ConfigError, Loader, Overrides};
 use crate::format::printable;
 use crate::repository::UPGRADE_LOG_TARGET;
 use crate::{daemon, import};
-use args::{Cli, Command};
+use args::{Cli, CliCommand};
 use served::open;
 
 pub fn run() -> ExitCode {
@@ -35,7 +35,7 @@ pub fn run() -> ExitCode {
         return code;
     }
     let cli = Cli::parse();
-    let runtime = if matches!(cli.command, Command::Serve(_)) { relay_runtime() } else { runtime() };
+    let runtime = if matches!(cli.command, CliCommand::Serve(_)) { relay_runtime() } else { runtime() };
     let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let result = runtime.block_on(dispatch(cli));
         // A thread may be waiting for a database that is not answering.
@@ -66,7 +66,7 @@ fn runtime() -> io::Result<Runtime> {
 }
 
 fn relay_runtime() -> io::Result<Runtime> {
-    // The other half is left to the repository's writer, signing and hashing. More workers than
+    // The other half of the cores is left to the repository's writer, signing and hashing. More workers than
     // that only spend their time waking each other.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let workers = (cores / 2).clamp(1, 8);
@@ -76,40 +76,44 @@ fn relay_runtime() -> io::Result<Runtime> {
 
 async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
     let mut loader = Loader::new(cli.config, Overrides { repository: cli.repository, ..Overrides::default() });
-    if !matches!(cli.command, Command::Serve(_)) {
+    if !matches!(cli.command, CliCommand::Serve(_)) {
         show_upgrade_progress();
     }
     let done = match cli.command {
-        Command::Serve(args::Serve { listen, gateway, delay_time, http, drain }) => {
+        CliCommand::Serve(args::Serve { listen, gateway, delay_time, http, drain }) => {
             loader.overrides = Overrides { listen, gateway, delay_time, http, ..loader.overrides };
             daemon::serve(loader, drain).await
         }
-        Command::Check => check::run(&served::loader_in_force(&loader).await),
-        Command::Schedule(args) => schedule::run(&served::loader_in_force(&loader).await, &args),
-        Command::Status(args) => return status::run(&loader, &args).await,
-        Command::Explain(args) => explain::run(&loader, &args).await,
-        Command::History(args) => mail::history(&open(&loader).await?, &args).await,
-        Command::Queue(command) => mail::queue(&loader, command).await,
-        Command::Dead(command) => mail::dead(&loader, command).await,
-        Command::Destination(command) => overview::destination(&open(&loader).await?, command).await,
-        Command::Probe(args) => probe::run(&loader, &args).await,
-        Command::Migrate { to } => setup::migrate(&loader, &to).await,
-        Command::Salvage { to, format } => salvage::run(&loader, to, format).await,
-        Command::Sendmail => Err(usage("write `respool sendmail` and then its options")),
-        Command::Import(args::Import::Postfix { folder }) => {
+        CliCommand::Check => check::run(&served::loader_in_force(&loader).await),
+        CliCommand::Schedule(args) => schedule::run(&served::loader_in_force(&loader).await, &args),
+        CliCommand::Status(args) => return status::run(&loader, &args).await,
+        CliCommand::Explain(args) => explain::run(&loader, &args).await,
+        CliCommand::History(args) => mail::history(&open(&loader).await?, &args).await,
+        CliCommand::Queue(command) => mail::queue(&loader, command).await,
+        CliCommand::Dead(command) => mail::dead(&loader, command).await,
+        CliCommand::Destination(command) => overview::destination(&open(&loader).await?, command).await,
+        CliCommand::Probe(args) => probe::run(&loader, &args).await,
+        CliCommand::Migrate { to } => setup::migrate(&loader, &to).await,
+        CliCommand::Salvage { to, format } => salvage::run(&loader, to, format).await,
+        CliCommand::Sendmail => Err(usage("write `respool sendmail` and then its options")),
+        CliCommand::Import(args::Import::Postfix { folder }) => {
             Ok(io::stdout().write_all(import::postfix(&folder)?.as_bytes())?)
         }
-        Command::Import(args::Import::James { file }) => Ok(io::stdout().write_all(import::james(&file)?.as_bytes())?),
-        Command::ManPages { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
-        Command::HashPassword => setup::hash_password(),
-        Command::Dkim(args::Dkim::Keygen(args)) => setup::dkim_keygen(&args),
-        Command::Oauth(args::Oauth::Login { processor, browser, port }) => {
-            setup::oauth_login(&loader, &processor, port.or(browser.then_some(0))).await
+        CliCommand::Import(args::Import::James { file }) => {
+            Ok(io::stdout().write_all(import::james(&file)?.as_bytes())?)
         }
-        Command::Oauth(args::Oauth::Logout { processor }) => {
+        CliCommand::ManPages { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
+        CliCommand::HashPassword => setup::hash_password(),
+        CliCommand::Dkim(args::DkimCommand::Keygen(args)) => setup::dkim_keygen(&args),
+        CliCommand::Oauth(args::Oauth::Login { processor, browser, port }) => {
+            // Port 0 asks for any free port.
+            let redirect_port = if browser && port.is_none() { Some(0) } else { port };
+            setup::oauth_login(&loader, &processor, redirect_port).await
+        }
+        CliCommand::Oauth(args::Oauth::Logout { processor }) => {
             setup::oauth_logout(&open(&loader).await?, &processor).await
         }
-        Command::Completions { shell } => {
+        CliCommand::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "respool", &mut script);
             Ok(io::stdout().write_all(&script)?)

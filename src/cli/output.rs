@@ -74,16 +74,15 @@ impl Output {
         while self.width.is_some_and(|limit| total(&widths) > limit) {
             let flexible = (0..columns.len()).filter(|index| columns[*index].1 > 0 && widths[*index] > 0);
             // The column with most to spare gives way. When none has any, the least important goes.
-            match flexible
-                .clone()
-                .filter(|index| widths[*index] > columns[*index].1)
-                .max_by_key(|index| widths[*index] * 100 / columns[*index].1)
-            {
-                Some(index) => widths[index] -= 1,
-                None => match flexible.min_by_key(|index| columns[*index].1) {
-                    Some(index) => widths[index] = 0,
-                    None => break,
-                },
+            let shrinkable = flexible.clone().filter(|index| widths[*index] > columns[*index].1);
+            let roomiest = shrinkable.max_by_key(|index| widths[*index] * 100 / columns[*index].1);
+            let least_important = flexible.min_by_key(|index| columns[*index].1);
+            if let Some(index) = roomiest {
+                widths[index] -= 1;
+            } else if let Some(index) = least_important {
+                widths[index] = 0;
+            } else {
+                break;
             }
         }
         self.row(&widths, columns.iter().map(|(title, _)| *title), |_| Some(Colour::Bold))?;
@@ -117,9 +116,10 @@ impl Output {
     }
 
     fn paint(&self, colour: Option<Colour>, text: &str) -> String {
-        colour
-            .filter(|_| self.has_colour)
-            .map_or_else(|| text.to_owned(), |colour| format!("\x1b[{}m{text}\x1b[0m", colour as u8))
+        match colour {
+            Some(colour) if self.has_colour => format!("\x1b[{}m{text}\x1b[0m", colour as u8),
+            _ => text.to_owned(),
+        }
     }
 }
 
@@ -148,7 +148,7 @@ pub fn shown(row: &ViewRow, column: &str, now: Timestamp) -> String {
     }
 }
 
-/// For the person, not for a pipe.
+/// Prints to standard error, so that the text reaches the person and not a pipe.
 pub fn remark(text: &str) {
     let _ = writeln!(io::stderr(), "{}", printable(text, usize::MAX));
 }
@@ -166,8 +166,11 @@ impl ProgressLine {
 
     pub fn show(&mut self, text: &str) {
         let is_terminal = io::stderr().is_terminal();
-        if self.shown_at.elapsed().as_millis() > if is_terminal { 200 } else { 2000 } {
-            (self.shown_at, self.is_on_screen) = (std::time::Instant::now(), is_terminal);
+        // A terminal overwrites the line. Elsewhere each update adds a line, so updates are rarer.
+        let interval_ms = if is_terminal { 200 } else { 2000 };
+        if self.shown_at.elapsed().as_millis() > interval_ms {
+            self.shown_at = std::time::Instant::now();
+            self.is_on_screen = is_terminal;
             let _ = write!(io::stderr(), "{text}{}", if is_terminal { '\r' } else { '\n' });
         }
     }

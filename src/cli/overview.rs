@@ -1,6 +1,6 @@
 //! `destination`.
 
-use super::args::{Destination, Format, Names};
+use super::args::{DestinationArgs, DestinationCommand, Format};
 use super::output::{Column, Output, shown};
 use crate::admin::Admin;
 use crate::format::counted;
@@ -17,12 +17,12 @@ const DESTINATIONS: [(&str, Column); 8] = [
     ("last_error", ("LAST ERROR", 20)),
 ];
 
-pub async fn destination(admin: &Admin, command: Destination) -> anyhow::Result<()> {
+pub async fn destination(admin: &Admin, command: DestinationCommand) -> anyhow::Result<()> {
     match command {
-        Destination::List(format) => list(admin, format).await,
-        Destination::Pause(names) => change(admin, DestinationChange::Pause, "paused", names).await,
-        Destination::Resume(names) => change(admin, DestinationChange::Resume, "resumed", names).await,
-        Destination::Retry(names) => change(admin, DestinationChange::Retry, "retried", names).await,
+        DestinationCommand::List(format) => list(admin, format).await,
+        DestinationCommand::Pause(names) => change(admin, DestinationChange::Pause, "paused", names).await,
+        DestinationCommand::Resume(names) => change(admin, DestinationChange::Resume, "resumed", names).await,
+        DestinationCommand::Retry(names) => change(admin, DestinationChange::Retry, "retried", names).await,
     }
 }
 
@@ -42,7 +42,7 @@ async fn list(admin: &Admin, format: Format) -> anyhow::Result<()> {
     Ok(output.flush()?)
 }
 
-async fn change(admin: &Admin, change: DestinationChange, done: &str, args: Names) -> anyhow::Result<()> {
+async fn change(admin: &Admin, change: DestinationChange, done: &str, args: DestinationArgs) -> anyhow::Result<()> {
     let names = if args.names.is_empty() { vec!["*".into()] } else { args.names };
     let changed = admin.change_destinations(change, &names, args.processor.as_deref(), args.dry_run).await?;
     let mut output = Output::new();

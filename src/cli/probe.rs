@@ -24,7 +24,7 @@ struct Trial<'a> {
 }
 
 pub async fn run(given: &Loader, args: &args::Probe) -> anyhow::Result<()> {
-    // A probe needs no repository, but one tells it what to try.
+    // A probe needs no repository, but a repository supplies the envelope of stuck mail to try.
     let (admin, loader) = served::open_with_loader(given, served::Purpose::Connecting).await.ok().unzip();
     let config = Arc::new(loader.as_ref().unwrap_or(given).load(Secrets::Read)?);
     let setup = Setup::load(&config)?;
@@ -66,7 +66,8 @@ async fn trials<'a>(config: &'a Config, admin: Option<&Admin>, args: &args::Prob
     let mut trials = Vec::new();
     for smtp in processors {
         let mut trial = Trial { smtp, from: from.clone(), to: to.clone(), is_of_stuck_mail: false };
-        if let Some(admin) = admin.filter(|_| from.is_none())
+        if let Some(admin) = admin
+            && from.is_none()
             && let Ok(Some((sender, recipient))) = admin.stuck_envelope(smtp.name()).await
         {
             trial.from = Address::parse(&sender, "");
@@ -113,7 +114,8 @@ async fn try_one(
             since.elapsed().as_millis()
         );
         // The probe's verdict is in the exit status, whether or not anyone is reading.
-        let _ = if is_ok { output.line(&line) } else { output.coloured(Colour::Red, &line) }.and(output.flush());
+        let _ = if is_ok { output.line(&line) } else { output.coloured(Colour::Red, &line) };
+        let _ = output.flush();
         *since = Instant::now();
     };
     let envelope = (trial.from.as_ref(), trial.to.as_ref());

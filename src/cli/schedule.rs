@@ -10,11 +10,12 @@ use crate::config::{Loader, Secrets, schedule_from_argument};
 use crate::format::exact;
 use crate::retry::{Jitter, MaxRetries, Policy, Schedule};
 
-/// A schedule may have billions of retries.
+/// A schedule may have billions of retries, so a table, or the JSON of an unlimited schedule, stops here.
 const MAX_ROWS: usize = 100;
+/// The same bound for the JSON of a finite schedule, which a program reads and so may be longer.
 const MAX_DELAYS: usize = 10_000;
 
-pub fn run(loader: &Loader, args: &args::Schedule) -> anyhow::Result<()> {
+pub fn run(loader: &Loader, args: &args::ScheduleArgs) -> anyhow::Result<()> {
     let mut output = Output::new();
     let mut warnings = Vec::new();
     let mut schedules: Vec<(Schedule, Option<Policy>)> = Vec::new();
@@ -68,7 +69,8 @@ fn print_table(output: &mut Output, schedule: &Schedule, policy: Option<&Policy>
     let row = |retry: u64| Some(vec![retry.to_string(), exact(schedule.delay(retry)?), exact(schedule.sum(0, retry))]);
     let mut rows: Vec<Vec<String>> = (1..).take_while(is_in_time).map_while(row).take(MAX_ROWS + 1).collect();
     let last = if let MaxRetries::Count(max) = schedule.max_retries { Some(max).filter(is_in_time) } else { None };
-    if rows.len() > MAX_ROWS + 1 - usize::from(last != Some(rows.len() as u64)) {
+    let ends_with_last_retry = last == Some(rows.len() as u64);
+    if rows.len() > MAX_ROWS && !ends_with_last_retry {
         rows[MAX_ROWS] = vec!["...".into(); 3];
         rows.extend(last.and_then(row));
     }

@@ -10,7 +10,7 @@ use crate::config::{Loader, Overrides, Secrets, Sendmail};
 use crate::sendmail::flags::{Flags, Mode};
 use crate::sendmail::{self, Dropbox, SendmailError};
 
-/// For a user who cannot read the config. The relay returns what is over its own limit.
+/// The size limit for a user who cannot read the config. The relay bounces mail that is over its own limit.
 const LARGEST_MESSAGE: u64 = 1 << 30;
 
 const HELP: &str = "\
@@ -29,16 +29,23 @@ Usage: sendmail [OPTION...] [RECIPIENT...] < MESSAGE
 
 -bm is the default. -B, -q, -v and the other -o options change nothing.";
 
-/// `None` unless this is one of these commands. Their options are not clap's.
+/// Runs `sendmail`, `mailq` or `newaliases`, whose options clap does not parse. `None` for any other command.
 pub fn run_if_meant() -> Option<ExitCode> {
     let mut arguments: Vec<String> = std::env::args_os().map(|argument| argument.display().to_string()).collect();
-    let program = (!arguments.is_empty()).then(|| arguments.remove(0))?;
+    if arguments.is_empty() {
+        return None;
+    }
+    let program = arguments.remove(0);
     let mode = match Path::new(&program).file_name()?.to_str()? {
         "sendmail" => Mode::Submit,
         "mailq" => Mode::ListQueue,
         "newaliases" => Mode::Nothing,
         _ => {
-            arguments.remove(place_of_command(&arguments).filter(|place| arguments[*place] == "sendmail")?);
+            let place = place_of_command(&arguments)?;
+            if arguments[place] != "sendmail" {
+                return None;
+            }
+            arguments.remove(place);
             Mode::Submit
         }
     };
@@ -51,7 +58,7 @@ pub fn run_if_meant() -> Option<ExitCode> {
     })
 }
 
-/// The global options may stand before it.
+/// The index of the subcommand, which may come after global options.
 fn place_of_command(arguments: &[String]) -> Option<usize> {
     let is_value = |place: usize| place > 0 && ["-c", "--config", "--repository"].contains(&&*arguments[place - 1]);
     (0..arguments.len()).find(|place| !is_value(*place) && !arguments[*place].starts_with('-'))
@@ -85,7 +92,7 @@ fn run(flags: &Flags) -> Result<(), SendmailError> {
     }
 }
 
-/// Most users may not read the config, and one that is being edited must not stop their mail.
+/// Most users may not read the config, and a config that is being edited must not stop their mail.
 fn dropbox(loader: &Loader) -> Dropbox {
     match loader.load(Secrets::Skip) {
         Ok(config) if loader.file.is_some() => {

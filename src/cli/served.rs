@@ -14,7 +14,7 @@ use crate::repository::{self, Repository, Role};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Reading,
-    /// It connects to next hops, and logs in there.
+    /// The command connects to next hops, and logs in there.
     Connecting,
 }
 
@@ -22,7 +22,7 @@ pub async fn open(loader: &Loader) -> anyhow::Result<Admin> {
     Ok(open_with_loader(loader, Purpose::Reading).await?.0)
 }
 
-/// Also gives the loader of the config that it goes by.
+/// Opens the repository, and also gives the loader of the config that is in force.
 pub async fn open_with_loader(given: &Loader, purpose: Purpose) -> anyhow::Result<(Admin, Loader)> {
     let config = given.load(Secrets::Skip)?;
     let repository = Arc::new(Repository::open(&config.repository, Role::Operator, Clock::default()).await?);
@@ -33,7 +33,7 @@ pub async fn open_with_loader(given: &Loader, purpose: Purpose) -> anyhow::Resul
     Ok((Admin { repository, config: Arc::new(config), journal: None }, loader))
 }
 
-/// For a command that needs no repository, and must not upgrade a stopped one.
+/// For a command that needs no repository, and must not upgrade a stopped relay's repository.
 pub async fn loader_in_force(given: &Loader) -> Loader {
     match given.load(Secrets::Skip).map(|config| config.repository) {
         Ok(Location::Sqlite(path)) if repository::is_in_use(&path) => {

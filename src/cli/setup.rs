@@ -18,6 +18,7 @@ use crate::mail::dns_name;
 use crate::outbound::Setup;
 use crate::repository::{Repository, Role};
 
+/// In bytes. Bounds what is read from a pipe.
 const MAX_PASSWORD: usize = 1024;
 
 pub fn hash_password() -> anyhow::Result<()> {
@@ -65,7 +66,8 @@ pub async fn oauth_login(loader: &Loader, processor: &str, port: Option<u16>) ->
     let repository = Repository::open(&config.repository, Role::Installer, Clock::default()).await?;
     let tell = |text: &str| {
         let mut output = Output::new();
-        let _ = text.lines().try_for_each(|line| output.line(line)).and(output.flush());
+        let _ = text.lines().try_for_each(|line| output.line(line));
+        let _ = output.flush();
     };
     admin::oauth_login(&setup, name, &repository, port, &tell).await?;
     tell(&format!("Logged in. The token is kept in {}; try it with `respool probe {name}`.", repository.name()));
@@ -74,11 +76,13 @@ pub async fn oauth_login(loader: &Loader, processor: &str, port: Option<u16>) ->
 
 pub async fn oauth_logout(admin: &admin::Admin, processor: &str) -> anyhow::Result<()> {
     let name = admin.config.smtp_named(processor)?.name();
-    let text = match admin.repository.forget_tokens(name).await? {
-        true => format!(
+    let had_tokens = admin.repository.forget_tokens(name).await?;
+    let text = if had_tokens {
+        format!(
             "The saved tokens of {name} are forgotten. They stay valid at the provider until you revoke them there."
-        ),
-        false => format!("No tokens are saved for {name}."),
+        )
+    } else {
+        format!("No tokens are saved for {name}.")
     };
     Ok(writeln!(io::stdout(), "{text}")?)
 }
@@ -89,7 +93,7 @@ pub async fn migrate(loader: &Loader, to: &str) -> anyhow::Result<()> {
     if !matches!((&from, &to), (Location::Sqlite(_), Location::Postgres(_))) {
         return Err(usage("migrate moves a SQLite file, named by the config or --repository, --to a postgres:// URL"));
     }
-    // The first makes sure that it exists, the second that no relay has it.
+    // Opening as an operator checks that the file exists. Opening as a relay checks that no relay is using it.
     drop(Repository::open(&from, Role::Operator, Clock::default()).await?);
     let source = Repository::open(&from, Role::Relay, Clock::default()).await?;
     let target = Repository::open(&to, Role::Installer, Clock::default()).await?;

@@ -17,25 +17,27 @@ use crate::web;
 
 /// Nagios gives a check ten seconds or more.
 const TIMEOUT: Duration = Duration::from_secs(8);
+/// The exit status by which a Nagios check says that it could not find out.
 const UNKNOWN: u8 = 3;
 
-pub async fn run(loader: &Loader, args: &args::Status) -> anyhow::Result<ExitCode> {
+pub async fn run(loader: &Loader, args: &args::StatusArgs) -> anyhow::Result<ExitCode> {
     let status = match &args.url {
         Some(url) => fetch(url).await,
         None => async { Ok(served::open(loader).await?.status().await?) }.await,
     };
     let mut output = Output::new();
     let now = Clock::default().now();
-    let mut code = 0;
-    match status {
-        _ if args.check => {
-            let line;
-            (code, line) = check(&status, now);
-            output.line(&line)?;
-        }
-        Ok(status) if args.format.json => output.json(&status)?,
-        status => tell(&mut output, &status?, now)?,
-    }
+    let code = if args.check {
+        let (code, line) = check(&status, now);
+        output.line(&line)?;
+        code
+    } else if args.format.json {
+        output.json(&status?)?;
+        0
+    } else {
+        tell(&mut output, &status?, now)?;
+        0
+    };
     output.flush()?;
     Ok(code.into())
 }
@@ -60,9 +62,9 @@ async fn fetch(text: &str) -> anyhow::Result<Status> {
         .with_context(|| format!("{place} does not answer as this version of respool does"))
 }
 
-/// The exit status and the line.
+/// The exit status and the line of output of a Nagios check.
 fn check(status: &anyhow::Result<Status>, now: Timestamp) -> (u8, String) {
-    // The bar begins the performance data.
+    // Nagios reads all after a `|` as performance data, so the text must have none.
     let plain = |text: String| text.replace('|', "/");
     let status = match status {
         Ok(status) => status,

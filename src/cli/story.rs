@@ -19,11 +19,15 @@ pub async fn show(admin: &Admin, args: &Show) -> anyhow::Result<()> {
 
 /// Nothing is cut to fit here: this is where the operator reads the remote's whole words.
 fn tell(output: &mut Output, story: &Story, now: Timestamp) -> std::io::Result<()> {
-    let fields = |output: &mut Output, row: &ViewRow, fields: &[(&str, &str)]| {
-        fields.iter().filter(|(_, column)| *row.get(column) != Cell::Null).try_for_each(|(label, column)| {
+    let fields = |output: &mut Output, row: &ViewRow, fields: &[(&str, &str)]| -> std::io::Result<()> {
+        for (label, column) in fields {
+            if *row.get(column) == Cell::Null {
+                continue;
+            }
             let exact = row.time(column).map(|at| format!(" ({at} UTC)")).unwrap_or_default();
-            output.line(&format!("  {label:<13}{}{exact}", shown(row, column, now)))
-        })
+            output.line(&format!("  {label:<13}{}{exact}", shown(row, column, now)))?;
+        }
+        Ok(())
     };
     output.coloured(Colour::Bold, &format!("Message {}", story.id))?;
     if let Some(row) = story.history.iter().chain(&story.dead_letters).chain(&story.attempts).next() {
@@ -95,10 +99,10 @@ fn tell(output: &mut Output, story: &Story, now: Timestamp) -> std::io::Result<(
     for row in &story.attempts {
         let at = row.time("attempted_at").unwrap_or(now);
         let outcome = row.text("outcome");
-        let remote = Some(row.text("remote"))
-            .filter(|remote| !remote.is_empty())
-            .map(|remote| format!(" at {remote}"))
-            .unwrap_or_default();
+        let remote = match row.text("remote") {
+            "" => String::new(),
+            remote => format!(" at {remote}"),
+        };
         output.line(&format!(
             "  {at} UTC  {outcome:<9}  {}, by {}{remote}",
             row.text("recipient"),

@@ -14,7 +14,7 @@ use crate::mail::{Address, Envelope, address_list, header};
 pub const ENVELOPE_KEYS: &str = "sender recipient user client";
 pub const HEADER_KEYS: &str = "from header";
 
-/// Each that is not empty must have a match.
+/// Mail meets the conditions if every list that is not empty has a matching item.
 #[derive(Debug, Default, PartialEq)]
 pub struct Conditions {
     pub sender: Vec<Pattern>,
@@ -25,7 +25,7 @@ pub struct Conditions {
     pub header: Vec<(String, Vec<Pattern>)>,
 }
 
-/// In lower case.
+/// One item of a condition, in lower case.
 #[derive(Debug, PartialEq)]
 pub enum Pattern {
     Plain(String),
@@ -38,7 +38,7 @@ pub struct Facts<'a> {
     pub envelope: &'a Envelope,
     pub sender: Vec<String>,
     pub user: Vec<String>,
-    /// With the name that completes a bare author. `None` until it has come.
+    /// The header, and the host name that completes a bare author. `None` until the header has arrived.
     header: Option<(&'a [u8], &'a str)>,
     authors: OnceCell<Vec<Vec<String>>>,
     /// By name: the text of each such field, once a condition has asked for it.
@@ -72,7 +72,7 @@ impl<'a> Facts<'a> {
         texts.iter().any(|text| patterns.iter().any(|pattern| pattern.matches(text, self.envelope)))
     }
 
-    /// The forms of each. One that cannot be read has none, and so matches nothing.
+    /// The forms of each From address. An unreadable address has no forms, and so matches nothing.
     pub fn authors(&self) -> &[Vec<String>] {
         self.authors.get_or_init(|| {
             let (header, hostname) = self.header.unwrap_or_default();
@@ -85,7 +85,7 @@ impl<'a> Facts<'a> {
 
 impl Pattern {
     fn matches(&self, text: &str, envelope: &Envelope) -> bool {
-        // A user called * must not become a wildcard, so on both sides these are other characters.
+        // A user called * must not become a wildcard, so replace `*` and `?` in both the value and the text.
         let disarmed = |text: &str| text.replace('*', "\u{1}").replace('?', "\u{2}");
         match self {
             Self::Plain(plain) => plain == text,
@@ -106,7 +106,7 @@ impl Pattern {
         })
     }
 
-    /// Whether it is sure to match all that `other` does.
+    /// Whether this pattern is sure to match all that `other` does.
     fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Wild(pattern), Self::Plain(text)) => pattern.matches(text),
@@ -149,7 +149,7 @@ impl Conditions {
         })
     }
 
-    /// `recipient` is its forms.
+    /// `recipient` holds the forms of one address, from `Address::forms`.
     pub fn hold_for_recipient(&self, facts: &Facts<'_>, recipient: &[String]) -> bool {
         self.recipient.is_empty() || facts.any_matches(&self.recipient, recipient)
     }
@@ -164,6 +164,7 @@ impl Conditions {
         if !envelope_holds || !self.need_header() {
             return Some(envelope_holds);
         }
+        // The remaining conditions cannot be decided without the header.
         facts.header?;
         let is_author = |forms: &Vec<String>| facts.any_matches(&self.from, forms);
         let from_holds = match authors {
@@ -178,7 +179,7 @@ impl Conditions {
         !self.from.is_empty() || !self.header.is_empty()
     }
 
-    /// Whether these are sure to hold for all mail that `other` does.
+    /// Whether these conditions are sure to hold for all mail that `other` does.
     pub fn cover(&self, other: &Self) -> bool {
         let covers = |wide: &[Pattern], narrow: &[Pattern], always_has_one: bool| {
             let is_everything = always_has_one && wide.contains(&Pattern::Wild(WildMatch::new("*")));

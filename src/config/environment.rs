@@ -14,7 +14,7 @@ const ALLOW: &str = "RESPOOL_ALLOW";
 const GATEWAY: &str = "RESPOOL_GATEWAY";
 const REPOSITORY: &str = "RESPOOL_REPOSITORY";
 
-/// In the order in which they apply. `*` is every listener.
+/// Short variable names and the keys that they set, in the order in which they apply. `*` is every listener.
 const SHORT_FORMS: [(&str, &str); 5] = [
     (LISTEN, "listener.*.address"),
     (ALLOW, "listener.*.allow"),
@@ -44,7 +44,7 @@ impl Environment {
         Self(all.filter(|(name, value)| is_ours(name) && !value.trim().is_empty()).collect())
     }
 
-    /// Those that can neither be a secret nor name a file, and so may be kept in the repository.
+    /// The variables that can neither be a secret nor name a file, and so may be kept in the repository.
     pub fn harmless(&self) -> Self {
         let mut kept = self.clone();
         kept.0.retain(|name, _| !name.starts_with(PREFIX) && name != REPOSITORY);
@@ -61,26 +61,27 @@ impl Environment {
 
     /// Adds a line to `text` for each variable. The long forms come last, and so win.
     pub(super) fn append_to(&self, text: &mut String) -> Vec<Variable> {
-        let short = SHORT_FORMS.iter().filter_map(|(name, path)| Some((self.0.get_key_value(*name)?, path.split('.'))));
-        let short = short.map(|(variable, keys)| (variable, keys.map(str::to_owned).collect()));
-        let long = self.0.iter().filter_map(|(name, value)| {
-            Some(((name, value), name.strip_prefix(PREFIX)?.split("__").map(str::to_lowercase).collect()))
-        });
-        let append = |((name, value), keys): ((&String, &String), Vec<String>)| {
-            // A Kubernetes secret that was made from a file keeps the file's line end.
-            let value = value.trim_end_matches(['\r', '\n']);
-            let start = text.len() + 1;
-            text.extend(["\n", name, "=", value]);
-            Variable { name: name.clone(), keys, start, value: text.len() - value.len()..text.len() }
-        };
-        short.chain(long).map(append).collect()
+        let mut variables = Vec::new();
+        for (name, path) in SHORT_FORMS {
+            if let Some(value) = self.0.get(name) {
+                let keys = path.split('.').map(str::to_owned).collect();
+                variables.push(Variable::append(text, name, value, keys));
+            }
+        }
+        for (name, value) in &self.0 {
+            if let Some(path) = name.strip_prefix(PREFIX) {
+                let keys = path.split("__").map(str::to_lowercase).collect();
+                variables.push(Variable::append(text, name, value, keys));
+            }
+        }
+        variables
     }
 }
 
 /// `text` is what `append_to` has made.
 pub(super) fn lay_over<'a>(root: &mut Node<'a>, text: &'a str, variables: &[Variable]) -> Result<(), ConfigError> {
     let mut variables: Vec<&Variable> = variables.iter().collect();
-    // Or item 10 of a list would come before item 2.
+    // Sort list indexes as numbers, or item 10 would come before item 2. The short forms sort first.
     let in_order = |key: &String| (key.parse::<usize>().ok(), key.clone());
     variables
         .sort_by_key(|one| one.name.starts_with(PREFIX).then(|| one.keys.iter().map(in_order).collect::<Vec<_>>()));
@@ -96,6 +97,15 @@ pub(super) fn lay_over<'a>(root: &mut Node<'a>, text: &'a str, variables: &[Vari
 }
 
 impl Variable {
+    /// Adds the line `name=value` to `text`, and records where that line is.
+    fn append(text: &mut String, name: &str, value: &str, keys: Vec<String>) -> Self {
+        // A Kubernetes secret that was made from a file keeps the file's line end.
+        let value = value.trim_end_matches(['\r', '\n']);
+        let start = text.len() + 1;
+        text.extend(["\n", name, "=", value]);
+        Self { name: name.to_owned(), keys, start, value: text.len() - value.len()..text.len() }
+    }
+
     /// Numbers and flags are read from text anyway, so only lists and tables need TOML.
     fn parse<'a>(&self, text: &'a str) -> Node<'a> {
         let written = &text[self.value.clone()];
@@ -173,7 +183,7 @@ impl Variable {
         Ok(items)
     }
 
-    /// Each has the first listener's settings, as with `--listen`.
+    /// Makes one listener for each address. Each listener has the first listener's settings, as with `--listen`.
     fn replace_listeners<'a>(&self, root: &mut Node<'a>, addresses: &DeArray<'a>) -> Result<(), String> {
         let written = root.get_ref().get("listener");
         let first = written.and_then(|all| all.get_ref().as_array().map_or(Some(all), |all| all.first()));

@@ -8,7 +8,7 @@ use unicode_width::UnicodeWidthStr;
 use crate::format::printable;
 use crate::retry::delay_time::SyntaxError;
 
-/// Has a type of its own because it makes the program exit with status 2.
+/// A config error has a type of its own because it makes the program exit with status 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(String);

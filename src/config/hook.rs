@@ -26,9 +26,10 @@ string_enum! {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hook {
-    /// Its place in the config, from 1.
+    /// The hook's place in the config, from 1.
     pub number: u32,
-    /// What its events are stored under. It is made from the text as written, which commands see too.
+    /// The key that the hook's events are stored under. The key is a hash of the target as written, so that
+    /// commands, which read no secrets, compute the same key.
     pub key: Name,
     pub target: Target,
     secret: Option<Secret>,
@@ -38,7 +39,7 @@ pub struct Hook {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Target {
-    /// A chat's URL is its own password.
+    /// The URL is a secret, because anyone who knows a chat service's webhook URL can post there.
     Url(Secret),
     Command {
         program: PathBuf,
@@ -47,7 +48,7 @@ pub enum Target {
 }
 
 impl Hook {
-    /// With nothing secret in it.
+    /// A name for messages, which holds no secret.
     pub fn name(&self) -> String {
         let target = match &self.target {
             Target::Url(url) => Url::parse(url.reveal()).ok().and_then(|url| url.host_str().map(str::to_owned)),
@@ -64,7 +65,7 @@ impl Hook {
 }
 
 impl Config {
-    /// The keys of those that want this event.
+    /// The keys of the hooks that want this event.
     pub fn hooks_for(&self, event: HookEvent) -> impl Iterator<Item = &Name> {
         self.hooks.iter().filter(move |hook| hook.events.contains(&event)).map(|hook| &hook.key)
     }

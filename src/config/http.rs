@@ -11,14 +11,15 @@ pub struct Http {
     pub token: Option<Secret>,
     /// Opens the metrics and the status, and nothing else.
     pub read_token: Option<Secret>,
-    /// Further names by which it is reached, such as a reverse proxy's.
+    /// Further names by which the HTTP server is reached, such as a reverse proxy's.
     pub hosts: Vec<String>,
 }
 
 pub fn read(table: Table<'_>, overrides: &Overrides) -> Result<Option<Http>> {
     let table = table.only("address token token_file token_env read_token read_token_file read_token_env hosts")?;
     let hosts = table.list("hosts", Value::host_name)?.unwrap_or_default();
-    let (token, read_token) = (token(&table, "token")?, token(&table, "read_token")?);
+    let token = header_token(&table, "token")?;
+    let read_token = header_token(&table, "read_token")?;
     match overrides.http.or(table.read("address", Value::socket)?) {
         Some(address) if token.is_none() && read_token.is_none() && !address.ip().is_loopback() => {
             Err(table.error(format!("needs a token, because {address} is not a loopback address")))
@@ -27,7 +28,7 @@ pub fn read(table: Table<'_>, overrides: &Overrides) -> Result<Option<Http>> {
     }
 }
 
-fn token(table: &Table<'_>, key: &str) -> Result<Option<Secret>> {
+fn header_token(table: &Table<'_>, key: &str) -> Result<Option<Secret>> {
     let fits_a_header = |text: &str| text == text.trim() && text.bytes().all(|byte| matches!(byte, b' '..=b'~'));
     match secret::read(table, key)? {
         Some(token) if !fits_a_header(token.reveal()) => Err(table.error(format!(

@@ -38,7 +38,7 @@ pub struct Listener {
     pub identity: Option<(PathBuf, PathBuf)>,
     pub users_file: Option<PathBuf>,
     pub plaintext_auth_from: Vec<IpNet>,
-    /// From clients in `allow`, who may relay anyway.
+    /// Any login succeeds for clients in `allow`, who may relay anyway.
     pub accepts_any_login: bool,
     pub proxy_from: Vec<IpNet>,
 }
@@ -113,7 +113,7 @@ fn read(table: Table<'_>) -> Result<Listener> {
         address: table.read("address", Value::socket)?.unwrap_or(default.address),
         allow: table.list("allow", Value::network)?.unwrap_or(default.allow),
         tls,
-        identity: identity.filter(|_| tls != ListenerTls::None),
+        identity: if tls == ListenerTls::None { None } else { identity },
         users_file,
         plaintext_auth_from,
         accepts_any_login,

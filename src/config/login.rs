@@ -9,7 +9,7 @@ pub const PASSWORD_PLACEHOLDER: &str = "REPLACE-ME";
 
 #[derive(Debug, PartialEq)]
 pub struct Login {
-    /// Under an API it may be empty: each message then goes from its sender's mailbox.
+    /// Under an API the user name may be empty: each message then goes from its sender's mailbox.
     pub username: String,
     pub credentials: Credentials,
 }
@@ -38,7 +38,7 @@ impl Mechanism {
 }
 
 impl Credentials {
-    /// The ways in which they can be sent, the best first.
+    /// The ways in which these credentials can be sent, the best first.
     pub fn mechanisms(&self) -> &'static [Mechanism] {
         match self {
             Self::Password(_) => &[Mechanism::Plain, Mechanism::Login],
@@ -48,21 +48,26 @@ impl Credentials {
 }
 
 pub fn read(table: &Table<'_>, preset: &Provider) -> Result<Option<Login>> {
-    let oauth = Some(table.table("oauth2")?).filter(Table::is_written);
+    let oauth = table.table("oauth2")?;
+    let oauth = if oauth.is_written() { Some(oauth) } else { None };
     let credentials = match (secret::read(table, "password")?, oauth) {
         (Some(_), Some(_)) => return Err(table.error("has both a password and oauth2; keep one")),
         (Some(password), None) => Credentials::Password(password),
         (None, Some(oauth)) => Credentials::OAuth(Box::new(oauth::read(oauth, &preset.oauth)?)),
         (None, None) => {
-            return table.refuse("username mechanisms", "needs a password or an oauth2 table").map(|()| None);
+            table.refuse("username mechanisms", "needs a password or an oauth2 table")?;
+            return Ok(None);
         }
     };
-    let username = table.read("username", Value::text)?.or(preset.username).or(preset.api_url.map(|_| ""));
-    let username = username.ok_or_else(|| table.error("needs a username to log in with"))?;
+    let username = match table.read("username", Value::text)?.or(preset.username) {
+        Some(username) => username,
+        None if preset.api_url.is_some() => "",
+        None => return Err(table.error("needs a username to log in with")),
+    };
     Ok(Some(Login { username: username.to_owned(), credentials }))
 }
 
-/// Those that the operator has chosen. Empty for any.
+/// The mechanisms that the operator has chosen. Empty if any will do.
 pub fn read_mechanisms(table: &Table<'_>, login: Option<&Login>) -> Result<Vec<Mechanism>> {
     let usable = login.iter().flat_map(|login| login.credentials.mechanisms());
     let words: Vec<(&str, Mechanism)> = usable.map(|mechanism| (mechanism.as_str(), *mechanism)).collect();

@@ -57,7 +57,7 @@ pub struct Config {
     pub threads: usize,
     pub debug: bool,
     pub history: Duration,
-    /// Takes the mail that no route matches. It is in `smtp` too.
+    /// Takes the mail that no route matches. This processor is in `smtp` too.
     pub outbound: Arc<Smtp>,
     pub smtp: BTreeMap<Name, Arc<Smtp>>,
     pub endings: BTreeMap<Name, Ending>,
@@ -70,15 +70,16 @@ pub struct Config {
     pub hooks: Vec<Hook>,
     pub sendmail: Sendmail,
     pub warnings: Vec<String>,
-    /// The environment's variables that it goes by, each with the key that it sets.
+    /// The environment's variables that are in force, each with the config key that it sets.
     pub variables: Vec<(String, String)>,
-    /// What it was read from, and the files that its secrets came from.
+    /// The text of the config file.
     text: Secret,
+    /// The files that secrets were read from.
     secret_files: Vec<PathBuf>,
 }
 
 impl Config {
-    /// The secrets, authorities and signing keys that it names. Listeners watch their own files.
+    /// The files of secrets, certificates and keys that the config names. Listeners watch their own files.
     pub fn files(&self) -> Vec<PathBuf> {
         let ca_file = |smtp: &Arc<Smtp>| if let Trust::CaFile(path) = &smtp.trust { Some(path.clone()) } else { None };
         let pairs = self.smtp.values().flat_map(|smtp| smtp.certificates()).cloned();
@@ -99,7 +100,7 @@ pub struct Sendmail {
 impl Sendmail {
     pub const USUAL_DIRECTORY: &str = "/var/spool/respool";
 
-    /// Blocks.
+    /// Whether the relay takes mail from the drop folder. May block on the file system.
     pub fn is_in_use(&self) -> bool {
         self.is_written || (self.is_system_config && self.directory.exists())
     }

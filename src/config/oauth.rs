@@ -15,7 +15,7 @@ pub struct OAuth {
     pub authorize_url: Option<Url>,
     pub client_id: String,
     pub client_secret: Option<Secret>,
-    /// With its key, instead of the secret.
+    /// A certificate and its key, used instead of the client secret.
     pub certificate: Option<(PathBuf, PathBuf)>,
     pub service_account: Option<ServiceAccount>,
     pub redirect_host: &'static str,
@@ -47,7 +47,8 @@ pub fn read(table: Table<'_>, preset: &OAuthEndpoints) -> Result<OAuth> {
     let is_own_server = table.get("token_url").is_some();
     let url = |key: &str, preset: Option<&str>| -> Result<Option<Url>> {
         // Logging in at the provider is no use when tokens come from elsewhere.
-        let Some(text) = table.read(key, Value::text)?.or(preset.filter(|_| !is_own_server)) else {
+        let preset = if is_own_server { None } else { preset };
+        let Some(text) = table.read(key, Value::text)?.or(preset) else {
             return Ok(None);
         };
         let text = match &tenant {
@@ -70,6 +71,7 @@ pub fn read(table: Table<'_>, preset: &OAuthEndpoints) -> Result<OAuth> {
     }
     let own_token_url =
         service_account.as_ref().map(|account| account.token_uri.as_deref().unwrap_or(GOOGLE_TOKEN_URL));
+    let service_account_scope = if service_account.is_some() { Some(GOOGLE_SCOPE) } else { None };
     let has_credentials = client_secret.is_some() || certificate.is_some();
     Ok(OAuth {
         token_url: url("token_url", own_token_url.or(preset.token_url))?
@@ -86,7 +88,7 @@ pub fn read(table: Table<'_>, preset: &OAuthEndpoints) -> Result<OAuth> {
         client_secret,
         refresh_token: secret::read(&table, "refresh_token")?,
         application_scope: scope.or(preset.application_scope).map(str::to_owned),
-        user_scope: scope.or(preset.user_scope).or(service_account.as_ref().map(|_| GOOGLE_SCOPE)).map(str::to_owned),
+        user_scope: scope.or(preset.user_scope).or(service_account_scope).map(str::to_owned),
         service_account,
     })
 }
@@ -100,7 +102,7 @@ fn service_account(value: &Value<'_>) -> Result<ServiceAccount> {
         .map_err(|_| value.error("it must be the JSON key of a service account, with a client_email and a private_key"))
 }
 
-/// Secrets are posted to these URLs.
+/// Whether secrets may be posted to `url`: it must be HTTPS, or HTTP on loopback.
 pub fn is_private(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     let is_loopback = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());

@@ -9,7 +9,7 @@ use super::gateway::Gateway;
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Overrides {
-    /// It may hold a password.
+    /// Never stored, because a repository's URL may hold a password.
     #[serde(skip)]
     pub repository: Option<String>,
     pub listen: Option<SocketAddr>,

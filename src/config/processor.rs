@@ -21,9 +21,9 @@ const SMTP_KEYS: &str = "gateway helo mechanisms provider region tls ca_file fin
 pub struct Smtp {
     /// Empty: deliver by MX.
     pub gateways: Vec<Gateway>,
-    /// Microsoft Graph's, which then takes the place of SMTP.
+    /// The URL of Microsoft Graph, which then takes the place of SMTP.
     pub api_url: Option<reqwest::Url>,
-    /// See the preset's field of this name.
+    /// See `Provider::remakes_mail`.
     pub remakes_mail: bool,
     pub source_addresses: Vec<std::net::IpAddr>,
     /// A client certificate and its key.
@@ -112,7 +112,7 @@ impl Smtp {
         }
     }
 
-    /// Our own, each with its key.
+    /// The certificates that this processor presents for TLS or OAuth2, each with its key.
     pub fn certificates(&self) -> impl Iterator<Item = &(PathBuf, PathBuf)> {
         let of_oauth = self.login.iter().filter_map(|login| match &login.credentials {
             Credentials::OAuth(oauth) => oauth.certificate.as_ref(),
@@ -127,8 +127,8 @@ impl Smtp {
         (!names.is_empty()).then(|| names.join(", "))
     }
 
-    /// Changes when an old fault of this processor may no longer hold. It is kept short, so that
-    /// it gives no hold on the password.
+    /// A hash of the settings, which changes when an old fault of this processor may no longer hold. The hash is
+    /// kept short, so that the password cannot be recovered from it.
     pub fn signature(&self, hostname: &str) -> String {
         let secrets = match self.login.as_ref().map(|login| &login.credentials) {
             Some(Credentials::Password(password)) => [Some(password), None],
@@ -152,7 +152,7 @@ impl Smtp {
         let helo = self.helo.as_deref().unwrap_or(if hostname.contains('.') { "" } else { "short" });
         let later = (&self.api_url, &self.source_addresses, &self.identity, self.domain_policies);
         let usual = DomainPolicies { mta_sts: self.gateways.is_empty(), dane: false };
-        // Left out while they are as usual, so that an upgrade ends no timer.
+        // These settings are left out while they have their defaults, so that an upgrade ends no timer.
         let later = if later == (&None, &Vec::new(), &None, usual) { String::new() } else { format!("{later:?}") };
         hex(&sha256(format!("{settings:?}{rules}{mechanisms}{helo}{later}").as_bytes()).as_ref()[..3])
     }
@@ -194,7 +194,8 @@ pub fn read_all(
         }
         let policy =
             Written::read(&table.table("retry")?.only(POLICY_KEYS)?, &names, warnings)?.into_policy(&name, &shared);
-        let gateways = Some(overrides.gateway.clone()).filter(|given| !given.is_empty() && &*name == "outbound");
+        let is_overridden = !overrides.gateway.is_empty() && &*name == "outbound";
+        let gateways = if is_overridden { Some(overrides.gateway.clone()) } else { None };
         smtp.insert(name, Arc::new(read_smtp(&table, policy, gateways, warnings)?));
     }
     let outbound = smtp.get("outbound").cloned();
@@ -203,7 +204,7 @@ pub fn read_all(
     Ok(Processors { outbound, smtp, endings })
 }
 
-/// `None` is `smtp`.
+/// Reads a processor's type. `None` stands for the type `smtp`.
 fn kind(name: &str, table: &Table<'_>) -> Result<Option<EndingKind>> {
     use EndingKind::*;
     let words = [("smtp", None), ("dead_letter", Some(DeadLetter)), ("drop", Some(Drop)), ("hold", Some(Hold))];
@@ -254,7 +255,10 @@ fn read_smtp(
     }
     let is_overridden = gateways.is_some();
     let written = gateways.or(api_host.map(|host| vec![host])).or(table.list("gateway", Value::parsed)?);
-    let gateways = written.map_or_else(|| preset_gateway(table, preset), Ok)?;
+    let gateways = match written {
+        Some(gateways) => gateways,
+        None => preset_gateway(table, preset)?,
+    };
     let obstacle = match (tls, &trust) {
         _ if !gateways.is_empty() => Some("with a gateway"),
         (Some(Tls::None), _) => Some("with tls = \"none\""),
@@ -300,6 +304,11 @@ fn read_smtp(
     if smtp.login.is_some() && smtp.gateways.is_empty() {
         return Err(table.error("has a login but no gateway, and would offer it to every mail server; add a gateway"));
     }
+    warn_about_login_and_tls(&smtp, warnings);
+    Ok(smtp)
+}
+
+fn warn_about_login_and_tls(smtp: &Smtp, warnings: &mut Vec<String>) {
     let name = smtp.name();
     let placeholder = Credentials::Password(Secret::new(login::PASSWORD_PLACEHOLDER));
     if smtp.login.as_ref().is_some_and(|login| login.credentials == placeholder) {
@@ -320,7 +329,6 @@ fn read_smtp(
         }
         _ => {}
     }
-    Ok(smtp)
 }
 
 fn reply_rule(table: Table<'_>) -> Result<ReplyRule> {

@@ -9,10 +9,10 @@ use crate::retry::{Meaning, ProviderReply, Symptom};
 pub struct Provider {
     /// `{region}` stands for the `region` key.
     pub gateway: Option<&'static str>,
-    /// For one that is reached over HTTP instead.
+    /// For a provider that is reached over HTTP instead.
     pub api_url: Option<&'static str>,
     pub username: Option<&'static str>,
-    /// It refuses `<>` and a second DKIM signature, and writes a Date and a Message-ID of its own.
+    /// The provider refuses `<>` and a second DKIM signature, and writes a Date and a Message-ID of its own.
     pub remakes_mail: bool,
     pub connections: usize,
     pub recipients_per_message: usize,
@@ -28,7 +28,7 @@ pub struct OAuthEndpoints {
     pub token_url: Option<&'static str>,
     pub device_url: Option<&'static str>,
     pub authorize_url: Option<&'static str>,
-    /// The name for this machine that it takes in a redirect.
+    /// The name for this machine that the provider accepts in an OAuth2 redirect.
     pub redirect_host: &'static str,
     /// For a program that logs in as itself, where the provider allows that.
     pub application_scope: Option<&'static str>,
@@ -88,7 +88,7 @@ const fn reply(code: u16, mentions: &'static str, symptom: Symptom) -> ProviderR
     ProviderReply { code, mentions, meaning: Meaning::Account(symptom) }
 }
 
-/// It is about one message, however often it comes.
+/// A reply that is about one message and not the account, however often the reply comes.
 const fn rejection(code: u16, mentions: &'static str) -> ProviderReply {
     ProviderReply { code, mentions, meaning: Meaning::Reject }
 }
@@ -122,7 +122,7 @@ const MICROSOFT: Provider = Provider {
     ..NONE
 };
 
-/// Reports differ on which HTTP status comes with which of its error codes.
+/// Sources differ on which HTTP status comes with each of Graph's error codes, so any status matches.
 const ANY: u16 = ProviderReply::ANY_CODE;
 
 const GRAPH: Provider = Provider {

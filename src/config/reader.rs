@@ -36,7 +36,7 @@ pub struct Source<'a> {
     /// Relative paths start here.
     pub folder: PathBuf,
     pub secrets: Secrets,
-    /// Those that have been read so far.
+    /// The files that secrets have been read from so far.
     pub secret_files: RefCell<Vec<PathBuf>>,
 }
 
@@ -132,8 +132,10 @@ impl<'a> Table<'a> {
 
     /// Refuses these keys, which are separated by spaces, with the reason why they do not belong here.
     pub fn refuse(&self, keys: &str, reason: &str) -> Result<()> {
-        let misplaced = keys.split_whitespace().find_map(|key| self.get(key));
-        misplaced.map_or(Ok(()), |value| Err(value.quiet_error(format!("{} {reason}", value.key))))
+        match keys.split_whitespace().find_map(|key| self.get(key)) {
+            Some(misplaced) => Err(misplaced.quiet_error(format!("{} {reason}", misplaced.key))),
+            None => Ok(()),
+        }
     }
 
     pub fn certificate_and_key(&self) -> Result<Option<(PathBuf, PathBuf)>> {
@@ -213,7 +215,7 @@ impl<'a> Value<'a> {
         Ok(self.folder().join(self.text()?))
     }
 
-    /// Where its relative paths start. Those of a variable start where a flag's do.
+    /// Where a relative path starts: the config file's folder, or the working directory for a variable.
     pub fn folder(&self) -> &Path {
         if self.is_from_environment() { Path::new("") } else { &self.source.folder }
     }
@@ -250,9 +252,11 @@ impl<'a> Value<'a> {
     }
 
     pub fn positive_duration(&self) -> Result<Duration> {
-        Some(self.duration()?)
-            .filter(|duration| !duration.is_zero())
-            .ok_or_else(|| self.error("it must be more than zero"))
+        let duration = self.duration()?;
+        if duration.is_zero() {
+            return Err(self.error("it must be more than zero"));
+        }
+        Ok(duration)
     }
 
     pub fn duration_or_never(&self) -> Result<Option<Duration>> {

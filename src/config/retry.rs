@@ -15,11 +15,13 @@ pub const POLICY_KEYS: &str = "delay_time delayTime max_retries maxRetries expon
     retry_processor retryProcessor error_processor errorProcessor expire_after warn_after failure_timer preprocess";
 const SCHEDULE_KEYS: [&str; 6] = ["delay_time", "delayTime", "max_retries", "maxRetries", "exponential", "jitter"];
 const BACKOFF_KEYS: &str = "initial multiplier max";
+/// Ends unlimited retries. RFC 5321, section 4.5.4.1, advises giving up after at least four or five days.
+const DEFAULT_EXPIRY: Duration = Duration::from_hours(5 * 24);
 
-/// What one table says. `None` was not written.
+/// The retry keys of one table. A field is `None` if its key was not written.
 #[derive(Clone, Default)]
 pub struct Written {
-    /// Inherited whole or not at all.
+    /// A processor inherits the schedule and the jitter of `[retry]` together, or neither.
     schedule: Option<(Schedule, Jitter)>,
     retry_processor: Option<Name>,
     error_processor: Option<Name>,
@@ -47,10 +49,13 @@ impl WrittenBackoff {
             multiplier: table.read("multiplier", multiplier)?,
             max: table.read("max", Value::positive_duration)?,
         };
-        match written.initial.zip(written.max) {
-            Some((initial, max)) if max < initial => Err(table.error("has a max below its initial")),
-            _ => Ok(written),
+        if let Some(initial) = written.initial
+            && let Some(max) = written.max
+            && max < initial
+        {
+            return Err(table.error("has a max below its initial"));
         }
+        Ok(written)
     }
 
     fn or(self, other: Self) -> Self {
@@ -109,8 +114,8 @@ impl Written {
         let shared = shared.clone();
         let (schedule, jitter) =
             self.schedule.or(shared.schedule).unwrap_or_else(|| (Schedule::built_in(None), Jitter::NONE));
-        let usual_expiry = (schedule.max_retries == MaxRetries::Unlimited).then_some(Duration::from_hours(5 * 24));
-        // A fallback does not inherit itself.
+        let usual_expiry = if schedule.max_retries == MaxRetries::Unlimited { Some(DEFAULT_EXPIRY) } else { None };
+        // The processor that `[retry]` names as error_processor must not become its own error_processor.
         let error_processor = self.error_processor.or(shared.error_processor.filter(|shared| shared != name));
         Policy {
             name: name.clone(),

@@ -21,7 +21,7 @@ pub struct Rule {
     pub conditions: Conditions,
     pub unless: Option<Conditions>,
     pub over: Option<Over>,
-    /// A whole reply.
+    /// The whole SMTP reply to reject with, including its code.
     pub reject: Option<String>,
     pub discard: Option<bool>,
     pub hold: Option<bool>,
@@ -37,7 +37,7 @@ pub struct Rule {
 pub struct Over {
     pub rate: Rate,
     pub per: Option<Per>,
-    /// What its counts are stored under. It stays the same when other rules come and go.
+    /// The key that this limit's counts are stored under. The key stays the same when other rules come and go.
     pub key: String,
 }
 
@@ -48,7 +48,8 @@ pub enum Per {
     Client,
 }
 
-/// In the order written. Those that ask for plain texts are found by them, so that many cost no more than a few.
+/// The rules, in the order written. A rule with a condition of only plain texts is indexed by those texts, so
+/// that many such rules cost no more than a few. The rest are in `others`, and are tried for every message.
 #[derive(Debug, Default)]
 pub struct Rules {
     pub all: Vec<Rule>,
@@ -61,7 +62,7 @@ pub struct Rules {
 }
 
 impl Rules {
-    /// The places of those that may match a message, whatever its recipient. They are in order.
+    /// The sorted indexes in `all` of the rules that may match a message, whatever its recipient.
     pub fn candidates_for_message(&self, facts: &Facts<'_>) -> Vec<usize> {
         let authors = if self.has_plain_authors { facts.authors() } else { &[] };
         let texts = facts.sender.iter().chain(&facts.user).chain(authors.iter().flatten());
@@ -73,7 +74,7 @@ impl Rules {
         places
     }
 
-    /// The places of those that are found by this plain text.
+    /// The indexes in `all` of the rules that are filed under this plain text.
     pub fn asking_for(&self, text: &str) -> impl Iterator<Item = usize> {
         self.by_plain_text.get(text).into_iter().flatten().copied()
     }
@@ -84,7 +85,9 @@ impl Rules {
         let all_plain = |patterns: &Vec<Pattern>| patterns.iter().map(plain).collect::<Option<Vec<String>>>();
         match [recipient, sender, user, from].into_iter().filter_map(all_plain).find(|texts| !texts.is_empty()) {
             Some(texts) => {
-                texts.into_iter().for_each(|text| self.by_plain_text.entry(text).or_default().push(self.all.len()))
+                for text in texts {
+                    self.by_plain_text.entry(text).or_default().push(self.all.len());
+                }
             }
             None => self.others.push(self.all.len()),
         }
@@ -106,8 +109,8 @@ pub fn read_all(root: &Table<'_>) -> Result<Rules> {
 fn read(number: u32, table: Table<'_>) -> Result<Rule> {
     let table = table
         .only(&format!("name {ENVELOPE_KEYS} {HEADER_KEYS} over per unless {RECIPIENT_ACTIONS} {MESSAGE_ACTIONS}"))?;
-    let unless =
-        Some(table.table("unless")?.only(&format!("{ENVELOPE_KEYS} {HEADER_KEYS}"))?).filter(Table::is_written);
+    let unless = table.table("unless")?.only(&format!("{ENVELOPE_KEYS} {HEADER_KEYS}"))?;
+    let unless = if unless.is_written() { Some(unless) } else { None };
     check_shape(&table, unless.as_ref())?;
     let conditions = Conditions::read(&table)?;
     let unless = unless.as_ref().map(Conditions::read).transpose()?;

@@ -31,7 +31,7 @@ pub fn read(table: &Table<'_>, key: &str) -> Result<Option<Secret>> {
     }
 }
 
-/// The relay then watches the file for changes.
+/// Reads a secret's file, and records the path so that the relay watches the file for changes.
 pub fn read_file(value: &Value<'_>) -> Result<String> {
     let path = value.path()?;
     value.source.secret_files.borrow_mut().push(path.clone());

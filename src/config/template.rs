@@ -27,7 +27,8 @@ impl Template {
         PLACEHOLDERS.iter().any(|name| self.0.contains(&format!("{{{name}}}")))
     }
 
-    /// Each value goes through `make_safe`, and is never looked into again. `None` if one is missing.
+    /// Fills in the placeholders. Each value goes through `make_safe`, and is not searched for further placeholders.
+    /// `None` if `make_safe` gives `None` for a value.
     pub fn fill(&self, envelope: &Envelope, make_safe: impl Fn(Option<&str>) -> Option<String>) -> Option<String> {
         let mut parts = self.0.split('{');
         let mut text = parts.next().unwrap_or_default().to_owned();
@@ -88,7 +89,7 @@ impl fmt::Display for SenderTemplate {
     }
 }
 
-/// As an address reads, since processors' stored signatures are made from this.
+/// Prints as an `Address` does, because processors' stored signatures are made from this output.
 impl fmt::Debug for SenderTemplate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Address").field(&self.0.0).finish()

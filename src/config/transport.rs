@@ -18,10 +18,11 @@ pub struct DomainPolicies {
     pub dane: bool,
 }
 
-/// Its host stands as the processor's gateway.
+/// The URL of the provider's API, if it has one, and that URL's host, which serves as the processor's gateway.
 pub fn api(table: &Table<'_>, preset: &Provider) -> Result<Option<(Url, Gateway)>> {
     let Some(usual) = preset.api_url else {
-        return table.refuse("api_url", "is only for provider = \"microsoft-graph\"").map(|()| None);
+        table.refuse("api_url", "is only for provider = \"microsoft-graph\"")?;
+        return Ok(None);
     };
     table.refuse(NOT_FOR_AN_API, "is only for SMTP, and this provider is reached over HTTP")?;
     if table.get("oauth2").is_none() {
@@ -35,7 +36,7 @@ pub fn api(table: &Table<'_>, preset: &Provider) -> Result<Option<(Url, Gateway)
     api.map(Some).ok_or_else(|| table.error("has an api_url that is neither https nor http on a loopback address"))
 }
 
-/// `obstacle` says why the processor can obey none.
+/// Reads `mta_sts` and `dane`. An `obstacle` says why the processor can obey neither.
 pub fn domain_policies(table: &Table<'_>, obstacle: Option<&str>) -> Result<DomainPolicies> {
     let flag = |key: &str, usual: bool| {
         let read = |value: &Value<'_>| match (value.flag()?, obstacle) {

@@ -21,7 +21,9 @@ pub fn check(config: &mut Config) -> Result<(), String> {
         if address.port() != 0 && config.listeners[..index].iter().any(|other| other.address == address) {
             return Err(format!("two listeners have the address {address}; give each its own"));
         }
-        config.warnings.extend(open_relay_warning(listener));
+        if let Some(warning) = open_relay_warning(listener) {
+            config.warnings.push(warning);
+        }
         if let Some(public) = listener.plaintext_auth_from.iter().find(|network| !is_private(network)) {
             config.warnings.push(format!(
                 "listener {address} takes passwords in the clear from {public}, which is not a private network; \
@@ -30,16 +32,17 @@ pub fn check(config: &mut Config) -> Result<(), String> {
         }
     }
     let rules = &config.rules.all;
-    let useless = (0..rules.len()).filter_map(|place| {
-        Some(format!(
-            "rule {} can never match: {}",
-            rules[place].name,
-            why_never(config, &rules[place], &rules[..place])?
-        ))
-    });
-    config.warnings.extend(useless.collect::<Vec<_>>());
-    config.warnings.extend(short_name_warning(config));
-    config.warnings.extend(far_nameserver_warning(config));
+    for (place, rule) in rules.iter().enumerate() {
+        if let Some(reason) = why_never(config, rule, &rules[..place]) {
+            config.warnings.push(format!("rule {} can never match: {reason}", rule.name));
+        }
+    }
+    if let Some(warning) = short_name_warning(config) {
+        config.warnings.push(warning);
+    }
+    if let Some(warning) = far_nameserver_warning(config) {
+        config.warnings.push(warning);
+    }
     Ok(())
 }
 
@@ -135,9 +138,10 @@ fn open_relay_warning(listener: &Listener) -> Option<String> {
     ))
 }
 
-/// No one's own public network is larger than this.
+/// A public network wider than /16 (IPv4) or /32 (IPv6) is taken to include strangers.
 fn is_wide_and_public(network: &IpNet) -> bool {
-    network.prefix_len() < if network.addr().is_ipv4() { 16 } else { 32 } && !is_private(network)
+    let widest_own_prefix = if network.addr().is_ipv4() { 16 } else { 32 };
+    network.prefix_len() < widest_own_prefix && !is_private(network)
 }
 
 fn is_private(network: &IpNet) -> bool {

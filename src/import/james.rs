@@ -10,6 +10,7 @@ use crate::config::{ConfigError, Gateway, PASSWORD_PLACEHOLDER};
 use crate::mail::dns_name;
 use crate::retry::delay_time;
 
+/// What James uses when a mailet has no `maxRetries`.
 const USUAL_RETRIES: u64 = 5;
 /// Parts of the names of mailets and matchers that sign, scan or filter mail, in lower case.
 const GUARDS: [&str; 10] = ["sign", "dkim", "smime", "scan", "spam", "clamav", "attachment", "bayes", "dlp", "icap"];
@@ -65,7 +66,9 @@ pub fn james(file: &Path) -> Result<String, ConfigError> {
     for (number, mut mailet) in (1..).zip(routed) {
         let name = format!("remote{number}");
         mailet.add_processor(&name, true, &mut sheet)?;
-        mailet.route().into_iter().for_each(|route| sheet.add(&route.with("processor", name.as_str())));
+        if let Some(route) = mailet.route() {
+            sheet.add(&route.with("processor", name.as_str()));
+        }
         mailet.leave_out_rest(&mut sheet);
     }
     shared.iter().chain(&outbound).for_each(|mailet| mailet.leave_out_rest(&mut sheet));
@@ -97,11 +100,14 @@ impl Mailet {
         }
     }
 
-    /// James joins the values of a repeated element with commas. One that `read` refuses stays.
+    /// James joins the values of a repeated element with commas. A parameter that `read` refuses is not taken out.
     fn take<T>(&mut self, name: &str, read: impl FnOnce(&str) -> Option<T>) -> Option<T> {
         let values: Vec<&str> =
             self.parameters.iter().filter(|(key, _)| key == name).map(|(_, value)| &**value).collect();
-        let value = read(&Some(values.join(",")).filter(|_| !values.is_empty())?)?;
+        if values.is_empty() {
+            return None;
+        }
+        let value = read(&values.join(","))?;
         self.parameters.retain(|(key, _)| key != name);
         Some(value)
     }
@@ -137,10 +143,13 @@ impl Mailet {
                 break;
             };
             listed += u64::from(run.count);
-            items.extend((run.count > 0).then_some(item));
+            if run.count > 0 {
+                items.push(item);
+            }
         }
         if items.is_empty() {
-            (items, listed) = (vec!["6 hours".into()], 1);
+            items.push("6 hours".into());
+            listed = 1;
         }
         let asked = self.number("maxRetries").unwrap_or(USUAL_RETRIES);
         if asked < listed {
@@ -177,7 +186,7 @@ impl Mailet {
             hosts.split(',').map(|host| Some(gateway(host.trim()).ok()?.to_string())).collect::<Option<Vec<_>>>()
         };
         let gateways = self.take("gateway", list);
-        // Without it, mail would go straight to each domain.
+        // An unreadable gateway cannot just be left out: mail would go straight to each domain.
         if self.text("gateway").is_some() {
             return Err(ConfigError::new(
                 "RemoteDelivery's gateway is not a list of hosts; write the hosts into the file",
@@ -195,8 +204,12 @@ impl Mailet {
         };
         let mut table =
             TomlTable::new(format!("[processor.{name}]")).with("type", "smtp").with("gateway", gateways.clone());
-        let username = gateways.and_then(|_| self.text("gatewayUsername").or_else(|| self.text("gatewayusername")));
-        // Without it James sends in the clear, and respool uses TLS where it is offered.
+        let username = if gateways.is_some() {
+            self.text("gatewayUsername").or_else(|| self.text("gatewayusername"))
+        } else {
+            None
+        };
+        // Take startTLS out and ignore its value: respool uses TLS wherever TLS is offered.
         self.flag("startTLS");
         table.set("tls", tls);
         if let Some(username) = username {

@@ -1,4 +1,8 @@
 //! The config that is being written.
+//!
+//! A `Sheet` collects TOML tables, and three lists of notes that become the comment at the top: first steps,
+//! advice, and settings left out. A note appears once, in the list that got it first. `finish` returns only a
+//! config that respool can parse.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -71,7 +75,7 @@ impl Sheet {
         self.tables += &table.text();
     }
 
-    /// For a table that stands by itself. `origin` is the setting that it is made from.
+    /// Adds a table that is a valid config by itself. Otherwise lists `origin`, the table's source, as left out.
     pub fn add_if_valid(&mut self, table: &TomlTable, origin: &str) {
         match Loader::default().parse(&table.text(), Secrets::Skip) {
             Ok(_) => self.add(table),
@@ -88,12 +92,17 @@ impl Sheet {
 
     /// Something that the operator has to do or to know.
     pub fn advise(&mut self, text: impl Into<String>) {
-        self.advice.extend(Some(text.into()).filter(|text| self.said.insert(text.clone())));
+        let text: String = text.into();
+        if self.said.insert(text.clone()) {
+            self.advice.push(text);
+        }
     }
 
     pub fn leave_out(&mut self, setting: &str, reason: &str) {
-        let text = if reason.is_empty() { setting.into() } else { format!("{setting} ({reason})") };
-        self.left_out.extend(Some(text).filter(|text| self.said.insert(text.clone())));
+        let text: String = if reason.is_empty() { setting.into() } else { format!("{setting} ({reason})") };
+        if self.said.insert(text.clone()) {
+            self.left_out.push(text);
+        }
     }
 
     /// `[retry]`, with the repository where the service may write, if it is installed.
@@ -116,7 +125,9 @@ impl Sheet {
             ("Not carried over:", &self.left_out),
         ];
         for (title, lines) in sections {
-            text.extend((!lines.is_empty()).then(|| format!("#\n# {title}\n")));
+            if !lines.is_empty() {
+                text.push_str(&format!("#\n# {title}\n"));
+            }
             text.extend(lines.iter().map(|line| comment(&format!("- {line}"))));
         }
         text += "\n";

@@ -34,9 +34,9 @@ struct Targets {
 }
 
 pub struct Addressing {
-    /// Completes bare names in respool.
+    /// The domain that respool adds to a bare name.
     hostname: String,
-    /// Completes them in Postfix.
+    /// The domain that Postfix adds to a bare name: `myorigin`.
     origin: String,
     destinations: Vec<String>,
     /// Empty until the routes have been made.
@@ -96,7 +96,7 @@ impl Addressing {
     }
 }
 
-/// Debian's Postfix also takes a file's name.
+/// The domain in `myorigin`. Debian's Postfix also takes the name of a file that holds the domain.
 fn origin(settings: &MainCf<'_>, sheet: &mut Sheet) -> Option<String> {
     let written = settings.text("myorigin");
     let text = if written.starts_with('/') {
@@ -153,7 +153,11 @@ impl Addressing {
     fn look_up<'m>(&self, map: &'m Map, address: &str) -> Option<&'m MapEntry> {
         let address = address.to_lowercase();
         let (local, domain) = address.rsplit_once('@')?;
-        let by_name = || map.get(local).filter(|_| self.own_domains().iter().any(|own| *own == domain));
+        let by_name = || {
+            let entry = map.get(local)?;
+            let is_own_domain = self.own_domains().iter().any(|own| *own == domain);
+            if is_own_domain { Some(entry) } else { None }
+        };
         map.for_whole(&address).or_else(by_name).or_else(|| map.get(&format!("@{domain}")))
     }
 
@@ -168,7 +172,11 @@ impl Addressing {
         let as_bare = patterns.iter().find_map(|pattern| {
             Some(format!("{}@{}", pattern.strip_suffix(&self.origin)?.strip_suffix('@')?, self.hostname))
         });
-        patterns.extend(as_bare.filter(|pattern| !patterns.contains(pattern)));
+        if let Some(pattern) = as_bare
+            && !patterns.contains(&pattern)
+        {
+            patterns.push(pattern);
+        }
         patterns
     }
 
@@ -183,13 +191,9 @@ impl Addressing {
     }
 
     fn add_senders(&self, sheet: &mut Sheet) {
-        for (entry, is_final) in self
-            .canonical
-            .entries
-            .iter()
-            .map(|entry| (entry, false))
-            .chain(self.generic.entries.iter().map(|entry| (entry, true)))
-        {
+        let canonical = self.canonical.entries.iter().map(|entry| (entry, false));
+        let generic = self.generic.entries.iter().map(|entry| (entry, true));
+        for (entry, is_final) in canonical.chain(generic) {
             let address = self.rewritten(&entry.value, "{local}");
             let address = if is_final { address } else { self.as_sent(address) };
             sheet.add_if_valid(
@@ -211,7 +215,7 @@ impl Addressing {
         let is_own =
             address.rsplit_once('@').is_some_and(|(_, domain)| self.destinations.contains(&domain.to_lowercase()));
         let is_taken = |transport: &TransportEntry| {
-            !matches!(transport.fate, Treatment::Usual | Treatment::Held)
+            !matches!(transport.treatment, Treatment::Usual | Treatment::Held)
                 && transport.origin.starts_with("transport_maps")
         };
         is_own && !transport_of(&self.transports, address).is_some_and(is_taken)
@@ -222,19 +226,13 @@ impl Addressing {
         let mut pending = vec![address.to_owned()];
         let mut seen = Vec::new();
         let mut found = Vec::new();
-        while let Some(address) = pending.pop().filter(|_| seen.len() < MAX_LOOKUPS) {
+        while let Some(address) = pending.pop() {
+            if seen.len() >= MAX_LOOKUPS {
+                break;
+            }
             let times = seen.iter().filter(|known: &&String| known.eq_ignore_ascii_case(&address)).count();
             seen.push(address.clone());
-            let alias =
-                || self.aliases.get(&address.rsplit_once('@')?.0.to_lowercase()).filter(|_| self.is_local(&address));
-            // An address that names itself is not looked up in that table again.
-            match self
-                .look_up(&self.virtuals, &address)
-                .into_iter()
-                .chain(alias())
-                .nth(times)
-                .filter(|_| !is_program(&address))
-            {
+            match self.expansion_of(&address, times) {
                 Some(entry) => {
                     pending.extend(targets(&entry.value).iter().rev().map(|target| {
                         if is_program(target) { target.clone() } else { self.rewritten(target, &address) }
@@ -247,6 +245,20 @@ impl Addressing {
         found
     }
 
+    /// The entry that expands `address`, which has been looked up `times` times before. An address that names
+    /// itself is not looked up in the same table again: the virtual table comes first, and then the aliases.
+    fn expansion_of(&self, address: &str, times: usize) -> Option<&MapEntry> {
+        if is_program(address) {
+            return None;
+        }
+        let in_virtuals = self.look_up(&self.virtuals, address);
+        let in_aliases = match address.rsplit_once('@') {
+            Some((local, _)) if self.is_local(address) => self.aliases.get(&local.to_lowercase()),
+            _ => None,
+        };
+        [in_virtuals, in_aliases].into_iter().flatten().nth(times)
+    }
+
     fn targets_of(&self, address: &str) -> Targets {
         let mut targets = Targets::default();
         for target in self.expand(address) {
@@ -254,7 +266,7 @@ impl Addressing {
                 targets.has_local = true;
                 continue;
             }
-            match transport_of(&self.transports, &target).map(|transport| &transport.fate) {
+            match transport_of(&self.transports, &target).map(|transport| &transport.treatment) {
                 Some(Treatment::Rejected(_) | Treatment::Discarded) => targets.has_dropped = true,
                 Some(Treatment::Held) => targets.held.push(self.as_sent(target)),
                 Some(Treatment::Usual | Treatment::Sent(_)) | None => targets.sent.push(self.as_sent(target)),
@@ -291,9 +303,9 @@ impl Addressing {
                 }
                 continue;
             };
-            let example = match first.rsplit_once('@').filter(|_| is_alias && !self.is_local(first)) {
-                Some((local, _)) => format!("{local}@{}", self.origin),
-                None => first.clone(),
+            let example = match first.rsplit_once('@') {
+                Some((local, _)) if is_alias && !self.is_local(first) => format!("{local}@{}", self.origin),
+                _ => first.clone(),
             };
             let Targets { sent, held, has_local, has_dropped } = self.targets_of(&example);
             let must_hold = !held.is_empty() || (has_dropped && sent.is_empty());
@@ -346,16 +358,17 @@ impl Addressing {
             && (!entry.value.contains('@') || has_addresses())
     }
 
-    /// For the recipients whose mail Postfix does not relay.
+    /// Adds rules that reject, discard or hold for the recipients whose mail Postfix does not relay.
     fn add_endings(&self, settings: &MainCf<'_>, redirected: &[String], sheet: &mut Sheet) {
         let unknown = Treatment::Rejected("550 5.1.1 User unknown in virtual alias table".into());
         let declared =
             self.virtuals.entries.iter().filter(|entry| self.declares_domain(entry)).map(|entry| entry.key.clone());
-        let listed = settings
-            .take("virtual_alias_domains", |text| Some(match_list(text)).filter(|_| !text.contains([':', '/'])));
-        let of_domain = |domain: String, fate: &Treatment, origin: &str| TransportEntry {
+        let listed = settings.take("virtual_alias_domains", |text| {
+            if text.contains([':', '/']) { None } else { Some(match_list(text)) }
+        });
+        let of_domain = |domain: String, treatment: &Treatment, origin: &str| TransportEntry {
             pattern: format!("*@{domain}"),
-            fate: fate.clone(),
+            treatment: treatment.clone(),
             origin: origin.into(),
         };
         let aliased: Vec<TransportEntry> = declared
@@ -368,26 +381,28 @@ impl Addressing {
         let (mapped, default): (Vec<&TransportEntry>, Vec<&TransportEntry>) =
             self.transports.iter().partition(|transport| transport.origin.starts_with("transport_maps"));
         let mut earlier: Vec<&String> = redirected.iter().collect();
-        for TransportEntry { pattern, fate, origin } in aliased
+        for TransportEntry { pattern, treatment, origin } in aliased
             .iter()
-            .chain(mapped.iter().copied().filter(|one| one.fate != Treatment::Usual || one.pattern != "*"))
+            .chain(mapped.iter().copied().filter(|one| one.treatment != Treatment::Usual || one.pattern != "*"))
             .chain(&local)
             .chain(default)
         {
             let wide = WildMatch::new(pattern);
-            let ending = match fate {
+            let ending = match treatment {
                 Treatment::Rejected(reply) => Some(rule(origin).with("reject", reply.as_str())),
                 Treatment::Discarded => Some(rule(origin).with("discard", true)),
                 Treatment::Held => Some(rule(origin).with("hold", true)),
                 Treatment::Usual | Treatment::Sent(_) => None,
             };
-            if let Some(ending) = ending.filter(|_| !earlier.contains(&pattern)) {
+            if let Some(ending) = ending
+                && !earlier.contains(&pattern)
+            {
                 let exceptions: Vec<&&String> =
                     earlier.iter().filter(|other| wide.matches(other) || other.starts_with("*@*")).collect();
                 let unless = (!exceptions.is_empty()).then(|| json!({ "recipient": exceptions }));
                 sheet.add_if_valid(&ending.with("recipient", pattern.as_str()).with("unless", unless), origin);
             }
-            if *fate == Treatment::Held {
+            if *treatment == Treatment::Held {
                 sheet.advise(format!("Postfix does not relay mail for {pattern} ({origin}), so a rule holds it. Redirect it instead, if you can."));
             }
             earlier.push(pattern);
@@ -400,7 +415,7 @@ fn targets(value: &str) -> Vec<String> {
     value.split(',').flat_map(split).collect()
 }
 
-/// Or a file, or a list in one.
+/// Whether an alias's target is a command, a file or an `:include:` list, and so no address.
 fn is_program(target: &str) -> bool {
     target.trim_start_matches('"').starts_with(['|', '/', ':'])
 }

@@ -20,6 +20,7 @@ const ABOUT_MAIL: [&str; 8] = [
     "reject_multi_recipient_bounce",
     "reject_unverified",
 ];
+/// Files of networks may name each other in a circle, so their depth is bounded.
 const MAX_NESTING: usize = 4;
 
 pub fn allowed(settings: &MainCf<'_>, listener: &str, sheet: &mut Sheet) -> Vec<String> {
@@ -83,7 +84,7 @@ impl Networks {
         for item in items {
             let (text, is_excluded) = item.strip_prefix('!').map_or((&**item, false), |rest| (rest, true));
             let is_list = !is_excluded && depth < MAX_NESTING && (text.starts_with('/') || text.starts_with("cidr:/"));
-            let listed = is_list.then(|| read_text(&settings.path(text.trim_start_matches("cidr:"))).ok()).flatten();
+            let listed = if is_list { read_text(&settings.path(text.trim_start_matches("cidr:"))).ok() } else { None };
             match (network(text), listed) {
                 _ if self.is_in_doubt => {
                     sheet.leave_out(&format!("mynetworks: {item}"), "an item before it may exclude it")
@@ -119,9 +120,9 @@ impl Networks {
     }
 }
 
-/// Postfix refuses one with bits set beyond its prefix.
+/// Postfix refuses a network with bits set beyond its prefix.
 fn network(text: &str) -> Option<IpNet> {
     let text = text.replace(['[', ']'], "");
     let network: IpNet = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok()?;
-    Some(network).filter(|network| *network == network.trunc())
+    if network == network.trunc() { Some(network) } else { None }
 }

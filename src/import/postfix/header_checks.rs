@@ -7,9 +7,9 @@ use super::maps::{self, RegexpLine};
 use super::settings::MainCf;
 use crate::import::sheet::{Sheet, TomlTable};
 
-/// These keep mail from its recipients.
+/// The actions that keep mail from its recipients.
 const HARSH: [&str; 3] = ["REJECT", "DISCARD", "REDIRECT"];
-/// These only keep later lines from applying.
+/// The actions that only keep later lines from applying.
 const EXCEPTIONS: [&str; 2] = ["DUNNO", "OK"];
 
 /// For one field, only the first line that matches counts, but every rule that matches does. So
@@ -116,7 +116,7 @@ fn add_line(setting: &str, file: &str, line: &RegexpLine, earlier: &mut EarlierL
     }
 }
 
-/// A pattern with no colon can only be told to be about names.
+/// A pattern with no colon is taken as a field's name, with any value.
 fn field_of(pattern: &str) -> (&str, &str) {
     pattern.split_once(':').unwrap_or((pattern, "*"))
 }

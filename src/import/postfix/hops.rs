@@ -1,4 +1,7 @@
 //! A processor for each next hop, with the login and the TLS that Postfix would use there.
+//!
+//! Hops with the same settings and login share a processor. The first processor that is no fallback is `outbound`.
+//! A login that no processor has used by the end is listed as left out.
 
 use std::collections::BTreeSet;
 
@@ -50,7 +53,7 @@ impl Hops {
             .collect()
     }
 
-    /// Gives the processor's name, or `None` for a next hop that is no host. An empty one is each domain's MX.
+    /// Gives the processor's name, or `None` for a next hop that is no host. An empty hop means delivery by MX.
     pub fn processor(
         &mut self,
         settings: &MainCf<'_>,
@@ -101,7 +104,7 @@ impl Hops {
         self.processors.iter().any(|processor| processor.name == name && !processor.table.has("gateway"))
     }
 
-    /// Gives the processor's name. That of the first whose `kind` is "hop" is `outbound`.
+    /// Adds a processor unless an equal one exists, and gives its name. The first of `kind` "hop" is `outbound`.
     fn add(&mut self, table: TomlTable, group: &HostGroup, kind: &str, sheet: &mut Sheet) -> String {
         let login_key = group.login.as_ref().map(|login| login.key.clone());
         if let Some(same) = self.processors.iter().find(|known| known.table == table && known.login_key == login_key) {
@@ -130,7 +133,8 @@ impl Hops {
             by_sender.or_else(|| maps::find(&self.logins, host, &[])).or_else(|| maps::find(&self.logins, hop, &[]));
         // With no colon there is no telling a name from a password.
         let has_name = |login: &&MapEntry| login.value.find(':').is_some_and(|colon| colon > 0);
-        found.filter(has_name).filter(|_| settings.is_yes("smtp_sasl_auth_enable")).cloned()
+        let login = found.filter(has_name)?;
+        if settings.is_yes("smtp_sasl_auth_enable") { Some(login.clone()) } else { None }
     }
 
     pub fn add_to(self, sheet: &mut Sheet) {
@@ -159,7 +163,10 @@ impl HostGroup {
 }
 
 fn gateway(hop: &str, sheet: &mut Sheet) -> Option<Gateway> {
-    let (host, service) = hop.rsplit_once(':').filter(|_| !hop.ends_with(']')).unwrap_or((hop, "smtp"));
+    let (host, service) = match hop.rsplit_once(':') {
+        Some(parts) if !hop.ends_with(']') => parts,
+        _ => (hop, "smtp"),
+    };
     let gateway: Gateway = format!("{}:{}", host.to_lowercase().replace("[ipv6:", "["), port(service)?).parse().ok()?;
     if !host.starts_with('[') && gateway.host.parse::<std::net::IpAddr>().is_err() {
         sheet.advise(format!("Postfix looks up the MX of {host}, and respool connects to that name itself. If it has an MX, write that as the gateway."));

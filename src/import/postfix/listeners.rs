@@ -75,7 +75,7 @@ fn addresses(settings: &MainCf<'_>, name: &str, sheet: &mut Sheet) -> Vec<Socket
         .collect()
 }
 
-/// `None` if it needs TLS and can have none.
+/// A listener's table with its TLS keys. `None` if the listener requires TLS and can have none.
 fn secured(settings: &MainCf<'_>, name: &str, sheet: &mut Sheet) -> Option<TomlTable> {
     let listener = TomlTable::new("[[listener]]");
     if settings.is_yes("smtpd_sasl_auth_enable") {
@@ -98,7 +98,7 @@ fn secured(settings: &MainCf<'_>, name: &str, sheet: &mut Sheet) -> Option<TomlT
     };
     if certificate.is_empty() {
         sheet.leave_out(&format!("TLS at {name}"), "no certificate is named");
-        return (tls == "starttls").then_some(listener);
+        return if tls == "starttls" { Some(listener) } else { None };
     }
     let key = settings.path(&key);
     let certificate = settings.path(&certificate);
@@ -106,7 +106,7 @@ fn secured(settings: &MainCf<'_>, name: &str, sheet: &mut Sheet) -> Option<TomlT
     if needs_certificates || tls::certificates(&certificate).is_err() || tls::private_key(&key).is_err() {
         let reason = if needs_certificates { "smtpd_tls_req_ccert has no equal" } else { "they cannot be loaded" };
         sheet.leave_out(&format!("TLS at {name}, with {} and {}", certificate.display(), key.display()), reason);
-        return (tls == "starttls").then_some(listener);
+        return if tls == "starttls" { Some(listener) } else { None };
     }
     sheet.advise(format!("The relay's user must be able to read {}.", key.display()));
     Some(listener.with("tls", tls).with("certificate", certificate.to_str()).with("key", key.to_str()))

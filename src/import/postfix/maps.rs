@@ -11,13 +11,13 @@ use crate::import::sheet::Sheet;
 
 #[derive(Clone)]
 pub struct MapEntry {
-    /// In lower case. From a table that matches whole addresses, it is a pattern.
+    /// The key, in lower case. In a static, regexp or pcre table, the key is a wildcard pattern.
     pub key: String,
     pub is_pattern: bool,
     pub value: String,
-    /// Where it was written, for a comment. It has no value, which may be a password.
+    /// The setting and the key, for a comment. The value is left out, because it may be a password.
     pub origin: String,
-    /// Something before it could not be read, and may be an exception to it.
+    /// An earlier table or line could not be read, and may be an exception to this entry.
     pub is_in_doubt: bool,
 }
 
@@ -48,7 +48,7 @@ pub struct Tables {
     pub is_whole: bool,
 }
 
-/// The entries of all the tables that a setting names. Of two with one key the first counts.
+/// The entries of all the tables that a setting names. Of two entries with the same key, the first counts.
 pub fn read(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> Vec<MapEntry> {
     read_tables(settings, setting, sheet).entries
 }
@@ -125,11 +125,12 @@ pub fn read_tables(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> T
                     continue;
                 };
                 for (number, line) in lines {
-                    match if setting == "alias_maps" {
+                    let key_and_value = if setting == "alias_maps" {
                         line.split_once(':')
                     } else {
                         line.split_once(char::is_whitespace)
-                    } {
+                    };
+                    match key_and_value {
                         Some((key, value)) => entries.push(entry(key, value)),
                         None => sheet.leave_out(&format!("{setting}: line {number} of {name}"), "it has no value"),
                     }
@@ -154,7 +155,7 @@ fn lines(settings: &MainCf<'_>, setting: &str, file: &str, sheet: &mut Sheet) ->
 /// A line of a regexp or pcre table.
 pub struct RegexpLine {
     pub number: usize,
-    /// `None` if patterns cannot say it.
+    /// `None` if wildcard patterns cannot express the line's regular expression.
     pub patterns: Option<Vec<String>>,
     /// Empty if the line cannot be read at all.
     pub result: String,

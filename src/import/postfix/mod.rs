@@ -29,17 +29,17 @@ pub fn postfix(folder: &Path) -> Result<String, ConfigError> {
     listeners::add(&settings, &services, &mut sheet);
     add_limits(&settings, &mut sheet);
     add_retry(&settings, &mut sheet);
-    let site = addresses::Addressing::read(&settings, &mut sheet);
-    let transports = routes::add(&settings, &services, &site.sender_rewrites(), &mut sheet);
+    let addressing = addresses::Addressing::read(&settings, &mut sheet);
+    let transports = routes::add(&settings, &services, &addressing.sender_rewrites(), &mut sheet);
     hold_readdressed_mail(&settings, &mut sheet);
     header_checks::add(&settings, &mut sheet);
-    site.add_rules(&settings, transports, &mut sheet);
+    addressing.add_rules(&settings, transports, &mut sheet);
     settings.leave_out_unused(&mut sheet);
     master::leave_out_unused(&services, &mut sheet);
     sheet.finish(folder)
 }
 
-/// Postfix sends this mail to other recipients than its envelope names.
+/// Holds the mail whose recipients Postfix's canonical maps would change.
 fn hold_readdressed_mail(settings: &MainCf<'_>, sheet: &mut Sheet) {
     for setting in ["recipient_canonical_maps", "canonical_maps"] {
         let tables = maps::read_tables(settings, setting, sheet);
@@ -62,7 +62,7 @@ fn hold_readdressed_mail(settings: &MainCf<'_>, sheet: &mut Sheet) {
 }
 
 fn add_limits(settings: &MainCf<'_>, sheet: &mut Sheet) {
-    // Zero is no limit.
+    // Postfix's default is 10,240,000 bytes. Its zero means no limit, which becomes 1 GiB here.
     let size = settings.number("message_size_limit").map_or(10_240_000, |size| if size == 0 { 1 << 30 } else { size });
     let recipients = settings.number("smtpd_recipient_limit").map(|count| count.clamp(1, 100_000));
     sheet.add(&TomlTable::new("[limits]").with("message_size", size).with("recipients", recipients));

@@ -1,6 +1,6 @@
 //! The regular expressions that say no more than a pattern with `*` can.
 
-/// `/expression/flags result`, as those three.
+/// Splits `/expression/flags result` into the expression, the flags and the result.
 pub fn split_line(line: &str) -> Option<(&str, &str, &str)> {
     let delimiter = line.chars().next().filter(|c| c.is_ascii_punctuation() && *c != '!')?;
     let mut is_escaped = false;
@@ -14,7 +14,7 @@ pub fn split_line(line: &str) -> Option<(&str, &str, &str)> {
     Some((expression, flags, result.trim()))
 }
 
-/// One pattern for each alternative. `None` if the expression needs more.
+/// One pattern for each alternative. `None` if wildcards cannot express the expression.
 pub fn patterns(expression: &str) -> Option<Vec<String>> {
     let (mut rest, start) = expression.strip_prefix('^').map_or((expression, "*"), |rest| (rest, ""));
     let mut patterns = vec![start.to_owned()];

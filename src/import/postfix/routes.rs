@@ -14,7 +14,7 @@ use crate::import::sheet::{Sheet, TomlTable};
 /// What becomes of the recipients that match a pattern.
 pub struct TransportEntry {
     pub pattern: String,
-    pub fate: Treatment,
+    pub treatment: Treatment,
     pub origin: String,
 }
 
@@ -25,11 +25,11 @@ pub enum Treatment {
     Sent(String),
     Rejected(String),
     Discarded,
-    /// Postfix delivers it in a way that a relay cannot.
+    /// Postfix delivers the mail in a way that a relay cannot.
     Held,
 }
 
-/// The first that matches decides.
+/// The first entry whose pattern matches `address`.
 pub fn transport_of<'a>(transports: &'a [TransportEntry], address: &str) -> Option<&'a TransportEntry> {
     transports.iter().find(|transport| WildMatch::new_case_insensitive(&transport.pattern).matches(address))
 }
@@ -40,10 +40,12 @@ pub fn reply(usual_status: &str, text: &str) -> String {
         .next()
         .is_some_and(|word| word.len() > 4 && word.chars().all(|c| c.is_ascii_digit() || c == '.'));
     let text = text.replace(|c: char| !c.is_ascii(), "?");
-    match has_status {
-        true if text.starts_with('4') => format!("450 {text}"),
-        true => format!("550 {text}"),
-        false => format!("550 {usual_status} {text}"),
+    if !has_status {
+        format!("550 {usual_status} {text}")
+    } else if text.starts_with('4') {
+        format!("450 {text}")
+    } else {
+        format!("550 {text}")
     }
 }
 
@@ -75,7 +77,7 @@ pub fn add(
     sheet: &mut Sheet,
 ) -> Vec<TransportEntry> {
     let mut router = Router { settings, services, hops: Hops::new(settings, sheet) };
-    let usual = router.fate(&settings.text("default_transport"), &settings.text("relayhost"), None, sheet);
+    let usual = router.treatment_of(&settings.text("default_transport"), &settings.text("relayhost"), None, sheet);
     let outbound = Treatment::Sent("outbound".into());
     if usual != outbound {
         // Mail that is released needs a next hop.
@@ -85,9 +87,9 @@ pub fn add(
     let mut usual_routes = router.sender_routes(rewrites, sheet);
     usual_routes.push(ImportedRoute { sender: None, recipient: None, processor: "outbound".into() });
     let mut routes = Vec::new();
-    for TransportEntry { pattern, fate, .. } in &transports {
+    for TransportEntry { pattern, treatment, .. } in &transports {
         let recipient = Some(pattern.clone());
-        match fate {
+        match treatment {
             Treatment::Sent(processor) => {
                 routes.push(ImportedRoute { sender: None, recipient, processor: processor.clone() })
             }
@@ -109,7 +111,7 @@ pub fn add(
     if usual != outbound {
         transports.push(TransportEntry {
             pattern: "*".into(),
-            fate: usual,
+            treatment: usual,
             origin: "default_transport and relayhost".into(),
         });
     }
@@ -167,12 +169,9 @@ impl Router<'_> {
                     maps::find_address(entries, &sender).filter(|entry| !entry.value.eq_ignore_ascii_case("DUNNO"));
                 found.map_or_else(|| settings.text(usual), |entry| entry.value.clone())
             };
-            match self.fate(
-                &own(&own_transports, "default_transport"),
-                &own(&relays, "relayhost"),
-                Some(&sender),
-                sheet,
-            ) {
+            let transport = own(&own_transports, "default_transport");
+            let relay = own(&relays, "relayhost");
+            match self.treatment_of(&transport, &relay, Some(&sender), sheet) {
                 Treatment::Sent(processor) if is_sound(&pattern) || pattern == "<>" => {
                     routes.push(ImportedRoute { sender: Some(pattern), recipient: None, processor })
                 }
@@ -219,9 +218,12 @@ impl Router<'_> {
     /// In the order in which Postfix tries them: an address, its domain, and then ever shorter parents.
     fn transports(&mut self, sheet: &mut Sheet) -> Vec<TransportEntry> {
         let mut entries = maps::read_for_recipients(self.settings, "transport_maps", sheet);
-        entries.sort_by_key(|entry| match entry.is_pattern || entry.key.contains('@') {
-            true => (0, Reverse(0)),
-            false => (1 + u8::from(entry.key.starts_with(['.', '*'])), Reverse(entry.key.len())),
+        entries.sort_by_key(|entry| {
+            if entry.is_pattern || entry.key.contains('@') {
+                (0, Reverse(0))
+            } else {
+                (1 + u8::from(entry.key.starts_with(['.', '*'])), Reverse(entry.key.len()))
+            }
         });
         let has_subdomains =
             self.settings.list("parent_domain_matches_subdomains").iter().any(|word| word == "transport_maps");
@@ -237,17 +239,17 @@ impl Router<'_> {
                 sheet.leave_out(&origin, "no recipient looks like that");
                 continue;
             }
-            let mut fate = match &*value {
+            let mut treatment = match &*value {
                 ":" => Treatment::Usual,
                 _ if is_pattern && value.contains('$') => Treatment::Held,
-                _ => self.fate(&value, "", None, sheet),
+                _ => self.treatment_of(&value, "", None, sheet),
             };
-            if is_in_doubt && matches!(fate, Treatment::Rejected(_) | Treatment::Discarded) {
-                fate = Treatment::Held;
+            if is_in_doubt && matches!(treatment, Treatment::Rejected(_) | Treatment::Discarded) {
+                treatment = Treatment::Held;
             }
             transports.extend(patterns.into_iter().map(|pattern| TransportEntry {
                 pattern,
-                fate: fate.clone(),
+                treatment: treatment.clone(),
                 origin: origin.clone(),
             }));
         }
@@ -255,7 +257,7 @@ impl Router<'_> {
     }
 
     /// `value` is `transport:nexthop`, where either may be empty.
-    fn fate(&mut self, value: &str, usual_hop: &str, sender: Option<&str>, sheet: &mut Sheet) -> Treatment {
+    fn treatment_of(&mut self, value: &str, usual_hop: &str, sender: Option<&str>, sheet: &mut Sheet) -> Treatment {
         let (name, next_hop) = value.split_once(':').unwrap_or((value, ""));
         let name = if name.trim().is_empty() { "smtp" } else { name.trim() };
         let next_hop = next_hop.trim();

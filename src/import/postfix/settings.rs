@@ -1,4 +1,7 @@
-//! main.cf, as postconf(5) describes it. It remembers which settings have been asked for.
+//! main.cf, as postconf(5) describes it.
+//!
+//! Reading a setting marks it as used, even if the caller ignores the value. `leave_out_unused` lists the settings
+//! that were never read, so read a setting only where it is carried over. `take` unmarks a value that it refuses.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -42,7 +45,7 @@ const DEFAULTS: [(&str, &str); 9] = [
     ("smtpd_relay_restrictions", "permit_mynetworks, permit_sasl_authenticated, defer_unauth_destination"),
 ];
 
-/// Those of main.cf, or a service's over them.
+/// The settings of main.cf. For a service of master.cf, the service's `-o` options override them.
 #[derive(Default)]
 pub struct MainCf<'a> {
     folder: PathBuf,
@@ -62,9 +65,9 @@ pub fn logical_lines(text: &str) -> Vec<(usize, String)> {
     for (number, line) in
         (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty() && !line.trim_start().starts_with('#'))
     {
-        match lines.last_mut().filter(|_| line.starts_with(char::is_whitespace)) {
-            Some((_, last)) => last.extend([" ", line.trim()]),
-            None => lines.push((number, line.trim().into())),
+        match lines.last_mut() {
+            Some((_, last)) if line.starts_with(char::is_whitespace) => last.extend([" ", line.trim()]),
+            _ => lines.push((number, line.trim().into())),
         }
     }
     lines
@@ -103,7 +106,7 @@ impl WrittenSettings {
         self.values.get(name)
     }
 
-    /// `place` goes before each.
+    /// Lists each setting that was never read, with `place` before its name.
     pub fn leave_out_unused(&self, place: &str, sheet: &mut Sheet) {
         let is_secret = |text: &str| {
             ["pass", "secret", "token", "_pw", "static:", "inline:", "://"]
@@ -166,7 +169,7 @@ impl MainCf<'_> {
         self.written(name).is_some()
     }
 
-    /// With its default, and its variables filled in.
+    /// A setting's value, or else its default, with the variables filled in.
     pub fn text(&self, name: &str) -> String {
         self.value(name, &Cell::new(MAX_EXPANSIONS)).trim().into()
     }
@@ -192,7 +195,10 @@ impl MainCf<'_> {
 
     /// A value that `read` refuses counts as not asked for, and so becomes a comment.
     pub fn take<T>(&self, name: &str, read: impl FnOnce(&str) -> Option<T>) -> Option<T> {
-        let text = Some(self.text(name)).filter(|text| !text.is_empty() && self.is_written(name))?;
+        let text = self.text(name);
+        if text.is_empty() || !self.is_written(name) {
+            return None;
+        }
         let value = read(&text);
         if value.is_none() {
             for written in self.own.into_iter().chain([&*self.main]) {
@@ -220,25 +226,27 @@ impl MainCf<'_> {
     pub fn path(&self, written: &str) -> PathBuf {
         let written = Path::new(written);
         let home = self.text("config_directory");
-        let beside = written
-            .file_name()
-            .map(|name| self.folder.join(name))
-            .filter(|path| self.folder != Path::new(&home) && path.exists());
-        let moved = written.strip_prefix(&home).ok().map(|rest| self.folder.join(rest));
-        let path = moved
-            .or_else(|| beside.filter(|_| !written.starts_with(&self.folder)))
-            .unwrap_or_else(|| self.folder.join(written));
+        let beside = written.file_name().map(|name| self.folder.join(name));
+        let is_copy = self.folder != Path::new(&home);
+        let path = if let Ok(rest) = written.strip_prefix(&home) {
+            self.folder.join(rest)
+        } else if let Some(beside) = beside
+            && is_copy
+            && beside.exists()
+            && !written.starts_with(&self.folder)
+        {
+            beside
+        } else {
+            self.folder.join(written)
+        };
         std::path::absolute(&path).unwrap_or(path)
     }
 
     fn value(&self, name: &str, budget: &Cell<u32>) -> String {
         let Some(left) = budget.get().checked_sub(1) else { return String::new() };
         budget.set(left);
-        match self
-            .written(name)
-            .map(String::as_str)
-            .or(DEFAULTS.iter().find(|(known, _)| *known == name).map(|(_, text)| *text))
-        {
+        let default = DEFAULTS.iter().find(|(known, _)| *known == name).map(|(_, text)| *text);
+        match self.written(name).map(String::as_str).or(default) {
             Some(text) => self.expand(text, budget),
             None if name == "myhostname" => gethostname::gethostname().display().to_string(),
             None if name == "mydomain" => {

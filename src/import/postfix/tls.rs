@@ -1,4 +1,4 @@
-//! The TLS that Postfix would use with a next hop. Where that is in doubt, it is stronger.
+//! The TLS that Postfix would use with a next hop. In doubt, the import chooses the stronger level.
 
 use super::maps::{self, MapEntry, Tables};
 use super::settings::{MainCf, words};
@@ -7,7 +7,7 @@ use crate::import::sheet::{Sheet, TomlTable};
 /// From `smtp_tls_policy_maps`, and the older `smtp_tls_per_site`.
 pub struct TlsPolicies {
     entries: Vec<MapEntry>,
-    /// If not, any hop may have had TLS required.
+    /// Whether every policy could be read. If not, any hop may have had TLS required.
     is_whole: bool,
 }
 
@@ -25,14 +25,14 @@ impl TlsPolicies {
         Self { entries, is_whole }
     }
 
-    /// The security level for a next hop as main.cf writes it. An empty one is a domain that has no policy.
+    /// The security level for a next hop as main.cf writes it. An empty hop stands for a domain with no policy.
     pub fn level(&self, settings: &MainCf<'_>, next_hop: &str) -> String {
         let host = next_hop.split(':').next().unwrap_or_default();
         let mut others = vec![host.trim_matches(['[', ']'])];
         others.extend(host.match_indices('.').map(|(dot, _)| &host[dot..]));
         let own = maps::find(&self.entries, next_hop, &[]).map(level_of);
         let level = own.unwrap_or_else(|| {
-            // Whether these count depends on the table, so they may only make it stronger.
+            // Whether the bare host and its parent domains count depends on the table, so they only raise the level.
             let other = maps::find(&self.entries, next_hop, &others).map(level_of);
             other.filter(|level| requires_tls(level)).unwrap_or_else(|| usual_level(settings))
         });
@@ -91,6 +91,6 @@ pub fn secured(table: TomlTable, level: &str, settings: &MainCf<'_>, sheet: &mut
         sheet.leave_out(&format!("the TLS security level {level}"), &format!("TLS is {tls} instead"));
     }
     let loads = |file: &str| Some(settings.path(file)).filter(|path| crate::tls::certificates(path).is_ok());
-    let ca_file = (tls != "opportunistic").then(|| settings.take("smtp_tls_CAfile", loads)).flatten();
+    let ca_file = if tls == "opportunistic" { None } else { settings.take("smtp_tls_CAfile", loads) };
     table.with("tls", tls).with("ca_file", ca_file.as_deref().and_then(|path| path.to_str()))
 }
