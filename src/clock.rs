@@ -16,6 +16,7 @@ pub struct Timestamp(i64);
 
 impl Timestamp {
     pub const MIN: Self = Self(0);
+    /// A few days before the end of 9999, the last year that SQL can print.
     pub const MAX: Self = Self(253_402_000_000_000);
 
     pub fn from_millis(millis: i64) -> Self {
@@ -47,13 +48,14 @@ impl Timestamp {
 
     /// "in 16 minutes", or "on Tuesday at 09:10" in the machine's time zone, with the date if that could be mistaken.
     pub fn in_words(self, now: Self) -> String {
-        let format = match self.since(now).as_secs() / 3600 {
-            _ if self <= now => "on %-d %B %Y at %H:%M %Z",
-            ..48 => return format!("in {}", roughly(self.since(now))),
-            48..144 => "on %A at %H:%M %Z",
-            _ => "on %-d %B %Y at %H:%M %Z",
-        };
-        self.local(format)
+        let hours_ahead = self.since(now).as_secs() / 3600;
+        if self <= now || hours_ahead >= 6 * 24 {
+            self.local("on %-d %B %Y at %H:%M %Z")
+        } else if hours_ahead >= 2 * 24 {
+            self.local("on %A at %H:%M %Z")
+        } else {
+            format!("in {}", roughly(self.since(now)))
+        }
     }
 
     /// In the machine's time zone, by a `strftime` format.
@@ -166,7 +168,9 @@ impl Clock {
 
     /// Keeps simulated time from moving while another thread works, until the result is dropped.
     pub fn hold_still(&self) -> Option<std::sync::mpsc::Sender<()>> {
-        self.simulated_from?;
+        if !self.is_simulated() {
+            return None;
+        }
         // tokio does not advance a paused clock while a blocking task runs.
         let (guard, dropped) = std::sync::mpsc::channel();
         tokio::task::spawn_blocking(move || dropped.recv());

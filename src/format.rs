@@ -62,10 +62,12 @@ pub fn counted(count: u64, noun: &str) -> String {
         }
         text.push(digit);
     }
-    match noun.strip_suffix('y').filter(|stem| !stem.ends_with('a')) {
-        _ if count == 1 => format!("1 {noun}"),
-        Some(stem) => format!("{text} {stem}ies"),
-        None => format!("{text} {noun}s"),
+    if count == 1 {
+        return format!("1 {noun}");
+    }
+    match noun.strip_suffix('y') {
+        Some(stem) if !stem.ends_with('a') => format!("{text} {stem}ies"),
+        _ => format!("{text} {noun}s"),
     }
 }
 
@@ -81,7 +83,8 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Of contents and not of times, which a copy or a swapped link can leave as they were. Blocks.
+/// A digest of the files' contents. File times would not do, since a copy or a swapped link can leave them unchanged.
+/// Blocks.
 pub fn digest_of_files(paths: &[impl AsRef<std::path::Path>]) -> Vec<u8> {
     paths.iter().flat_map(|path| sha256(&std::fs::read(path).unwrap_or_default()).as_ref().to_vec()).collect()
 }

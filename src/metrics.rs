@@ -7,12 +7,12 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 #[derive(Debug)]
 pub struct Metrics {
     pub accepted: Counter,
-    /// Recipients. The three counters below are its members.
+    /// Recipients by outcome. `delivered`, `deferred` and `failed` are members of this family.
     pub by_outcome: Family<[(&'static str, &'static str); 1], Counter>,
     pub delivered: Counter,
     pub deferred: Counter,
     pub failed: Counter,
-    /// The same, for our own reports alone.
+    /// Like `by_outcome`, for our own delivery status notifications alone.
     pub reports: Family<[(&'static str, &'static str); 1], Counter>,
     /// From the final dot to the 250.
     pub accept_seconds: Histogram,

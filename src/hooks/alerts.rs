@@ -13,6 +13,7 @@ use crate::journal::Journal;
 use crate::queue::Token;
 use crate::repository::{Repository, event_body};
 
+/// The shortest wait between two readings of the status.
 const EVERY: Duration = Duration::from_millis(500);
 
 pub struct Reading {
@@ -39,11 +40,12 @@ pub async fn monitor(
         let admin = Admin { repository: repository.clone(), config, journal: Some(journal.clone()) };
         if let Ok(status) = admin.status().await {
             bad_since = (status.health >= Severity::Stuck).then(|| bad_since.unwrap_or(started));
-            // While the database is away, whoever led before still does.
+            // While the database is unreachable, the relay that led before still leads.
             is_leader = repository.is_leader().await.unwrap_or(is_leader);
             readings.send_replace(Some(Arc::new(Reading { status, bad_since, is_leader })));
         }
-        // With very many destinations, this keeps looking at a few hundredths of a core.
+        // A reading is slow with very many destinations. Waiting 40 times as long keeps the cost to a few hundredths
+        // of a core.
         sleep((started.elapsed() * 40).clamp(EVERY, 4 * EVERY)).await;
     }
 }
@@ -52,7 +54,7 @@ pub async fn monitor(
 pub async fn raise(endpoint: Arc<Endpoint>, mut readings: watch::Receiver<Readings>) {
     let repository = &endpoint.repository;
     let hook = &endpoint.hook;
-    // Whether it was last told of trouble, while the repository has not taken that in.
+    // Set while the repository has not yet stored whether the hook was last told of trouble.
     let mut unsaved = None;
     let mut was_alerted = false;
     while readings.changed().await.is_ok() {
@@ -64,7 +66,7 @@ pub async fn raise(endpoint: Arc<Endpoint>, mut readings: watch::Receiver<Readin
         }
         let is_alert = reading.bad_since.is_some_and(|since| was_alerted || since.elapsed() >= hook.after);
         if reading.is_leader && is_alert != was_alerted {
-            insist(&endpoint, &reading.status).await;
+            send_until_accepted(&endpoint, &reading.status).await;
             was_alerted = is_alert;
             unsaved = Some(is_alert);
         }
@@ -74,10 +76,12 @@ pub async fn raise(endpoint: Arc<Endpoint>, mut readings: watch::Receiver<Readin
     }
 }
 
-async fn insist(endpoint: &Endpoint, status: &Status) {
-    let text = match status.problems.first().filter(|_| status.health >= Severity::Stuck) {
-        Some(worst) => format!("respool: {} {} {}", status.summary, worst.text, worst.advice),
-        None => format!("respool: The trouble is over. {}", status.summary),
+async fn send_until_accepted(endpoint: &Endpoint, status: &Status) {
+    let text = match status.problems.first() {
+        Some(worst) if status.health >= Severity::Stuck => {
+            format!("respool: {} {} {}", status.summary, worst.text, worst.advice)
+        }
+        _ => format!("respool: The trouble is over. {}", status.summary),
     };
     let id = Token::fresh();
     let body = event_body(HookEvent::Alert, &text, status, endpoint.repository.clock().now());

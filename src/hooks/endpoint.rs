@@ -20,7 +20,9 @@ use crate::repository::Repository;
 use crate::retry::Backoff;
 use crate::web;
 
+/// How long a request or a command may take, so that a silent hook cannot hold up its events for good.
 const TIMEOUT: Duration = Duration::from_secs(15);
+/// The waits between tries of a failing hook.
 pub const BACKOFF: Backoff = Backoff { initial: Duration::from_secs(1), multiplier: 2.0, max: Duration::from_mins(1) };
 
 pub struct Endpoint {
@@ -29,16 +31,16 @@ pub struct Endpoint {
     client: OnceCell<reqwest::Client>,
     /// The error that `status` has been told of.
     noted: Mutex<Option<String>>,
-    /// From its last `Retry-After`.
+    /// No request is sent before this time, which comes from the endpoint's `Retry-After`.
     not_before: parking_lot::Mutex<Instant>,
-    /// When it last took an event, or else when we began.
+    /// When the endpoint last accepted an event, or else when this value was made.
     worked_at: parking_lot::Mutex<Instant>,
 }
 
 /// Why an event did not get through.
 #[derive(Clone)]
 pub struct HookError {
-    /// It has nothing secret in it.
+    /// The error, with nothing secret in it.
     pub text: String,
     /// The endpoint has answered about this event, so the next one may fare better.
     pub is_refusal: bool,
@@ -88,7 +90,7 @@ impl Endpoint {
         })
     }
 
-    /// Tells the log and `status` how it is doing, if that has changed.
+    /// Tells the log and `status` when the hook begins to fail, or works again.
     pub async fn note(&self, error: Option<String>) {
         let mut noted = self.noted.lock().await;
         if noted.is_some() == error.is_some() {
@@ -103,16 +105,17 @@ impl Endpoint {
         }
     }
 
-    /// Those of Standard Webhooks.
+    /// The headers that the Standard Webhooks specification defines.
     fn headers(&self, id: Token, body: &str) -> Vec<(&'static str, String)> {
         let id = format!("msg_{:x}", id.0);
         let timestamp = self.repository.clock().now().millis() / 1000;
-        let signature = self.hook.signing_key().map(|key| {
-            let tag =
-                hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), format!("{id}.{timestamp}.{body}").as_bytes());
-            ("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(tag)))
-        });
-        [("webhook-id", id), ("webhook-timestamp", timestamp.to_string())].into_iter().chain(signature).collect()
+        let mut headers = vec![("webhook-id", id.clone()), ("webhook-timestamp", timestamp.to_string())];
+        if let Some(key) = self.hook.signing_key() {
+            let signed = format!("{id}.{timestamp}.{body}");
+            let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), signed.as_bytes());
+            headers.push(("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(tag))));
+        }
+        headers
     }
 
     async fn post(&self, url: &Secret, headers: Vec<(&str, String)>, body: &str) -> anyhow::Result<()> {
@@ -129,7 +132,7 @@ impl Endpoint {
         // A connection can be used again only once the answer is read.
         let _ = web::read_body(response, 64 * 1024).await;
         let text = format!("it answers HTTP {status}");
-        // These are about the endpoint as a whole.
+        // These statuses are about the endpoint as a whole, and not about this event.
         ensure!(![429, 502, 503, 504].contains(&status.as_u16()), text);
         ensure!(status.is_success(), Refused(text));
         Ok(())

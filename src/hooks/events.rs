@@ -15,15 +15,19 @@ use crate::clock::Timestamp;
 use crate::config::Target;
 use crate::repository::{self, DueEvents, OwedEvent, Repository};
 
+/// Bounds how many events one round reads and settles.
 const BATCH: u32 = 128;
 /// Requests at a time. One message's events share a lane, which keeps them in order.
 const LANES: usize = 8;
 /// An event is dated before its commit, by at most this.
 const SLOW_COMMIT: Duration = Duration::from_secs(20);
 
-/// Beyond these bounds, a hook's oldest events are dropped. A hook that works only has a burst to catch up with.
+/// Beyond this many, a working hook's oldest events are dropped. The bound is high because such a hook only has a
+/// burst to catch up with.
 const MAX_EVENTS_WHILE_WORKING: u32 = 1_000_000;
+/// Beyond this many, a failing hook's oldest events are dropped, so that its outbox cannot fill the repository.
 const MAX_EVENTS_WHILE_FAILING: u32 = 50_000;
+/// A hook counts as failing once it has accepted no event for this long.
 const FAILING_AFTER: Duration = Duration::from_mins(1);
 
 pub async fn send(endpoint: Arc<Endpoint>) {
@@ -41,7 +45,7 @@ pub async fn send(endpoint: Arc<Endpoint>) {
     }
 }
 
-/// Apart from sending, which a silent endpoint holds up.
+/// Trims the outbox. This is a task of its own, because a silent endpoint holds up sending.
 pub async fn keep_bounded(endpoint: Arc<Endpoint>) {
     let mut was_full = false;
     loop {
@@ -65,7 +69,7 @@ struct Sender {
     /// How often retries have been put off since an event last got through, and until when.
     retry_pauses: u64,
     retries_at: Instant,
-    /// No untried event is older than this. It saves reading past all those that have failed.
+    /// No untried event is older than this time, which saves reading past all the events that have failed.
     untried_from: Timestamp,
 }
 

@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 
 use crate::{admin, repository};
 
+/// The page size when a request gives no `limit`.
 const USUAL_PAGE: u32 = 100;
+/// Bounds the work and memory of one request.
 const MAX_PAGE: u32 = 1000;
 
 pub struct ApiError(pub StatusCode, pub String);

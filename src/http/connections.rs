@@ -14,8 +14,9 @@ use tokio::task::JoinHandle;
 
 use super::peer::Peer;
 
+/// Bounds the file descriptors that HTTP clients can take from the relay.
 const MAX_CONNECTIONS: usize = 128;
-/// Also how long an idle connection is kept.
+/// Drops a client that never finishes its request header. It is also how long an idle connection is kept.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough for a change to a million messages.
 const CONNECTION_LIFETIME: Duration = Duration::from_mins(30);

@@ -1,4 +1,5 @@
-//! Who may ask. With no token set, that is root and the relay's user, whose browser must not be usable as a way in.
+//! Who may use the HTTP server. With no token set, only root and the relay's user may, and other sites must not get
+//! in through those users' browsers.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -24,21 +25,20 @@ pub async fn guard(State(site): State<Arc<Site>>, request: Request, next: Next) 
     let admitted = match check(&config, &request) {
         Ok(Access::Granted) => Ok(()),
         Ok(Access::ByUser) => check_user(peer).await,
-        Err(refusal) => Err(refusal),
+        Err(error) => Err(error),
     };
     let mut response = match admitted {
         Ok(()) => next.run(request).await,
-        Err(refusal) => refusal.into_response(),
+        Err(error) => error.into_response(),
     };
-    let challenge = (response.status() == StatusCode::UNAUTHORIZED).then_some((header::WWW_AUTHENTICATE, "Bearer"));
-    let always = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::CACHE_CONTROL, "no-store"),
-    ];
-    response
-        .headers_mut()
-        .extend(always.into_iter().chain(challenge).map(|(name, value)| (name, HeaderValue::from_static(value))));
+    let is_unauthorized = response.status() == StatusCode::UNAUTHORIZED;
+    let headers = response.headers_mut();
+    headers.append(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(POLICY));
+    headers.append(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.append(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    if is_unauthorized {
+        headers.append(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
     response
 }
 
@@ -85,7 +85,7 @@ fn check(config: &Config, request: &Request) -> Result<Access, ApiError> {
         return Err(ApiError(StatusCode::FORBIDDEN, "requests from other sites are refused".into()));
     }
 
-    // These hold no data, and the page must load before it can ask for the token.
+    // The health check and the page's files hold no data, and the page must load before it can ask for the token.
     if request.uri().path() == "/healthz" || page::has(request.uri().path()) {
         return Ok(Access::Granted);
     }
@@ -96,18 +96,19 @@ fn check(config: &Config, request: &Request) -> Result<Access, ApiError> {
         .and_then(|value| value.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let given = sha256(given.map_or("", |(_, given)| given.trim()).as_bytes());
-    // Digests have one length, so the comparison does not show the token's either.
+    // All digests have the same length, so the comparison does not reveal the token's length either.
     let is_given = |token: &Secret| {
         aws_lc_rs::constant_time::verify_slices_are_equal(given.as_ref(), sha256(token.reveal().as_bytes()).as_ref())
             .is_ok()
     };
     let is_only_reading = request.method().is_safe() && ["/metrics", "/api/v1/status"].contains(&request.uri().path());
-    match (http.token.as_ref().is_some_and(is_given), http.read_token.as_ref().is_some_and(is_given)) {
-        (true, _) => Ok(Access::Granted),
-        (_, true) if is_only_reading => Ok(Access::Granted),
-        (_, true) => {
-            Err(ApiError(StatusCode::UNAUTHORIZED, "the read token opens only the status and the metrics".into()))
-        }
-        _ => Err(ApiError(StatusCode::UNAUTHORIZED, "send the token as `Authorization: Bearer TOKEN`".into())),
+    let has_token = http.token.as_ref().is_some_and(is_given);
+    let has_read_token = http.read_token.as_ref().is_some_and(is_given);
+    if has_token || (has_read_token && is_only_reading) {
+        Ok(Access::Granted)
+    } else if has_read_token {
+        Err(ApiError(StatusCode::UNAUTHORIZED, "the read token opens only the status and the metrics".into()))
+    } else {
+        Err(ApiError(StatusCode::UNAUTHORIZED, "send the token as `Authorization: Bearer TOKEN`".into()))
     }
 }

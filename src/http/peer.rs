@@ -18,7 +18,7 @@ impl Peer {
         Ok(Self { address: stream.peer_addr()?, our_address: stream.local_addr()?, user: OnceCell::new() })
     }
 
-    /// `None` if it is on another machine, or cannot be told.
+    /// The peer's user id. `None` if the peer is on another machine, or its user cannot be found.
     pub async fn user(&self) -> Option<u32> {
         let Self { address, our_address, .. } = *self;
         let look_up = async || tokio::task::spawn_blocking(move || owner_of(address, our_address)).await.ok()?;

@@ -1,4 +1,4 @@
-//! The mail that recent dry runs have counted, so that a confirmed change reaches no other.
+//! Remembers the mail that recent dry runs counted, so that a confirmed change touches only that mail.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use crate::clock::Timestamp;
 use crate::queue::Command;
 use crate::repository::Store;
 
+/// Bounds memory. A new preview pushes out the oldest.
 const MAX_PREVIEWS: usize = 8;
 
 /// The newest first.

@@ -5,11 +5,11 @@ use std::net::{IpAddr, Ipv6Addr};
 #[derive(Clone, Copy, Debug)]
 pub struct Client {
     pub ip: IpAddr,
-    /// A proxy did not say whose connection this is, so `ip` is its own and proves nothing.
+    /// A proxy did not say whose connection this is, so `ip` is the proxy's own and proves nothing.
     pub is_hidden: bool,
 }
 
-/// What limits count by. One IPv6 customer has a whole /64.
+/// The address that limits are counted by. For IPv6 that is the /64, since one customer has all of it.
 pub fn owner_of(ip: IpAddr) -> IpAddr {
     match ip {
         IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),

@@ -37,7 +37,7 @@ pub struct Path<'a> {
 pub enum Unparsed {
     Unknown,
     NotImplemented,
-    /// How it should have been written.
+    /// The command is malformed. Holds its correct form.
     Usage(&'static str),
     /// A web page is making a browser talk to us.
     Http,
@@ -83,7 +83,7 @@ fn path_after<'a>(word: &'static str) -> impl Parser<&'a str, Output = Path<'a>,
     let parameter = (is_not("=<> \t"), opt(preceded(char('='), take_till(|c| c == ' ' || c == '\t'))));
     // Devices and scripts put a whole From field here, with or without brackets around it.
     let wrapped = delimited((char('<'), name), bracketed, (space0, char('>')));
-    // Before `AUTH=<>` stands an address, and no name.
+    // In `a@b.test AUTH=<>`, the text before the brackets is an address and a parameter, and not a display name.
     let named = preceded(verify(name, |name: &str| !name.contains('=') || name.starts_with("=?")), bracketed);
     let path = (alt((bracketed, wrapped, named, mailbox)), many0(preceded(space0, parameter)));
     preceded((tag_no_case(word), space0, char(':'), space0), path)
@@ -123,14 +123,17 @@ fn auth(input: &str) -> Parsed<'_, Command<'_>> {
         .parse(input)
 }
 
-/// Decodes RFC 3461 §4. The result goes into commands and reports, so it must be printable.
+/// Decodes RFC 3461 §4. The result goes into commands and bounces, so it must be printable.
 pub fn xtext(text: &str) -> Option<String> {
     let digits = take_while_m_n(2, 2, |c: char| c.is_ascii_hexdigit());
     let escaped = preceded(char('+'), map_res(digits, |digits| u8::from_str_radix(digits, 16))).map(|byte| vec![byte]);
     let plain = is_not("+").map(|text: &str| text.as_bytes().to_vec());
     let decoded: Parsed<'_, Vec<Vec<u8>>> = all_consuming(many0(alt((escaped, plain)))).parse(text);
     let text = String::from_utf8(decoded.ok()?.1.concat()).ok()?;
-    Some(text).filter(|text| !text.contains(is_unprintable) && !text.contains(char::REPLACEMENT_CHARACTER))
+    if text.contains(is_unprintable) || text.contains(char::REPLACEMENT_CHARACTER) {
+        return None;
+    }
+    Some(text)
 }
 
 #[cfg(test)]

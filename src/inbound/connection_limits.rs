@@ -1,4 +1,7 @@
 //! The limits on how many connections there may be.
+//!
+//! Each open connection holds a `ConnectionPermit`, and counts in the total and for its address until the permit is
+//! dropped. All of an IPv6 /64 counts as one address.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -8,7 +11,7 @@ use parking_lot::Mutex;
 use super::client::owner_of;
 use super::session::Settings;
 
-/// For an address outside `allow`, unless the config gives a limit.
+/// The default limit for an address outside `allow`, so that one stranger cannot take every connection.
 const CONNECTIONS_PER_STRANGER: usize = 200;
 
 #[derive(Default)]
@@ -27,7 +30,7 @@ pub struct ConnectionPermit<'a> {
 }
 
 impl ConnectionLimits {
-    /// Gives a seat, or the reply that refuses one.
+    /// Gives a permit, or the reply that refuses the connection.
     pub fn take(
         &self,
         Settings { limits, listener, .. }: &Settings,
@@ -35,26 +38,26 @@ impl ConnectionLimits {
     ) -> Result<ConnectionPermit<'_>, &'static str> {
         let usual = if listener.allows(ip) { usize::MAX } else { CONNECTIONS_PER_STRANGER };
         let owner = owner_of(ip);
-        let mut taken = self.0.lock();
-        if taken.total >= limits.connections {
+        let mut open = self.0.lock();
+        if open.total >= limits.connections {
             return Err("421 4.3.2 Too many connections; try again later");
         }
-        let by_owner = taken.by_owner.entry(owner).or_default();
+        let by_owner = open.by_owner.entry(owner).or_default();
         if *by_owner >= limits.connections_per_address.unwrap_or(usual) {
             return Err("421 4.7.0 Too many connections from your address; try again later");
         }
         *by_owner += 1;
-        taken.total += 1;
+        open.total += 1;
         Ok(ConnectionPermit { connection_limits: self, owner })
     }
 }
 
 impl Drop for ConnectionPermit<'_> {
     fn drop(&mut self) {
-        let mut taken = self.connection_limits.0.lock();
-        taken.total -= 1;
-        if let Some(count @ 2..) = taken.by_owner.remove(&self.owner) {
-            taken.by_owner.insert(self.owner, count - 1);
+        let mut open = self.connection_limits.0.lock();
+        open.total -= 1;
+        if let Some(count @ 2..) = open.by_owner.remove(&self.owner) {
+            open.by_owner.insert(self.owner, count - 1);
         }
     }
 }

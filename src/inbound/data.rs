@@ -35,7 +35,7 @@ impl LinePosition {
 
 #[derive(Debug, PartialEq)]
 pub struct Decoded {
-    /// The rest, at most two bytes unless the data has ended, must be offered again.
+    /// How many bytes were consumed. The rest, at most two bytes unless the data has ended, must be offered again.
     pub used: usize,
     pub has_ended: bool,
 }

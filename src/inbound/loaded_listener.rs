@@ -29,12 +29,12 @@ struct Identity {
 /// Something made from files, and made again when they change.
 struct Watched<T> {
     value: RwLock<T>,
-    /// Of the contents last tried, good or bad.
+    /// The digest of the contents that were last tried, whether or not they loaded.
     digest: Mutex<Vec<u8>>,
 }
 
 impl LoadedListener {
-    /// One for each listener. Reads files, so it blocks.
+    /// Loads every listener in the config. Reads files, so it blocks.
     pub fn load_all(config: &Config) -> Result<Vec<Self>, ConfigError> {
         let load = |listener: &Listener| {
             Self::load(config, listener)
@@ -61,10 +61,14 @@ impl LoadedListener {
 
     /// Picks up a renewed certificate or an edited users file. Blocks.
     pub(super) fn refresh(&self) {
-        if let Some((tls, (chain, key))) = self.tls.as_ref().zip(self.settings.listener.identity.as_ref()) {
+        if let Some(tls) = &self.tls
+            && let Some((chain, key)) = &self.settings.listener.identity
+        {
             tls.refresh("certificate", &[chain, key], || identity(chain, key));
         }
-        if let Some((users, path)) = self.users.as_ref().zip(self.settings.listener.users_file.as_ref()) {
+        if let Some(users) = &self.users
+            && let Some(path) = &self.settings.listener.users_file
+        {
             users.refresh("users file", &[path], || Users::load(path).map(Arc::new));
         }
     }
@@ -73,7 +77,7 @@ impl LoadedListener {
         self.tls.as_ref().map(|tls| tls.value.read().acceptor.clone())
     }
 
-    /// Of the certificate in use.
+    /// When the certificate in use expires.
     pub fn certificate_end(&self) -> Option<CertificateEnd> {
         let at = self.tls.as_ref()?.value.read().ends_at?;
         Some(CertificateEnd { file: self.settings.listener.identity.as_ref()?.0.display().to_string(), at })

@@ -1,4 +1,8 @@
 //! Who has failed to log in too often. No I/O.
+//!
+//! An address's window begins with its first failure. After ten failures in the window, the address is refused for
+//! the user names that failed. If three names failed, it is refused for every name. All is forgotten when the window
+//! ends.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
@@ -9,9 +13,11 @@ use tokio::time::Instant;
 
 /// After this many failures from an address, the names that failed are refused for the rest of the window.
 const MAX_FAILURES: u32 = 10;
-/// With this many names it is guessing, and not one device with an old password, so all are refused.
+/// An address that fails with this many names is guessing, and is not one device with an old password.
 const MAX_NAMES: usize = 3;
+/// How long failures count, and so the longest that a client with a corrected password stays locked out.
 const WINDOW: Duration = Duration::from_mins(5);
+/// Bounds memory. Failures from further addresses are not counted.
 const MAX_ADDRESSES: usize = 50_000;
 
 #[derive(Default)]

@@ -1,4 +1,7 @@
 //! Checking passwords: cheap for a client that knows one, slow for one that guesses.
+//!
+//! Each user's last good password is cached as an HMAC, so that the next login needs no Argon2 hash. The HMAC covers
+//! the stored hash too, so changing a password voids the cached entry.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -16,8 +19,9 @@ use super::users::Users;
 use crate::config::Secret;
 use crate::format::printable;
 
+/// The wait before a failed login is answered, which slows guessing.
 const PENALTY: Duration = Duration::from_secs(1);
-/// Each takes 19 MiB and a core.
+/// Each Argon2 hash takes 19 MiB and a core.
 const HASHES_AT_ONCE: usize = 2;
 
 const WRONG: &str = "535 5.7.8 Authentication failed";
@@ -49,7 +53,7 @@ impl Logins {
         let name = name.to_lowercase();
         let result = self.verify(users, owner_of(client), &name, password).await;
         if let Err(reply) = result {
-            // An unknown name may be a password typed into the wrong field.
+            // The name is not logged, since it may be a password typed into the wrong field.
             tracing::warn!(%client, command = "AUTH", reply, "login failed");
             sleep(PENALTY).await;
         }
@@ -63,7 +67,7 @@ impl Logins {
         name: &str,
         password: Secret,
     ) -> Result<(), &'static str> {
-        // With the hash in it, the proof lapses when the password is changed.
+        // The claim includes the stored hash, so a cached proof lapses when the password is changed.
         let claim = format!("{}\0{}", users.hash_of(name).unwrap_or_default(), password.reveal());
         if self.is_proven(client, name, &claim)? {
             return Ok(());
@@ -78,7 +82,9 @@ impl Logins {
             self.lockout.lock().count_failure(client, name, Instant::now());
             return Err(WRONG);
         }
-        self.proven.lock().extend(self.key.iter().map(|key| (name.to_owned(), hmac::sign(key, claim.as_bytes()))));
+        if let Some(key) = &self.key {
+            self.proven.lock().insert(name.to_owned(), hmac::sign(key, claim.as_bytes()));
+        }
         Ok(())
     }
 
@@ -86,7 +92,8 @@ impl Logins {
         if self.lockout.lock().is_locked(client, name, Instant::now()) {
             return Err(LOCKED);
         }
-        let proof = self.proven.lock().get(name).copied().zip(self.key.as_ref());
-        Ok(proof.is_some_and(|(tag, key)| hmac::verify(key, claim.as_bytes(), tag.as_ref()).is_ok()))
+        let Some(key) = &self.key else { return Ok(false) };
+        let Some(tag) = self.proven.lock().get(name).copied() else { return Ok(false) };
+        Ok(hmac::verify(key, claim.as_bytes(), tag.as_ref()).is_ok())
     }
 }

@@ -12,7 +12,9 @@ use tokio::net::TcpStream;
 use super::client::Client;
 use crate::tls::Stream;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+/// A proxy sends its header as soon as it connects, so the wait is short.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
+/// Bounds memory, and leaves room for the optional fields of version 2.
 const MAX_HEADER: usize = 4096;
 
 pub async fn read_header(mut stream: TcpStream, proxy: IpAddr) -> anyhow::Result<(Box<dyn Stream>, Client)> {
@@ -30,7 +32,7 @@ pub async fn read_header(mut stream: TcpStream, proxy: IpAddr) -> anyhow::Result
             }
         }
     };
-    let (source, length) = tokio::time::timeout(PATIENCE, read).await.context("it sent none in time")??;
+    let (source, length) = tokio::time::timeout(HEADER_TIMEOUT, read).await.context("it sent none in time")??;
     let client = Client { ip: source.unwrap_or(proxy).to_canonical(), is_hidden: source.is_none() };
     // The client's own first bytes may have come with the header.
     let (reader, writer) = stream.into_split();

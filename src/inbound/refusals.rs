@@ -1,4 +1,7 @@
 //! Logging what clients are refused, at a pace that no client can fill a disk with.
+//!
+//! A period begins with the first refusal and lasts a minute. Refusals beyond the period's limits are only counted,
+//! and the count is logged when the period ends.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -13,8 +16,9 @@ use crate::format::printable;
 use crate::rules::Rejection;
 
 const PERIOD: Duration = Duration::from_mins(1);
-/// Lines in each period.
+/// Log lines for one client in each period, so that one client cannot use up `FOR_ALL`.
 const FOR_ONE_CLIENT: u32 = 30;
+/// Log lines for all clients together in each period. This bounds how fast the log grows.
 const FOR_ALL: u32 = 600;
 
 #[derive(Default)]
@@ -28,7 +32,7 @@ struct Period {
 }
 
 impl Refusals {
-    /// Takes any reply. `line` is what the client said.
+    /// Logs `reply` if it is a refusal. `line` is what the client said.
     pub fn note(&self, client: IpAddr, line: &[u8], reply: &str) {
         let is_refusal = ["5", "421", "452 4.3"].iter().any(|code| reply.starts_with(code));
         if is_refusal && self.has_room(client) {
@@ -58,7 +62,7 @@ impl Refusals {
         true
     }
 
-    /// Does nothing before its time.
+    /// Ends the period if its time is up, and logs how many refusals were left out.
     pub fn end_period(&self) {
         let ended = self.0.lock().take_if(|period| period.began.elapsed() >= PERIOD);
         if let Some(Period { left_out: count @ 1.., .. }) = ended {

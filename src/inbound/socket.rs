@@ -13,14 +13,16 @@ use crate::tls::Stream;
 const MAX_LINE: usize = 12_288;
 /// How much of an overlong line is read past before the client is dropped.
 const MAX_SKIPPED_LINE: usize = 1 << 20;
+/// Replies are flushed beyond this many bytes, so that a pipelining client cannot make them pile up.
 const MAX_UNSENT: usize = 8192;
+/// The read size for commands. It is small so that an idle connection holds little memory.
 const SMALL_READ: usize = 1024;
 
 /// Why a connection ends early.
 #[derive(Debug, PartialEq)]
 pub enum End {
     Gone,
-    /// With this reply.
+    /// We close the connection with this reply.
     Say(Cow<'static, str>),
 }
 
@@ -86,7 +88,7 @@ impl Socket {
                 }
                 Some(skipped) => {
                     self.input.advance(length);
-                    self.skipped = end.is_none().then_some(skipped + length);
+                    self.skipped = if end.is_some() { None } else { Some(skipped + length) };
                 }
                 None if length > MAX_LINE => {
                     self.skipped = Some(0);

@@ -10,7 +10,7 @@ use argon2::password_hash::{PasswordHasher, PasswordVerifier};
 
 use crate::config::Secret;
 
-/// By lower-case name.
+/// Password hashes, by lower-case user name.
 #[derive(Default)]
 pub struct Users(BTreeMap<String, String>);
 

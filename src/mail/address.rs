@@ -54,17 +54,21 @@ impl Address {
         idna::domain_to_ascii_cow(domain.as_bytes(), idna::AsciiDenyList::EMPTY).unwrap_or(Cow::Borrowed(domain))
     }
 
-    /// The address with an international domain in its `xn--` form and in Unicode. Others have one form.
+    /// The address with its international domain in `xn--` form and in Unicode. `None` if the domain is not
+    /// international.
     pub fn spellings(&self) -> Option<[String; 2]> {
         let domain = self.domain();
         let is_encoded = |label: &str| label.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("xn--"));
-        (!domain.is_ascii() || domain.split('.').any(is_encoded)).then(|| {
-            [self.dns_domain(), idna::domain_to_unicode(domain).0.into()]
-                .map(|domain| format!("{}@{domain}", self.local_part()))
-        })
+        if domain.is_ascii() && !domain.split('.').any(is_encoded) {
+            return None;
+        }
+        let ascii = self.dns_domain();
+        let unicode = idna::domain_to_unicode(domain).0;
+        let local = self.local_part();
+        Some([format!("{local}@{ascii}"), format!("{local}@{unicode}")])
     }
 
-    /// Every way of writing it that names the same mailbox, in lower case.
+    /// Every spelling of the address that names the same mailbox, in lower case.
     pub fn forms(&self) -> Vec<String> {
         let mut forms: Vec<String> =
             [self.0.clone()].into_iter().chain(self.spellings().into_iter().flatten()).collect();

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::Address;
 
-/// Both parts are places in the field's value.
+/// A display name and an address, as byte ranges in the field's value.
 #[derive(Clone, Debug, Default)]
 pub struct Mailbox {
     /// Empty unless the address is in angle brackets.
@@ -13,29 +13,37 @@ pub struct Mailbox {
     pub address: Range<usize>,
 }
 
-/// The members of groups are among them.
+/// Every mailbox in a field's value, including the members of groups.
 pub fn mailboxes(value: &[u8]) -> Vec<Mailbox> {
     let mut found = Vec::new();
     let mut words: Option<Range<usize>> = None;
     let mut bracketed = None;
     for token in tokens(value) {
         match value[token.start] {
-            b',' | b';' => found.extend(finish(bracketed.take(), words.take())),
-            // What came before it names a group.
+            b',' | b';' => {
+                if let Some(mailbox) = finish(bracketed.take(), words.take()) {
+                    found.push(mailbox);
+                }
+            }
+            // The words before a colon name a group.
             b':' if bracketed.is_none() => words = None,
             b'<' => {
-                found.extend(bracketed.take());
+                if let Some(mailbox) = bracketed.take() {
+                    found.push(mailbox);
+                }
                 bracketed = Some(Mailbox { name: words.take().unwrap_or_default(), address: inside(value, token) });
             }
             b'(' | b' ' | b'\t' | b'\r' | b'\n' => {}
             _ => words = Some(words.map_or(token.start, |words| words.start)..token.end),
         }
     }
-    found.extend(finish(bracketed, words));
+    if let Some(mailbox) = finish(bracketed, words) {
+        found.push(mailbox);
+    }
     found
 }
 
-/// Those that have a domain.
+/// The addresses in a field's value that have a domain.
 pub fn addresses(value: &[u8]) -> Vec<Address> {
     let address = |mailbox: Mailbox| Address::parse(str::from_utf8(&value[mailbox.address]).ok()?, "");
     mailboxes(value).into_iter().filter_map(address).collect()
@@ -63,18 +71,22 @@ pub fn claimed_addresses(value: &[u8], hostname: &str) -> Vec<Option<Address>> {
     claims.into_iter().map(|text| Address::parse(&bare(text)?, hostname)).collect()
 }
 
-/// Without comments, spaces and a source route.
+/// The address without comments, spaces and a source route.
 pub fn bare(address: &[u8]) -> Option<String> {
     let kept = tokens(address).filter(|token| !b"( \t\r\n".contains(&address[token.start]));
     let text = String::from_utf8(kept.flat_map(|token| &address[token]).copied().collect()).ok()?;
-    let routed = text.split_once(':').filter(|_| text.starts_with('@'));
-    Some(routed.map_or(text.as_str(), |(_, address)| address).to_owned())
+    if text.starts_with('@')
+        && let Some((_route, mailbox)) = text.split_once(':')
+    {
+        return Some(mailbox.to_owned());
+    }
+    Some(text)
 }
 
 /// The first display name, as it was written.
 pub fn raw_name(value: &[u8]) -> &[u8] {
     let name = mailboxes(value).into_iter().map(|mailbox| mailbox.name).find(|name| !name.is_empty());
-    // An unquoted comma, as in `Doe, John <j@example.org>`, is part of it.
+    // An unquoted comma, as in `Doe, John <j@example.org>`, is part of the name.
     name.map_or(&[], |name| value[..name.end].trim_ascii())
 }
 
@@ -82,7 +94,7 @@ fn finish(bracketed: Option<Mailbox>, words: Option<Range<usize>>) -> Option<Mai
     bracketed.or(words.map(|address| Mailbox { address, ..Mailbox::default() }))
 }
 
-/// Without the brackets, and the spaces within them.
+/// The range of a `<...>` token without its brackets and the spaces just inside them.
 fn inside(value: &[u8], token: Range<usize>) -> Range<usize> {
     let text = &value[token.start + 1..token.end];
     let text = text.strip_suffix(b">").unwrap_or(text);

@@ -33,7 +33,7 @@ impl<'a> Field<'a> {
         str::from_utf8(self.name).unwrap_or_default()
     }
 
-    /// Its value as a person would read it: decoded, unfolded, and with single spaces.
+    /// The field's value as a person would read it: decoded, unfolded, and with single spaces.
     pub fn text(&self) -> String {
         let as_subject = [b"Subject:", self.value()].concat();
         let parsed = Field { name: b"Subject", raw: &as_subject }.parsed();
@@ -41,7 +41,7 @@ impl<'a> Field<'a> {
         text.split_whitespace().collect::<Vec<_>>().join(" ")
     }
 
-    /// Of an address field: each address, with its decoded display name.
+    /// Each address in an address field, with its decoded display name.
     pub fn mailboxes(&self) -> Vec<(Option<String>, Address)> {
         let as_to = [b"To:", self.value()].concat();
         let parsed = Field { name: b"To", raw: &as_to }.parsed();
@@ -125,7 +125,9 @@ pub fn author(message: &[u8]) -> Option<(Option<Address>, Option<String>)> {
     let mut names = Vec::new();
     let mut address = None;
     for part in parsed.from()?.iter() {
-        names.extend(part.name());
+        if let Some(name) = part.name() {
+            names.push(name);
+        }
         address = part.address();
         if address.is_some() {
             break;
@@ -169,7 +171,8 @@ pub fn text_field(name: &str, value: &str) -> Vec<u8> {
 
 /// Makes `sender` the author under the old display name. Replies still reach the old author.
 pub fn rewrite_from(message: &[u8], sender: &Address) -> Vec<u8> {
-    /// Providers check these too. The other Resent fields mean nothing without Resent-From.
+    /// Providers check the first four fields as well as From. The other Resent fields mean nothing without
+    /// Resent-From.
     const OTHER_SENDERS: [&str; 8] = [
         "Sender",
         "Return-Path",
@@ -193,7 +196,9 @@ pub fn rewrite_from(message: &[u8], sender: &Address) -> Vec<u8> {
     }
     remove.push("From");
     let mut add = mailbox_field("From: ", message, sender);
-    if let Some(old) = authors.first().filter(|_| !fields(message).any(|field| field.is("Reply-To"))) {
+    if let Some(old) = authors.first()
+        && !fields(message).any(|field| field.is("Reply-To"))
+    {
         add.extend(mailbox_field("Reply-To: ", message, old));
     }
     edit(message, &remove, &add)
@@ -205,7 +210,7 @@ fn mailbox_field(start: &str, message: &[u8], address: &Address) -> Vec<u8> {
     let from = fields(message).find(|field| field.is("From"));
     let raw_name = from.map(|from| address_list::raw_name(from.value())).unwrap_or_default();
     if str::from_utf8(raw_name).is_err() {
-        // Its character set is not stated, so only its own bytes keep it.
+        // The name's character set is not stated, so its bytes are copied as they are.
         let text = raw_name.iter().filter(|byte| !b"\"\\".contains(byte) && !byte.is_ascii_control());
         field.extend(b"\"".iter().chain(text.take(200)));
         field.extend(format!("\" <{address}>\r\n").bytes());

@@ -6,7 +6,7 @@ use super::header;
 const MAX_LINE: usize = 998;
 /// How much is read before deciding whether CR alone is how a message ends its lines.
 const LOOKAHEAD: usize = 2048;
-/// CR CR LF, the mark of text converted twice, is one line end. So are up to this many.
+/// Up to this many CRs before an LF make one line end. Text that was converted twice has CR CR LF.
 const MAX_CRS_BEFORE_LF: usize = 4;
 
 /// A streaming filter. Well-formed text passes through unchanged.
@@ -16,18 +16,18 @@ pub struct LineMender {
     output: Vec<u8>,
     line_start: usize,
     place: Section,
-    /// These are held back until it is known whether an LF follows.
+    /// CRs that are held back until it is known whether an LF follows.
     pending_crs: usize,
 }
 
 /// What a CR with no LF behind it means.
 #[derive(Debug)]
 enum Section {
-    /// Not known yet. This has the text so far.
+    /// Not known yet. Holds the text so far.
     Start(Vec<u8>),
-    /// It is a stray, which must not end the header.
+    /// The CR is a stray, which must not end the header.
     Header { is_first_line: bool },
-    /// It ends a line.
+    /// The CR ends a line.
     Text,
 }
 
@@ -37,7 +37,7 @@ impl Default for Section {
     }
 }
 
-/// For fields that we have written or changed.
+/// Mends the lines of fields that we have written or changed.
 pub fn mend(text: &[u8]) -> Vec<u8> {
     let mut mender = LineMender { place: Section::Text, ..LineMender::default() };
     mender.push(text);
@@ -106,7 +106,7 @@ impl LineMender {
     fn is_in_field(&self) -> bool {
         let line = &self.output[self.line_start..];
         match self.place {
-            // It may begin with a byte-order mark, or be an mbox `From ` line.
+            // The first line may begin with a byte-order mark, or be an mbox `From ` line.
             Section::Header { is_first_line: true } if line.starts_with(b"From ") || line.contains(&b':') => true,
             Section::Header { .. } => matches!(line.first(), Some(b' ' | b'\t')) || header::length(line) > 0,
             Section::Start(_) | Section::Text => false,

@@ -5,7 +5,7 @@ use super::{Address, address_list, lines};
 
 /// Blind copies must stay blind, whoever has signed them.
 const BLIND: [&str; 2] = ["Bcc", "Resent-Bcc"];
-/// These are for the last server to write.
+/// Only the server that makes the final delivery should write these fields.
 const NOT_OURS_TO_PASS: [&str; 2] = ["Return-Path", "Content-Length"];
 const AUTHOR_FIELDS: [&str; 4] = ["From", "Sender", "Resent-From", "Resent-Sender"];
 const OTHER_ADDRESS_FIELDS: [&str; 11] = [
@@ -25,7 +25,7 @@ const OTHER_ADDRESS_FIELDS: [&str; 11] = [
 /// What a header that lacks something is completed with.
 pub struct Defaults<'a> {
     pub hostname: &'a str,
-    /// The envelope's.
+    /// The envelope sender.
     pub sender: Option<&'a Address>,
     pub message_id: &'a str,
     pub date: &'a str,
@@ -50,7 +50,8 @@ pub fn repair(message: &[u8], defaults: &Defaults<'_>, output: &mut Vec<u8>) {
         field.is_any(&BLIND) || NOT_OURS_TO_PASS.iter().any(|name| field.is(name) && !signed.covers(name))
     };
     for field in fields.iter().filter(|field| !is_removed(field)) {
-        match if signed.has_signature { None } else { complete_addresses(field, defaults) } {
+        let completed = if signed.has_signature { None } else { complete_addresses(field, defaults) };
+        match completed {
             Some(completed) => output.extend(lines::mend(&completed)),
             None => output.extend_from_slice(field.raw),
         }
@@ -114,7 +115,7 @@ fn complete_addresses(field: &Field<'_>, defaults: &Defaults<'_>) -> Option<Vec<
     }
     mailboxes.retain(|mailbox| is_bare_name(&value[mailbox.address.clone()]));
     if mailboxes.is_empty() {
-        return field.is("From").then(|| with_author(value, defaults)).flatten();
+        return if field.is("From") { with_author(value, defaults) } else { None };
     }
     let mut completed = field.raw[..field.raw.len() - value.len()].to_vec();
     let mut copied = 0;
@@ -127,13 +128,13 @@ fn complete_addresses(field: &Field<'_>, defaults: &Defaults<'_>) -> Option<Vec<
     Some(completed)
 }
 
-/// Such as `root`. Quoted or encoded text is someone's name, and no mailbox.
+/// Whether `text` is a mailbox with no domain, such as `root`. Quoted or encoded text is a person's name instead.
 fn is_bare_name(text: &[u8]) -> bool {
     let is_word = !text.contains(&b'@') && !text.starts_with(b"\"") && !text.starts_with(b"=?");
     is_word && str::from_utf8(text).is_ok_and(|name| Address::parse(name, "example.org").is_some())
 }
 
-/// For a From field that is empty, or only a name.
+/// Adds the default author's address to a From field that is empty, or only a name.
 fn with_author(value: &[u8], defaults: &Defaults<'_>) -> Option<Vec<u8>> {
     let name = value.trim_ascii();
     let name = name.strip_suffix(b"<>").unwrap_or(name).trim_ascii();

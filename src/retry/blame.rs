@@ -13,15 +13,15 @@ use super::{Symptom, Verdict};
 use crate::clock::Timestamp;
 
 /// One message may upset a hop, so it takes this many hang-ups in a row to pause it.
-const HANG_UPS: u64 = 3;
+const HANG_UPS_BEFORE_PAUSE: u64 = 3;
 
-/// Why a delivery was let go.
+/// Why the queue allowed a delivery attempt to start.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum AttemptKind {
     Normal,
-    /// The pause had ended.
+    /// The pause had run out, and this attempt tests whether the destination has recovered.
     Probe,
-    /// The pause does not hold this mail.
+    /// The destination is paused, but the pause does not hold this mail.
     Passing,
 }
 
@@ -31,11 +31,11 @@ pub struct Case<'a> {
     pub error: &'a str,
     pub attempt_kind: AttemptKind,
     pub began_at: Timestamp,
-    /// The destination's health then.
+    /// The destination's health when the attempt began.
     pub health: &'a Health,
-    /// Of the recipients that the evidence is about. Most attempts succeed, and need not work them out.
+    /// Gives the names of the recipients that the evidence is about. It is lazy because most attempts succeed.
     pub names: &'a dyn Fn() -> Vec<Names>,
-    /// Whose fault their last failure was, if that is the same for all of them.
+    /// Whose fault those recipients' last failure was, if that is the same for all of them.
     pub last_deferral: Option<Deferral>,
     pub policy: &'a Policy,
     /// The wait that a deferral gives this mail.
@@ -55,9 +55,9 @@ pub enum HealthChange {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BlameDecision {
-    /// For the recipients that the evidence is about.
+    /// Whose fault the failure is, for the recipients that the evidence is about.
     pub deferral: Deferral,
-    /// They went during a pause, so the try costs them nothing.
+    /// The recipients were tried during a pause, so the try does not count as an attempt.
     pub is_free: bool,
     pub change: Option<HealthChange>,
 }
@@ -67,7 +67,7 @@ impl BlameDecision {
         Self { deferral, is_free: false, change: None }
     }
 
-    /// Gives what a verdict comes to, and whose fault it is.
+    /// Applies this decision to one recipient's verdict. Gives the final verdict, and whose fault it is.
     pub fn weigh(&self, mut verdict: Verdict) -> (Verdict, Deferral) {
         if !verdict.is_evidence {
             return (verdict, Deferral::Own);
@@ -84,7 +84,7 @@ impl BlameDecision {
 pub struct Blame {
     health: Health,
     hang_ups_in_a_row: u64,
-    /// Since the last pause began.
+    /// Whether the destination has taken mail since the last pause began.
     has_worked: bool,
 }
 
@@ -109,7 +109,7 @@ impl Blame {
             Evidence::Nothing | Evidence::Crowded(_) => BlameDecision::blaming(Deferral::Own),
             Evidence::Fault(_) if is_stale           => BlameDecision::blaming(Deferral::Destination),
             Evidence::Fault(symptom)                 => self.pause(case, *symptom, None, now),
-            // Recipients that it refused beside those that it took are at fault themselves.
+            // If the hop took some recipients and refused others, the refused ones are at fault themselves.
             Evidence::Works                          => self.works(case, Deferral::Message, now),
             Evidence::Answers(stage)                 => self.answers(case, *stage, Deferral::Own, now),
             Evidence::Refusal(refusal)               => self.refused(case, *refusal, is_stale, now),
@@ -133,7 +133,7 @@ impl Blame {
         let is_unreachable = self.health.timer.as_ref().is_some_and(|timer| timer.symptom.fault() == Fault::Network);
         if is_hang_up && !is_unreachable {
             self.hang_ups_in_a_row += 1;
-            if self.hang_ups_in_a_row < HANG_UPS {
+            if self.hang_ups_in_a_row < HANG_UPS_BEFORE_PAUSE {
                 return BlameDecision::blaming(Deferral::Destination);
             }
         }
@@ -179,11 +179,13 @@ impl Blame {
         now: Timestamp,
     ) -> BlameDecision {
         let deferral = if refused.is_some() { Deferral::Refused } else { Deferral::Destination };
-        let cut_to = case.policy.schedule.is_written.then_some(case.delay);
+        let cut_to = if case.policy.schedule.is_written { Some(case.delay) } else { None };
         self.health.fail(symptom, case.error, case.policy.timer(symptom.fault()), cut_to, now);
         if let Some(refused) = refused {
             self.health.set_refused_mail(refused, now);
-        } else if let Some((timer, wait)) = self.health.timer.as_mut().zip(case.retry_after) {
+        } else if let Some(timer) = &mut self.health.timer
+            && let Some(wait) = case.retry_after
+        {
             timer.next_probe_at = now + wait;
         }
         self.hang_ups_in_a_row = 0;
@@ -194,7 +196,7 @@ impl Blame {
     fn works(&mut self, case: &Case<'_>, deferral: Deferral, now: Timestamp) -> BlameDecision {
         let unchanged = BlameDecision::blaming(deferral);
         let refused = self.health.refused_mail();
-        // Such an attempt may have got in just before a block.
+        // An attempt that began before the first refusal may have got in just before a block, so it proves nothing.
         if case.attempt_kind == AttemptKind::Normal
             && refused.is_some_and(|refused| case.began_at <= refused.first_refused_at)
         {
@@ -218,7 +220,8 @@ impl Blame {
         self.end_any_pause(deferral, now)
     }
 
-    /// The hop has answered about this mail alone. That disproves only what the mail had to get past.
+    /// The hop has answered about this mail alone. That ends a pause only if the mail got past the stage at which the
+    /// earlier mail was refused.
     fn answers(&mut self, case: &Case<'_>, stage: Stage, deferral: Deferral, now: Timestamp) -> BlameDecision {
         self.hang_ups_in_a_row = 0;
         let Some(refused) = self.health.refused_mail() else { return self.end_any_pause(deferral, now) };

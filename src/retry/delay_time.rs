@@ -22,7 +22,9 @@ const UNITS: [(u64, &[&str]); 8] = [
     (2_629_746_000, &["month", "months"]),
     (YEAR, &["y", "year", "years"]),
 ];
+/// 365.2425 days, in milliseconds.
 const YEAR: u64 = 31_556_952_000;
+/// The longest delay, in milliseconds. It is far beyond any real schedule, and well within a `Timestamp`.
 const LONGEST: u64 = 1000 * YEAR;
 
 /// `count` retries, each after `delay`. Counts are never expanded.
@@ -84,7 +86,8 @@ pub fn parse(text: &str) -> Result<DelayTime, SyntaxError> {
                 parsed.warnings.push(warning);
             }
             parsed.runs.push(run);
-            (rest, is_first) = (after, false);
+            rest = after;
+            is_first = false;
         }
     }
     Ok(parsed)

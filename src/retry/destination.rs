@@ -1,4 +1,4 @@
-//! What has a queue and a failure timer of its own.
+//! A destination: a gateway or a domain, with a queue and a failure timer of its own.
 
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// A gateway itself. Under MX delivery it has no mail, and a pause of it holds for every domain.
+    /// The destination that stands for the whole processor. For a gateway, that is the gateway itself. Under MX
+    /// delivery it has no mail, and pausing it pauses every domain.
     pub fn whole_processor(&self) -> Self {
         Self { processor: self.processor.clone(), domain: Name::default() }
     }

@@ -1,4 +1,7 @@
 //! The pause that a fault puts on a whole destination.
+//!
+//! A destination has a timer from its first failure until it recovers. Each further failure of the same class
+//! lengthens the pause, and a failure of another class starts the count again. Every change raises `Health::version`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +13,7 @@ use crate::clock::Timestamp;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Timer {
     pub backoff: Backoff,
-    /// The operator wrote it, so it is used as written.
+    /// The operator configured this timer, so its pauses are never cut to the retry schedule.
     pub is_written: bool,
 }
 
@@ -50,9 +53,16 @@ impl Health {
     /// operator has just given the failed mail.
     pub fn fail(&mut self, symptom: Symptom, error: &str, timer: Timer, cut_to: Option<Duration>, now: Timestamp) {
         let running = self.timer.as_ref();
-        let failures = 1 + running.filter(|old| old.symptom.fault() == symptom.fault()).map_or(0, |old| old.failures);
-        let pause = timer.backoff.at(failures);
-        let pause = cut_to.filter(|_| !timer.is_written).map_or(pause, |delay| pause.min(delay));
+        let failures = match running {
+            Some(old) if old.symptom.fault() == symptom.fault() => old.failures + 1,
+            _ => 1,
+        };
+        let mut pause = timer.backoff.at(failures);
+        if !timer.is_written
+            && let Some(delay) = cut_to
+        {
+            pause = pause.min(delay);
+        }
         let since = running.map_or(now, |old| old.since);
         let last_error = error.to_owned();
         let next_probe_at = now + pause;
@@ -76,12 +86,12 @@ impl Health {
         self.timer.as_ref()?.refused_mail.as_deref()
     }
 
-    /// Whether other mail is getting through during its pause.
+    /// Whether other mail is getting through during the destination's pause.
     pub fn is_partly_paused(&self) -> bool {
         self.refused_mail().is_some_and(RefusedMail::is_partial)
     }
 
-    /// Whether it is failing, and no other mail is known to get through meanwhile.
+    /// Whether the destination is failing, and no other mail is known to get through meanwhile.
     pub fn sends_one_at_a_time(&self, now: Timestamp) -> bool {
         self.timer.is_some() && !(self.is_partly_paused() && self.paused_until(now).is_some())
     }

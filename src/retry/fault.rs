@@ -3,7 +3,7 @@
 use crate::string_enum::string_enum;
 
 string_enum! {
-    /// A class of trouble, with a failure timer of its own. Later ones are more likely to need the operator.
+    /// A class of failure, with a failure timer of its own. Later variants are more likely to need the operator.
     pub enum Fault {
         Network = "network",
         Busy = "busy",
@@ -19,12 +19,12 @@ string_enum! {
         Unreachable = "unreachable",
         TurnedAway = "turned_away",
         NoTls = "no_tls",
-        /// It has no version or cipher that we have.
+        /// The hop shares no TLS version or cipher with us.
         OldTls = "old_tls",
         UntrustedCertificate = "certificate",
-        /// The name that we greet it with.
+        /// The hop refuses the host name that we greet it with.
         HostnameRefused = "hostname_refused",
-        /// It takes none of our ways of logging in.
+        /// The hop supports none of our login mechanisms.
         NoMechanism = "no_mechanism",
         LoginRequired = "login_required",
         LoginRefused = "login_refused",
@@ -38,7 +38,7 @@ string_enum! {
         Throttled = "throttled",
         /// The account is suspended, or may not send.
         Blocked = "blocked",
-        /// It has hung up or timed out in the middle of several messages in a row.
+        /// The hop has hung up or timed out in the middle of several messages in a row.
         HangingUp = "hanging_up",
     }
 }

@@ -46,7 +46,7 @@ impl Preprocess {
     }
 
     pub fn fill(template: &str, retry: u64, original_error: &str) -> String {
-        // The remote's words go in last, so that braces in them stay text.
+        // The remote's error is filled in last, so that braces in it are not taken for placeholders.
         let [retry_mark, error_mark] = Self::PLACEHOLDERS;
         template.replace(retry_mark, &retry.to_string()).replace(error_mark, original_error)
     }

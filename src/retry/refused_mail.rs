@@ -3,7 +3,7 @@
 //! Words such as "quota exceeded" may be about the whole account, or about one message, sender or
 //! domain. So such a pause holds only mail that is like the refused mail. It holds a message if
 //!
-//! - ten with the same sender, author and domain were refused; or
+//! - ten messages with the same sender, author and domain were refused; or
 //! - the same sender and author were refused at twenty domains; or
 //! - the last ten tries were all refused, and its sender, its author and its domain have each been refused.
 //!
@@ -25,7 +25,7 @@ const MAX_DOMAINS: usize = 20;
 const MAX_ENTRIES: usize = 200;
 /// After so many refusals in a row, earlier successes no longer show that other mail gets through.
 const BLOCKED_AFTER: u64 = 5;
-/// A new list has the queue searched again, so however short the pauses, it is kept for this long.
+/// Each new list causes a new search of the queue, so a list is kept this long however short the pauses are.
 const SHORTEST_ROUND: Duration = Duration::from_secs(30);
 
 /// What a hop may hold against one recipient's mail, other than its content. All in lower case.
@@ -46,7 +46,7 @@ impl Names {
         }
     }
 
-    /// One for each domain among `recipients`.
+    /// The message's names for each domain among `recipients`.
     pub fn of<'a>(message: &Message, recipients: impl Iterator<Item = &'a Address>) -> Vec<Self> {
         let sender = message.envelope.sender_text();
         let mut all: Vec<Self> = recipients.map(|to| Self::new(sender, message.author.as_deref(), to)).collect();
@@ -72,7 +72,7 @@ struct RefusedNames {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RefusedMail {
-    /// Of the last refusal that began or lengthened the pause.
+    /// The stage of the last refusal that began or lengthened the pause.
     pub stage: Stage,
     /// When the attempt that began the pause had begun.
     #[serde(with = "as_millis")]
@@ -80,7 +80,7 @@ pub struct RefusedMail {
     /// The attempt before the pause succeeded, so the setup has worked as it is.
     pub follows_success: bool,
     pub refusals_in_a_row: u64,
-    /// The same, but only since the list was begun.
+    /// Like `refusals_in_a_row`, but counted only since the list was begun.
     listed_in_a_row: u64,
     has_any_passed: bool,
     has_passed_since_listed: bool,
@@ -145,7 +145,7 @@ impl RefusedMail {
         self.has_passed_since_listed = true;
     }
 
-    /// For when a probe has failed.
+    /// Empties the list after a failed probe, unless the list is younger than `SHORTEST_ROUND`.
     pub fn begin_anew(&mut self, stage: Stage, now: Timestamp) {
         self.stage = stage;
         if !(self.listed_since..self.listed_since + SHORTEST_ROUND).contains(&now) {
@@ -165,14 +165,15 @@ impl RefusedMail {
             || (self.listed_in_a_row >= FREE_TRIES && self.new_names(names) == 0)
     }
 
-    /// For mail that was itself refused. A block of the whole account may have been lifted, while
-    /// the pause goes on for one sender.
+    /// Like `holds`, for mail that was itself refused. A block of the whole account may have been
+    /// lifted, while the pause goes on for one sender.
     pub fn holds_refused(&self, names: &Names) -> bool {
         let is_like = |entry: &RefusedNames| entry.names.has_source_of(names) && entry.names.covers_domain_of(names);
         !self.has_passed_since_listed || self.entries.iter().any(is_like) || self.holds(names)
     }
 
-    /// How many of its three names have not been refused. The more, the likelier it is to get through.
+    /// How many of a message's sender, author and domain have not been refused. The more there are, the likelier the
+    /// message is to get through.
     pub fn new_names(&self, names: &Names) -> usize {
         let refused = || self.entries.iter().map(|entry| &entry.names);
         let covers_domain =
@@ -201,7 +202,8 @@ impl RefusedMail {
     /// The one sender of all the refused mail, if there is only one.
     pub fn only_sender(&self) -> Option<&str> {
         let sender = &self.entries.first()?.names.sender;
-        self.entries.iter().all(|entry| entry.names.sender == *sender).then_some(sender)
+        let is_only_sender = self.entries.iter().all(|entry| entry.names.sender == *sender);
+        if is_only_sender { Some(sender.as_str()) } else { None }
     }
 }
 

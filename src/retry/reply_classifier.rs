@@ -1,4 +1,4 @@
-//! Reading a refusal's words. `blame` and `unknown_replies` decide what follows from them.
+//! Classifies a refusal by its text. `blame` and `unknown_replies` decide what follows from the class.
 
 use std::fmt;
 
@@ -9,12 +9,12 @@ use crate::mail::Reply;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Meaning {
-    /// It would be the same for any message from this account.
+    /// The reply would be the same for any message from this account.
     Account(Symptom),
-    /// It is about this mail, whatever its code suggests.
+    /// The reply defers this mail alone, whatever its code suggests.
     Defer,
     Reject,
-    /// It is about one mailbox, or this message's size, and its code says the rest.
+    /// The reply is about one mailbox or this message's size. Its code says whether the failure is permanent.
     Ordinary,
     TooManyRecipients,
     /// This connection has carried all the mail that it may.
@@ -43,12 +43,13 @@ impl ReplyRule {
 #[derive(Debug, PartialEq)]
 pub struct ProviderReply {
     pub code: u16,
-    /// In lower case.
+    /// Text that the reply contains, in lower case.
     pub mentions: &'static str,
     pub meaning: Meaning,
 }
 
 impl ProviderReply {
+    /// Matches every reply. No SMTP reply has the code 0.
     pub const ANY_CODE: u16 = 0;
 }
 
@@ -65,7 +66,7 @@ impl Vocabulary {
         self.look_up(reply).unwrap_or_else(|| general_form(reply, &without_quotes(&without_addresses(reply)), stage))
     }
 
-    /// By the operator's and the provider's words alone.
+    /// Classifies a reply by the operator's rules and the provider's known replies alone.
     pub fn look_up(&self, reply: &Reply) -> Option<Meaning> {
         let whole = without_addresses(reply);
         if let Some(rule) = self.rules.iter().find(|rule| rule.pattern.matches(&whole)) {
@@ -151,7 +152,7 @@ const LOGIN: &[&str] = &[
     "smtp auth is required",
 ];
 
-/// The first row that matches decides.
+/// Classifies a reply by the built-in phrases. The first row that matches decides.
 #[rustfmt::skip]
 fn general_form(reply: &Reply, text: &str, stage: Option<Stage>) -> Meaning {
     use {Meaning::*, Symptom::*};
@@ -183,7 +184,8 @@ fn general_form(reply: &Reply, text: &str, stage: Option<Stage>) -> Meaning {
     }
 }
 
-/// By RFC 3463 §3.2 and §3.3. `status` lacks its class.
+/// Whether an enhanced status is about the recipient's mailbox (RFC 3463 §3.2 and §3.3). `status` lacks its class
+/// digit.
 fn is_about_mailbox(status: &str, stage: Option<Stage>) -> bool {
     match stage {
         // x.1.7 and x.1.8 are the sender's, and Microsoft uses x.2.x from 100 on for the account.
@@ -196,7 +198,8 @@ fn is_about_mailbox(status: &str, stage: Option<Stage>) -> bool {
     }
 }
 
-/// One line in lower case. An echoed address is the sender's text, and must not pass for the hop's.
+/// The reply as one lower-case line without addresses. The sender chose any echoed address, so it must not pass for
+/// the hop's own words.
 fn without_addresses(reply: &Reply) -> String {
     let text = reply.to_string().to_lowercase();
     let mut kept = String::new();
@@ -209,7 +212,7 @@ fn without_addresses(reply: &Reply) -> String {
     kept.split_whitespace().filter(|word| !word.contains('@')).collect::<Vec<_>>().join(" ")
 }
 
-/// So is a quoted subject.
+/// Removes quoted text. The sender chose any quoted subject, so it must not pass for the hop's own words.
 fn without_quotes(text: &str) -> String {
     let mut text = text.replace(" '", " \"").replace("='", "=\"").replace(['“', '”'], "\"") + " ";
     for end in ["' ", "',", "'.", "':", "')"] {

@@ -144,7 +144,9 @@ impl Schedule {
             Some(max) => max,
         };
         // James repeats the last delay that is written, whatever its count.
-        runs.extend(only_for_repeats);
+        if let Some(run) = only_for_repeats {
+            runs.push(run);
+        }
         Ok(Self { delays: Delays::Listed(runs), max_retries, is_written: true })
     }
 
@@ -165,11 +167,13 @@ impl Schedule {
             Delays::Exponential(backoff) => Some(backoff.at(retry)),
             Delays::Listed(runs) => {
                 let mut covered = 0;
-                let run = runs.iter().find(|run| {
+                for run in runs {
                     covered += u64::from(run.count);
-                    covered >= retry
-                });
-                run.or(runs.last()).map(|run| run.delay)
+                    if covered >= retry {
+                        return Some(run.delay);
+                    }
+                }
+                runs.last().map(|run| run.delay)
             }
         }
     }

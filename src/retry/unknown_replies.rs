@@ -23,12 +23,16 @@ use crate::clock::{Timestamp, as_millis};
 use crate::format::sha256;
 use crate::mail::{Address, QueueId};
 
+/// How many messages one reply may bounce, in a row or within `WINDOW`. This limits what a block of the account
+/// costs.
 const MAX_BOUNCES: usize = 5;
+/// How long a bounce counts against `MAX_BOUNCES`, even if other mail is delivered meanwhile.
 const WINDOW: Duration = Duration::from_mins(10);
 /// The most kept messages that are on their way at once. It keeps each write short.
 const MAX_FOLLOWING: usize = 100;
-/// These two bound what is stored. Replies beyond the first bound are counted as one.
+/// Bounds what is stored for a gateway. Further replies are counted together as `OTHER_REPLIES`.
 const MAX_REPLIES: usize = 32;
+/// Bounds each list of pairs that is stored for a reply.
 const MAX_PAIRS: usize = 200;
 const OTHER_REPLIES: &str = "other";
 
@@ -55,16 +59,16 @@ pub struct Kept {
 /// What a gateway has said to one client's message. Our own bounces are not judged.
 pub struct Offer<'a> {
     pub id: &'a QueueId,
-    /// When it was received, or last replayed.
+    /// When the message was received, or last replayed.
     pub queued_at: Timestamp,
     pub began_at: Timestamp,
     pub answers: Vec<Answer<'a>>,
 }
 
-/// For one recipient.
+/// The gateway's answer for one recipient.
 pub struct Answer<'a> {
     pub pair: Pair,
-    /// If the recipient was kept until this offer.
+    /// Set if the recipient was kept until this offer.
     pub kept: Option<&'a Kept>,
     pub kind: AnswerKind<'a>,
 }
@@ -102,7 +106,7 @@ struct Dated<T> {
 struct Following {
     #[serde(with = "as_millis")]
     since: Timestamp,
-    /// One of these two is zero.
+    /// At least one of `passed_in_a_row` and `refused_in_a_row` is zero.
     passed_in_a_row: usize,
     refused_in_a_row: usize,
 }
@@ -111,26 +115,27 @@ struct Following {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct UnknownReply {
-    /// Its words when it last came.
+    /// The reply's text when it last came.
     pub text: String,
-    /// The ids of the last five messages that it bounced.
+    /// The ids of the last five messages that the reply bounced.
     bounced: Vec<Dated<String>>,
     bounced_in_a_row: usize,
     has_come_since_delivery: bool,
-    /// The first delivery since it last came.
+    /// When the first delivery after the reply's last occurrence was made.
     #[serde(with = "as_millis")]
     pub delivered_at: Timestamp,
-    /// Only for a reply at RCPT: each with when it was first refused, and when the gateway then accepted it.
+    /// The pairs that got this reply at RCPT, each with when it was first refused.
     refused_pairs: Vec<Dated<Pair>>,
+    /// Refused pairs for which the gateway later accepted a recipient, each with the time of that proof.
     proven_pairs: Vec<Dated<Pair>>,
-    /// While mail is kept for it: how many probes have gone, and when the next one goes.
+    /// Set while mail is kept for the reply: how many probes have gone, and when the next one goes.
     probes: Option<Dated<u64>>,
     following: Option<Following>,
     /// Senders and domains take turns, so that mail which is refused for good holds up no other kept mail.
     pub last_turn: Option<Pair>,
 }
 
-/// One gateway's, by signature.
+/// One gateway's unknown replies, by signature.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UnknownReplies(pub BTreeMap<Name, UnknownReply>);
 
@@ -142,12 +147,12 @@ impl UnknownReplies {
             self.0.values_mut().for_each(|reply| reply.note_delivery(answer, offer.began_at, now));
         }
         let accepted_pairs: Vec<Pair> = delivered.map(|answer| answer.pair).collect();
-        let fates: Vec<Option<Kept>> =
+        let kept_after: Vec<Option<Kept>> =
             offer.answers.iter().map(|answer| self.judge_one(offer, answer, &accepted_pairs, policy, now)).collect();
         for (name, reply) in &mut self.0 {
-            reply.note_offer_of_kept_mail(name, offer, &fates, now);
+            reply.note_offer_of_kept_mail(name, offer, &kept_after, now);
         }
-        fates
+        kept_after
     }
 
     /// False if `judge` would change nothing for the delivery of mail that was not kept.
@@ -210,19 +215,20 @@ impl UnknownReply {
         self.following.is_some() || !self.proven_pairs.is_empty()
     }
 
-    /// Whether it bears on no later refusal.
+    /// Whether the reply's record can no longer affect a later refusal.
     pub fn is_forgotten(&self, now: Timestamp) -> bool {
         self.probes.is_none() && self.wake_at().is_some_and(|at| at <= now)
     }
 
-    /// For when the operator says so, or has changed the processor.
+    /// Starts releasing kept mail, because the operator has asked for that or has changed the processor.
     pub fn follow(&mut self, now: Timestamp) {
         if self.probes.is_some() {
             self.following = Some(Following { since: now, ..Following::default() });
         }
     }
 
-    /// `under_way` is how many of its kept messages are due or being sent.
+    /// The kept mail to offer next, if any. `under_way` is how many of the reply's kept messages are due or being
+    /// sent.
     pub fn next_release(&mut self, under_way: usize, policy: &Policy, now: Timestamp) -> Option<Release> {
         let probes = self.probes.get_or_insert(Dated { value: 0, at: now });
         let is_probe_due = probes.at <= now;
@@ -230,17 +236,23 @@ impl UnknownReply {
             probes.value += 1;
             probes.at = now + pause_before_probe(probes.value + 1, policy);
         }
-        let (at_once, refused_by, pair) = match (self.proven_pairs.first(), &self.following) {
-            (Some(proof), _) => (MAX_FOLLOWING, proof.at, Some(proof.value)),
-            (None, Some(following)) => (following.at_once(), following.since, None),
-            (None, None) if is_probe_due => (1, now, None),
-            (None, None) => return None,
+        let mut release = if let Some(proof) = self.proven_pairs.first() {
+            Release { messages: MAX_FOLLOWING, refused_by: proof.at, pair: Some(proof.value) }
+        } else if let Some(following) = &self.following {
+            Release { messages: following.at_once(), refused_by: following.since, pair: None }
+        } else if is_probe_due {
+            Release { messages: 1, refused_by: now, pair: None }
+        } else {
+            return None;
         };
-        let messages = at_once.saturating_sub(under_way);
-        (messages > 0).then_some(Release { messages, refused_by, pair })
+        if release.messages <= under_way {
+            return None;
+        }
+        release.messages -= under_way;
+        Some(release)
     }
 
-    /// For when a release has found no mail, and none is under way.
+    /// Ends a release that has found no mail, once none is under way.
     pub fn finish_release(&mut self, release: &Release) {
         match release.pair {
             Some(pair) => self.proven_pairs.retain(|proof| proof.value != pair),
@@ -254,7 +266,7 @@ impl UnknownReply {
         self.proven_pairs.clear();
     }
 
-    /// For when the clock has gone back.
+    /// Moves every later time back to `now`, after the clock has gone back.
     pub fn rewind(&mut self, now: Timestamp) {
         let pairs = self.refused_pairs.iter_mut().chain(&mut self.proven_pairs).map(|pair| &mut pair.at);
         let bounces = self.bounced.iter_mut().map(|bounce| &mut bounce.at);
@@ -265,7 +277,8 @@ impl UnknownReply {
         }
     }
 
-    /// Counts the message if it may. A message counts once, and once more each time that it is replayed.
+    /// Whether the reply may bounce this message, which is then counted. A message counts once, and once more each
+    /// time that it is replayed.
     fn may_bounce(&mut self, offer: &Offer<'_>, now: Timestamp) -> bool {
         if self.bounced.iter().any(|bounce| bounce.value == offer.id.as_str() && bounce.at >= offer.queued_at) {
             return true;
@@ -308,14 +321,14 @@ impl UnknownReply {
     }
 
     /// If the offer was of mail that was kept for this reply, its result decides whether more follows.
-    fn note_offer_of_kept_mail(&mut self, name: &Name, offer: &Offer<'_>, fates: &[Option<Kept>], now: Timestamp) {
+    fn note_offer_of_kept_mail(&mut self, name: &Name, offer: &Offer<'_>, kept_after: &[Option<Kept>], now: Timestamp) {
         let mut is_refused_again = false;
         let mut has_passed = false;
-        for (answer, fate) in offer.answers.iter().zip(fates) {
+        for (answer, still_kept) in offer.answers.iter().zip(kept_after) {
             if answer.kept.is_none_or(|kept| kept.reply != *name) {
                 continue;
             }
-            match (answer.kind, fate) {
+            match (answer.kind, still_kept) {
                 (AnswerKind::Delivered | AnswerKind::Other, _) => has_passed = true,
                 (AnswerKind::Unknown { .. }, Some(_)) => is_refused_again = true,
                 (AnswerKind::Unknown { .. }, None) | (AnswerKind::Missing, _) => {}
@@ -358,7 +371,7 @@ fn find(pairs: &[Dated<Pair>], pair: Pair) -> Option<Timestamp> {
     Some(pairs.iter().find(|known| known.value == pair)?.at)
 }
 
-/// The oldest makes way.
+/// Appends to `list`, and drops its oldest entries beyond `most`.
 fn push_bounded<T>(list: &mut Vec<Dated<T>>, value: T, at: Timestamp, most: usize) {
     list.push(Dated { value, at });
     list.drain(..list.len().saturating_sub(most));

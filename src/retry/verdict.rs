@@ -15,7 +15,7 @@ pub enum VerdictKind {
     Delivered,
     Deferred,
     Rejected,
-    /// It goes again, and is not charged an attempt.
+    /// The recipient is tried again, and is not charged an attempt.
     Untried,
 }
 
@@ -27,13 +27,13 @@ pub struct Verdict {
     pub reply: Option<String>,
     /// The host that answered, if one did.
     pub remote: Option<String>,
-    /// The version of TLS that it was spoken to in, if any.
+    /// The TLS version of the connection, if it had TLS.
     pub tls: Option<&'static str>,
     /// The next try must wait at least this long, whatever the schedule says.
     pub not_before: Option<Duration>,
     /// This failure is the one that the attempt's evidence is about, and not the recipient's own.
     pub is_evidence: bool,
-    /// For a rejection in unknown words, which may be a block of the whole account.
+    /// Set for a rejection in unknown words, which may be a block of the whole account.
     pub unknown_reply: Option<ReplySignature>,
     /// The hop sends success notices itself.
     pub hop_reports: bool,
@@ -61,19 +61,19 @@ impl Verdict {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Evidence {
     Nothing,
-    /// It took the mail.
+    /// The hop took the mail.
     Works,
-    /// It got as far as this stage, where it deferred or rejected the mail in words that pause nothing.
+    /// The hop deferred or rejected the mail at this stage, in words that pause nothing.
     Answers(Stage),
-    /// It takes no more connections than this many, which are open and working.
+    /// The hop takes no more connections than this many, which are open and working.
     Crowded(usize),
-    /// It failed before it was offered any mail, so the fault is its own.
+    /// The hop failed before it was offered any mail, so the fault is the hop's.
     Fault(Symptom),
-    /// It may be about this mail, or about all.
+    /// The hop's refusal may be about this mail, or about all mail.
     Refusal(AccountRefusal),
 }
 
-/// What a hop was being told of, in order.
+/// The parts of a mail transaction, in the order in which a hop hears them.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
@@ -98,7 +98,8 @@ pub enum SmtpStep {
     Dot,
 }
 
-/// Two replies are the same if this is. Their words may differ, since they often hold ids and addresses.
+/// Two replies count as the same if their signatures are equal. The text is left out, since it often holds ids and
+/// addresses.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReplySignature {
     step: SmtpStep,
@@ -116,7 +117,7 @@ impl ReplySignature {
     }
 }
 
-/// As it is stored, such as `RCPT 554 5.7.1`.
+/// The stored form, such as `RCPT 554 5.7.1`.
 impl fmt::Display for ReplySignature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let step = match self.step {
@@ -126,20 +127,25 @@ impl fmt::Display for ReplySignature {
             SmtpStep::Dot => "DOT",
         };
         write!(f, "{step} {}", self.code)?;
-        self.status.iter().try_for_each(|status| write!(f, " {status}"))
+        if let Some(status) = &self.status {
+            write!(f, " {status}")?;
+        }
+        Ok(())
     }
 }
 
 string_enum! {
     /// Whose fault a recipient's last failure was.
     pub enum Deferral {
-        /// An ordinary "later", such as greylisting. It keeps its schedule.
+        /// An ordinary "later", such as greylisting. The recipient keeps its schedule.
         Own = "own",
-        /// With these two, it gets a free try as soon as the destination recovers.
+        /// The destination failed. As with `Refused`, the recipient gets a free try as soon as the destination
+        /// recovers.
         Destination = "destination",
         /// The hop refused this very mail, and that began or met a pause.
         Refused = "refused",
-        /// The hop refuses it while it takes other mail. It keeps its schedule, and pauses nothing.
+        /// The hop refuses this message while it takes other mail. The message keeps its schedule, and pauses
+        /// nothing.
         Message = "message",
     }
 }

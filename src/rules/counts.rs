@@ -1,12 +1,17 @@
 //! How much mail has lately met each rule with `over`.
+//!
+//! A counter is a list of slots, each an amount and the time at which it expires. The count is the sum of the
+//! unexpired slots. New amounts also go into `unsaved`, until they are taken to be stored. Both maps are bounded by
+//! `MAX_COUNTERS`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use crate::clock::Timestamp;
 
-/// Mail leaves a count up to this part of the window late.
+/// A window is counted in this many slots, so with `"200/day"` a message can count for up to 25 hours.
 const SLOTS: u32 = 24;
+/// Bounds memory, since clients can invent any number of senders.
 const MAX_COUNTERS: usize = 20_000;
 
 /// The mail of one counter that leaves its window at one time.
@@ -32,7 +37,8 @@ impl Slot {
 }
 
 impl Counts {
-    /// Mail that came now would leave the count at `latest`. A later slot is from a clock that was ahead.
+    /// The count at `now`. Mail that came now would expire at `latest`, so a later slot is from a clock that was
+    /// ahead, and is left out.
     pub fn get(&self, counter: &str, now: Timestamp, latest: Timestamp) -> u64 {
         self.counters.get(counter).map_or(0, |slots| total(slots, now) - total(slots, latest))
     }
@@ -72,7 +78,7 @@ impl Counts {
         }
     }
 
-    /// So a flood of new names cannot make a runaway be forgotten.
+    /// Keeps the largest counts, so that a flood of new names cannot push out a runaway sender's count.
     fn forget_the_smaller_half(&mut self, now: Timestamp) {
         let mut all: Vec<(String, Vec<(Timestamp, u64)>)> = self.counters.drain().collect();
         all.sort_by_cached_key(|(_, slots)| total(slots, now));

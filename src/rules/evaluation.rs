@@ -1,6 +1,6 @@
 //! What the rules that match do to a message.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 
 use wildmatch::WildMatch;
 
@@ -12,7 +12,7 @@ use crate::config::{Facts, Rule, Rules};
 use crate::mail::{Address, Notify, Priority, Recipient, header};
 use crate::retry::Name;
 
-/// A message has only one of each, so one that a rule adds takes the place of the client's.
+/// A message has only one of each of these fields, so a rule's field replaces the client's.
 const SINGLE_FIELDS: [&str; 8] = ["From", "Sender", "Reply-To", "To", "Cc", "Subject", "Date", "Message-ID"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,7 +23,7 @@ pub struct Rejection {
 
 #[derive(Debug, Default)]
 pub struct RuleEffects {
-    /// If there is one, the rest does not count.
+    /// If the message is rejected, the other effects do not apply.
     pub rejection: Option<Rejection>,
     pub matched: Vec<Name>,
     pub addressees: Vec<Addressee>,
@@ -40,7 +40,7 @@ pub struct RuleEffects {
 pub struct Addressee {
     pub recipient: Recipient,
     pub held_by: Option<Name>,
-    /// `None` if no rule at all sets one.
+    /// `None` if no rule in the config sets a priority.
     pub priority: Option<Priority>,
 }
 
@@ -74,7 +74,8 @@ pub fn evaluate(
             None => list.add(recipient, matched),
         }
     }
-    // Last, so that someone who is a recipient too stays one whose failure is reported.
+    // Copies are added last. An address that is also a real recipient then stays one, and its failure still causes a
+    // bounce.
     for (recipient, matched) in recipients.iter().zip(&matches) {
         for address in matched.iter().flat_map(|(_, rule)| &rule.copy) {
             let original = Some(recipient.address.to_string());
@@ -89,7 +90,7 @@ pub fn evaluate(
 }
 
 /// At RCPT: whether a rule is sure to reject this recipient, whatever the message turns out to say.
-/// `charges` are those of the recipients before it, and get its own if it is accepted.
+/// `charges` holds the earlier recipients' charges. This recipient's are added if it is accepted.
 pub fn screen(
     mut matched: Matched<'_>,
     facts: &Facts<'_>,
@@ -121,7 +122,7 @@ fn names_of(matched: &[(usize, &Rule)]) -> Option<String> {
 }
 
 fn redirected(recipient: &Recipient, to: &Address) -> Recipient {
-    // A report then names whom its reader wrote to (RFC 3461 §5.2.7.2).
+    // A bounce then names the address that the sender wrote to (RFC 3461 §5.2.7.2).
     let orcpt = recipient.orcpt.clone().or_else(|| Some(format!("rfc822;{}", recipient.address)));
     let orcpt = orcpt.filter(|orcpt| orcpt.len() <= Recipient::MAX_ORCPT);
     Recipient { address: to.clone(), orcpt, original: Some(recipient.address.to_string()), ..recipient.clone() }
@@ -130,7 +131,7 @@ fn redirected(recipient: &Recipient, to: &Address) -> Recipient {
 #[derive(Default)]
 struct AddresseeList {
     addressees: Vec<Addressee>,
-    places: HashMap<String, usize>,
+    seen: HashSet<String>,
     usual_priority: Option<Priority>,
 }
 
@@ -138,12 +139,15 @@ impl AddresseeList {
     /// No address gets two copies. `Bob` and `bob` may be two mailboxes (RFC 5321 §2.4).
     fn add(&mut self, recipient: Recipient, matched: &[(usize, &Rule)]) {
         let key = format!("{}@{}", recipient.address.local_part(), recipient.address.dns_domain());
-        if *self.places.entry(key).or_insert(self.addressees.len()) < self.addressees.len() {
+        if !self.seen.insert(key) {
             return;
         }
-        let hold = first(matched, |rule| Some(rule.hold?.then(|| rule.name.clone())));
+        let held_by = match matched.iter().find(|(_, rule)| rule.hold.is_some()) {
+            Some((_, rule)) if rule.hold == Some(true) => Some(rule.name.clone()),
+            _ => None,
+        };
         let priority = first(matched, |rule| rule.priority).or(self.usual_priority);
-        self.addressees.push(Addressee { recipient, held_by: hold.flatten(), priority });
+        self.addressees.push(Addressee { recipient, held_by, priority });
     }
 }
 

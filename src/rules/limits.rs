@@ -13,7 +13,7 @@ use crate::retry::RateUnit;
 pub struct Charges(BTreeMap<String, Slot>);
 
 impl Charges {
-    /// Adds one recipient, and takes the rules out of `matched` whose limit it stays within.
+    /// Charges one recipient. Removes from `matched` each rule whose limit the recipient stays within.
     pub fn add_recipient(&mut self, matched: &mut Matched<'_>, facts: &Facts<'_>, counts: &Counts, now: Timestamp) {
         // Rules that differ only in what they do share a counter.
         let mut charged: Vec<String> = Vec::new();
@@ -36,10 +36,12 @@ impl Charges {
     }
 }
 
-/// `None` for mail that has no such user or client, and for our own reports.
+/// The name of the counter to charge. `None` for mail that has no such user or client, and for our own bounces.
 fn counter_of(over: &Over, facts: &Facts<'_>) -> Option<String> {
+    if facts.envelope.is_bounce() {
+        return None;
+    }
     let whose = match over.per {
-        _ if facts.envelope.is_bounce() => return None,
         None => String::new(),
         Some(Per::User) => facts.user.first()?.clone(),
         Some(Per::Sender) => facts.sender.last()?.clone(),

@@ -10,7 +10,7 @@ use crate::mail::{Address, Recipient};
 /// The rules that match for one recipient, in order, each with its place in the config.
 pub type Matched<'a> = Vec<(usize, &'a Rule)>;
 
-/// While `facts` lack the header, only the rules that are sure to match do.
+/// The rules that match for each recipient. Before the header has come, only rules that are sure to match are given.
 pub fn match_all<'a>(rules: &'a Rules, facts: &Facts<'_>, recipients: &[Recipient]) -> Vec<Matched<'a>> {
     let mut matcher =
         Matcher { rules, facts, candidates: rules.candidates_for_message(facts), message_matches: HashMap::new() };
@@ -29,7 +29,7 @@ struct Matcher<'a, 'f, 'm> {
 #[derive(Clone, Copy)]
 struct MessageMatch {
     conditions_hold: bool,
-    /// Also if only the header can tell, and it has not come.
+    /// Also true if only the header can tell, and the header has not come yet.
     exception_may_hold: bool,
 }
 

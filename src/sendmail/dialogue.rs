@@ -12,6 +12,7 @@ use crate::mail::{Address, Recipient};
 
 /// Stands for the relay's host name, which this user may have no way to learn.
 const HOST: &str = "sendmail.invalid";
+/// Bounds memory: the longest command, and the most message text that is read at once.
 const MAX_LINE: u64 = 4096;
 
 /// A message under way. Once it has failed, the rest of it is read and dropped.
@@ -31,7 +32,9 @@ pub fn converse(dropbox: &Dropbox, mut input: impl BufRead, mut output: impl Wri
             _ if line.ends_with(b"\n") => session.line(&line, &settings, true),
             _ => input.skip_until(b'\n').map(|_| session.overlong_line(&settings))?,
         };
-        chunked = chunked.filter(|_| session.transaction.is_some());
+        if session.transaction.is_none() {
+            chunked = None;
+        }
         match action {
             Action::Reply(reply) => say(&reply)?,
             Action::Close(reply) => return say(&reply),
@@ -101,12 +104,14 @@ impl<'a> IncomingMessage<'a> {
     }
 
     fn add(&mut self, text: &[u8]) {
-        if let Some(failure) = self.0.as_mut().ok().and_then(|writer| writer.write(text).err()) {
+        if let Ok(writer) = &mut self.0
+            && let Err(failure) = writer.write(text)
+        {
             self.0 = Err(failure);
         }
     }
 
-    /// Gives the reply.
+    /// Stores the message, and gives the SMTP reply.
     fn finish(self, session: &mut Session) -> String {
         let stored = self.0.and_then(DropWriter::commit);
         session.finish(stored.is_ok());

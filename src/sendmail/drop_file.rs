@@ -14,12 +14,13 @@ use crate::format::is_unprintable;
 use crate::mail::{Address, Envelope, Notify, Recipient, Return};
 
 const MARK: &str = "respool-drop-1 ";
+/// Bounds what the relay reads into memory from a file that any user may have written.
 const MAX_ENVELOPE: u64 = 1 << 20;
 
 /// What the submitter asks for. A bare name is completed by the relay, which knows the host name.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct DropRequest {
-    /// `None` is the file's owner, and an empty one is `<>`.
+    /// `None` means the file's owner, and an empty string means `<>`.
     pub sender: Option<String>,
     pub recipients: Vec<Addressed>,
     pub ret: Option<String>,
@@ -62,7 +63,10 @@ impl DropRequest {
             user: Some(user.into()),
             ..Envelope::default()
         };
-        (!recipients.is_empty()).then_some((envelope, recipients))
+        if recipients.is_empty() {
+            return None;
+        }
+        Some((envelope, recipients))
     }
 }
 
@@ -168,16 +172,15 @@ pub fn open(path: &Path) -> io::Result<File> {
 }
 
 impl Dropped {
-    /// An error of the kind `InvalidData` means that it is no mail.
+    /// Reads a drop file. An error of the kind `InvalidData` means that the file is not valid mail.
     pub fn read(path: &Path) -> io::Result<Self> {
-        let require = |holds: bool, problem: &str| match holds {
-            true => Ok(()),
-            false => Err(io::Error::new(io::ErrorKind::InvalidData, problem)),
+        let require = |holds: bool, problem: &str| {
+            if holds { Ok(()) } else { Err(io::Error::new(io::ErrorKind::InvalidData, problem)) }
         };
         require(path.symlink_metadata()?.is_file(), "it is not a plain file")?;
         let file = open(path)?;
         let facts = file.metadata()?;
-        // Either would let one user send what another is taken to have written.
+        // A hard link, or a file that others can write, would let one user send mail in another's name.
         require(facts.is_file() && facts.nlink() == 1, "it is a link")?;
         require(facts.mode() & 0o022 == 0, "others than its owner can write it")?;
         let mut reader = BufReader::new(file).take(MAX_ENVELOPE + 64);

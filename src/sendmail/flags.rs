@@ -31,6 +31,7 @@ pub struct Flags {
     pub(super) request: DropRequest,
 }
 
+/// The option letters that take a value.
 const WITH_VALUE: &str = "ABCFLNORVXbcfhopr";
 
 impl Flags {
@@ -102,7 +103,8 @@ impl Flags {
                 self.request.ret = Some(Return::parse(&value).ok_or_else(|| bad("full or hdrs"))?.as_str().into())
             }
             ('V', _) => self.request.envid = Some(value),
-            // These tune how another server works. For -B, the bytes themselves say whether they are 8-bit.
+            // The other options tune other mail servers, and are ignored. For -B, the bytes themselves say whether
+            // they are 8-bit.
             _ => {}
         }
         Ok(())
@@ -116,7 +118,7 @@ impl Flags {
     }
 }
 
-/// Those of a list as a To field has it. `None` if any is bad.
+/// The addresses in a list that is written as in a To field. `None` if any address is bad.
 pub(super) fn addresses(list: &[u8]) -> Option<Vec<String>> {
     let address = |mailbox: address_list::Mailbox| {
         address_list::bare(&list[mailbox.address]).filter(|text| Address::parse(text, "localhost").is_some())

@@ -10,6 +10,7 @@ use crate::format::hex;
 
 /// Anyone may add a file, and nobody may list them or remove another's. Files get the folder's group.
 const MODE: u32 = 0o3733;
+/// Bounds the time that `backlog` takes on a flooded folder.
 const MAX_COUNTED: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,7 +18,8 @@ pub enum FileStage {
     /// Being written, or left by a command that was killed.
     Partial,
     Fresh,
-    /// The relay has begun on it, and is `done` with that many of its recipients. It tries again if the file stays.
+    /// The relay has begun on the file, and has finished `done` recipients. It tries again at `again_at` if the file
+    /// stays.
     Taken {
         again_at: Timestamp,
         done: usize,
@@ -26,7 +28,7 @@ pub enum FileStage {
 }
 
 impl FileStage {
-    /// Nobody can guess it, and so nobody can put something else in its place.
+    /// A random file name for this stage. Nobody can guess the name, so nobody can put another file in its place.
     pub fn new_name(self) -> io::Result<String> {
         let mut random = [0; 12];
         aws_lc_rs::rand::fill(&mut random).map_err(|_| io::Error::other("no random numbers"))?;
@@ -62,7 +64,7 @@ impl FileStage {
     }
 }
 
-/// A folder that is there keeps its mode.
+/// Creates the drop folder. An existing folder keeps its mode.
 pub fn create(folder: &Path) -> io::Result<()> {
     if !folder.try_exists()? {
         fs::create_dir_all(folder)?;
@@ -77,7 +79,7 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// `None` while another relay has it.
+    /// `None` while another relay holds the lock.
     pub fn take(folder: &Path) -> io::Result<Option<Self>> {
         let folder = fs::File::open(folder)?;
         match folder.try_lock() {
@@ -98,7 +100,7 @@ pub fn entries(folder: &Path) -> io::Result<impl Iterator<Item = (FileStage, Dir
     Ok(fs::read_dir(folder)?.flatten().filter_map(|entry| Some((FileStage::of(&entry)?, entry))))
 }
 
-/// Of the entry itself, if it is a link.
+/// When the entry was last modified. A link is not followed.
 pub fn written_at(entry: &DirEntry) -> Option<Timestamp> {
     Some(Timestamp::of(entry.metadata().ok()?.modified().ok()?))
 }

@@ -11,6 +11,7 @@ use crate::format::printable;
 use crate::mail::{LineMender, header};
 use crate::spool::MAX_HEADER;
 
+/// How much input is handled at once, so that a large message is never all in memory.
 const PIECE: u64 = 64 * 1024;
 
 pub fn submit(flags: &Flags, dropbox: &Dropbox, input: impl BufRead) -> Result<(), SendmailError> {
@@ -92,7 +93,10 @@ fn request(flags: &Flags, message: &[u8]) -> Result<DropRequest, SendmailError> 
 /// The From field that -F asks for, if the message has none.
 fn named_author(flags: &Flags, message: &[u8]) -> Vec<u8> {
     let has_author = header::fields(message).any(|field| field.is("From"));
-    let Some(name) = flags.full_name.as_ref().filter(|name| !name.is_empty() && !has_author) else { return Vec::new() };
+    let Some(name) = &flags.full_name else { return Vec::new() };
+    if name.is_empty() || has_author {
+        return Vec::new();
+    }
     let sender = flags.request.sender.clone().filter(|sender| !sender.is_empty());
     let address = sender.unwrap_or_else(|| own_address(&user_name(rustix::process::geteuid().as_raw())));
     let mut field = b"From: ".to_vec();

@@ -34,7 +34,7 @@ pub enum SendmailError {
 }
 
 impl SendmailError {
-    /// From sysexits.h. None is 75, which PHP and other callers take for "queued".
+    /// The exit code, from sysexits.h. It is never 75, which PHP and other callers take for "queued".
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Usage(_) => 64,
