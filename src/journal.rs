@@ -9,7 +9,8 @@ use crate::format::exact;
 use crate::mail::Message;
 use crate::metrics::Metrics;
 use crate::queue::{AttemptOutcome, AttemptRecord, Event, Handling};
-use crate::repository::{self, Activity, Applied, CommandRecord, NewMail, RecipientEvent, Repository};
+use crate::repository::{self, Activity, CommandRecord, Repository};
+use crate::spool::{Applied, NewMail, RecipientEvent};
 
 #[derive(Default)]
 pub struct Journal {
@@ -36,7 +37,7 @@ impl Journal {
 
     /// For the relay's own changes.
     pub fn note(&self, applied: &Applied, config: &Config) {
-        *self.unsaved.lock() += Activity::of(&applied.events);
+        *self.unsaved.lock() += applied.activity();
         self.note_command(applied, config);
     }
 
@@ -54,8 +55,8 @@ impl Journal {
             }
             log(about);
         }
-        for (about, report, to) in &applied.reports {
-            tracing::info!(id = %report.id, %about, to = to.as_str(), subject = report.subject, "report queued");
+        for (about, bounce, to) in &applied.bounces {
+            tracing::info!(id = %bounce.id, %about, to = to.as_str(), subject = bounce.subject, "report queued");
         }
     }
 

@@ -27,17 +27,19 @@ mod queue;
 
 mod repository;
 
-mod journal;
-
 mod spool;
 
+mod journal;
+
 mod outbound;
+
+mod scheduler;
+
+mod intake;
 
 mod inbound;
 
 mod sendmail;
-
-mod scheduler;
 
 // The operator's side.
 mod admin;

@@ -7,7 +7,7 @@ use crate::support::{Postgres, Relay, web};
 
 const QUEUED: usize = 1_000_000;
 const SCATTER: &str =
-    "update spool_recipient set domain = 'd' || (cast(id as bigint) % 20000) || '.test', deferral = 'own',
+    "update spool_recipient set domain = 'd' || (cast(id as bigint) % 20000) || '.test', deferral = 'own', class = 'own',
     due_at = due_at + 86400000 where id like '0%'";
 const FAIL: &str =
     "insert into spool_destination (processor, domain, fault, symptom, failing_since, next_probe_at, last_error)

@@ -9,9 +9,9 @@ use super::counted::{Counted, Counting};
 use super::{Admin, Error, Result};
 use crate::mail::QueueId;
 use crate::queue::{Command, Input};
-use crate::repository::{self, Applied, Delivery, Key, Revision, Selection, Store, View};
+use crate::repository::{self, Delivery, Key, Selection, Store, View};
 use crate::retry::Name;
-use crate::spool;
+use crate::spool::{self, Applied, Revision};
 
 const BATCH: u32 = 250;
 /// By then, every relay has either begun a transaction for the mail that it had claimed, or will look at it again.
@@ -107,7 +107,7 @@ impl Admin {
         let mut counting = Counting::default();
         while let Some(keys) = batches.next().await? {
             let revision = self.revision(order.store, &input, &keys);
-            let applied = self.repository.preview(revision, self.config.clone()).await?;
+            let applied = spool::preview(&self.repository, self.config.clone(), revision).await?;
             touched.add(keys.len(), &applied);
             counting.add(&applied.changed);
             // `change` fails these too, unless they turn out to be on the wire.
@@ -231,7 +231,7 @@ impl Admin {
             return Ok(Applied::default());
         }
         let revision = self.revision(store, input, keys);
-        let applied = self.repository.revise(revision, &spool::terms(self.config.clone())).await?;
+        let applied = spool::revise(&self.repository, &self.config, revision).await?;
         // No relay may be running to do it.
         self.repository.fold_tallies().await?;
         if let Some(journal) = &self.journal {

@@ -9,7 +9,8 @@ use jiff::tz::TimeZone;
 
 use super::{Error, Result};
 use crate::clock::Timestamp;
-use crate::repository::{HistoryOutcome, Selection};
+use crate::queue::HistoryOutcome;
+use crate::repository::Selection;
 use crate::retry::delay_time::parse_duration;
 
 /// Each word and letter adds to the query.

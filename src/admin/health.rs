@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{Timestamp, earliest};
-use crate::queue::WaitCause;
-use crate::repository::{Class, DestinationCounts, QueueCounts, RefusalRun, Silence, Tally};
-use crate::retry::{Deferral, Destination, Fault, Name, Symptom};
+use crate::queue::{Stoppage, WaitCause, WaitClass};
+use crate::repository::{DestinationCounts, QueueCounts, RefusalRun, Silence, Tally};
+use crate::retry::{Destination, Fault, Name, Symptom};
 
 /// Up to this many domains whose mail waits for reasons of their own are told of one by one.
 const FEW_DOMAINS: usize = 3;
@@ -115,7 +115,7 @@ pub fn blockages<'a>(
 }
 
 fn has_mail_to_send(counts: &DestinationCounts) -> bool {
-    !counts.is_paused && counts.tallies.iter().any(|tally| tally.class != Class::Held && tally.recipients() > 0)
+    !counts.is_paused && counts.tallies.iter().any(|tally| tally.class != WaitClass::Held && tally.recipients() > 0)
 }
 
 /// The worst first.
@@ -129,11 +129,20 @@ pub fn groups<'a>(
         let rate_until =
             queue_counts.processor_states.get(&at.processor).and_then(|processor_state| processor_state.rate_until);
         let is_metered = rate_until.is_some_and(|until| until.millis() / 1000 >= now.millis() / 1000);
-        let waits = counts.tallies.iter().filter(|tally| tally.recipients() > 0);
-        let waits = waits.filter_map(|tally| Some((cause_of(counts, tally, is_metered)?, Some(tally))));
-        // These are worth telling even while no mail waits for them.
-        let standing = stoppage_of(counts).filter(|cause| *cause == WaitCause::Paused || at.is_gateway());
-        for (cause, tally) in waits.chain(standing.map(|cause| (cause, None))) {
+        let mut waits: Vec<(WaitCause, Option<&Tally>)> = Vec::new();
+        for tally in counts.tallies.iter().filter(|tally| tally.recipients() > 0) {
+            let stoppage = stoppage_of(counts, is_metered && !tally.is_sending);
+            if let Some(cause) = WaitCause::of(&tally.class, stoppage) {
+                waits.push((cause, Some(tally)));
+            }
+        }
+        // These two are worth telling even while no mail waits for them.
+        match stoppage_of(counts, false) {
+            Some(Stoppage::Paused) => waits.push((WaitCause::Paused, None)),
+            Some(Stoppage::Failing) if at.is_gateway() => waits.push((WaitCause::Failing, None)),
+            _ => {}
+        }
+        for (cause, tally) in waits {
             let (symptom, since) = counts.trouble.filter(|_| cause == WaitCause::Failing).unzip();
             let group = by_cause.entry((&at.processor, cause, symptom)).or_insert_with(|| Group {
                 processor: &at.processor,
@@ -163,21 +172,13 @@ pub fn groups<'a>(
     groups
 }
 
-fn stoppage_of(counts: &DestinationCounts) -> Option<WaitCause> {
-    if counts.is_paused { Some(WaitCause::Paused) } else { counts.trouble.map(|_| WaitCause::Failing) }
-}
-
-/// As the `stuck_mail` view has it, but for a whole tally at once.
-fn cause_of(counts: &DestinationCounts, tally: &Tally, is_metered: bool) -> Option<WaitCause> {
-    let waits_for_rate = is_metered && !tally.is_sending;
-    match (tally.class, stoppage_of(counts)) {
-        (Class::Held, _) => Some(WaitCause::Held),
-        (Class::Kept, None | Some(WaitCause::Failing)) => Some(WaitCause::Kept),
-        (_, Some(stoppage)) => Some(stoppage),
-        (Class::Untried | Class::Dead, _) => waits_for_rate.then_some(WaitCause::Rate),
-        (Class::Deferred(deferral), _) if waits_for_rate && deferral.waits_for_recovery() => Some(WaitCause::Rate),
-        (Class::Deferred(Deferral::Message), _) => Some(WaitCause::MessageRefused),
-        (Class::Deferred(_), _) => Some(WaitCause::Deferred),
+fn stoppage_of(counts: &DestinationCounts, is_metered: bool) -> Option<Stoppage> {
+    if counts.is_paused {
+        Some(Stoppage::Paused)
+    } else if counts.trouble.is_some() {
+        Some(Stoppage::Failing)
+    } else {
+        is_metered.then_some(Stoppage::Rate)
     }
 }
 

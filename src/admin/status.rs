@@ -12,8 +12,8 @@ use super::problems::{Details, Problem};
 use super::{Admin, Result};
 use crate::clock::Timestamp;
 use crate::format::counted;
-use crate::queue::WaitCause;
-use crate::repository::{self, Activity, DestinationCounts, NodeStatus, QueueCounts};
+use crate::queue::{WaitCause, WaitClass};
+use crate::repository::{self, Activity, DestinationCounts, NodeStatus, QueueCounts, Tally};
 use crate::retry::{Destination, Fault, Name};
 use crate::sendmail::folder;
 
@@ -269,9 +269,13 @@ impl Admin {
         }
         let replies = self.repository.unknown_replies().await?.remove(group.processor).unwrap_or_default();
         let mut kept = Vec::new();
+        let tallies = group.members.iter().flat_map(|(at, _)| queue_counts.destinations.get(at));
+        let tallies = tallies.flat_map(|counts| &counts.tallies);
         for (signature, reply) in replies.0 {
-            if let Some(recipients @ 1..) = queue_counts.kept.get(&(group.processor.clone(), signature)) {
-                kept.push((reply.text, recipients.unsigned_abs()));
+            let class = WaitClass::Kept(signature);
+            let recipients: u64 = tallies.clone().filter(|tally| tally.class == class).map(Tally::recipients).sum();
+            if recipients > 0 {
+                kept.push((reply.text, recipients));
             }
         }
         kept.sort_by_key(|(_, recipients)| Reverse(*recipients));

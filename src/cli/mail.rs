@@ -112,7 +112,7 @@ async fn print_pages(admin: &Admin, view: View, selection: Selection, format: Fo
     let (table, nothing) = match view {
         View::Queue | View::Explained | View::Stuck => (&QUEUE[..], "The queue is empty."),
         View::Dead => (&DEAD[..], "There are no dead letters."),
-        View::Finished | View::Unfinished => (&HISTORY[..], "No mail has come lately."),
+        View::Finished | View::JustFinished | View::Unfinished => (&HISTORY[..], "No mail has come lately."),
     };
     let (names, columns): (Vec<&str>, Vec<Column>) = table.iter().copied().unzip();
     let mut output = Output::new();

@@ -36,6 +36,7 @@ pub async fn start(daemon: &Arc<Daemon>) -> JoinSet<()> {
     tasks.spawn(daemon.clone().keep_posting_writability());
     tasks.spawn(hooks::run(daemon.config.subscribe(), daemon.repository.clone(), daemon.journal.clone()));
     tasks.spawn(daemon.clone().save_counts());
+    tasks.spawn(daemon.clone().index_new_rows());
     tasks.spawn(daemon.clone().tidy());
     if daemon.repository.is_shared() {
         tasks.spawn(daemon.scheduler.clone().keep_lease());
@@ -103,7 +104,15 @@ impl Daemon {
         loop {
             sleep(WATCH).await;
             // This relay still has them, and the repository's trouble is logged elsewhere.
-            let _ = self.spool.save_counts().await;
+            let _ = self.intake.save_counts().await;
+        }
+    }
+
+    async fn index_new_rows(self: Arc<Self>) {
+        loop {
+            sleep(WATCH).await;
+            // The rows are found meanwhile, and the next try has more of them.
+            let _ = self.repository.index_new_rows().await;
         }
     }
 
@@ -120,14 +129,14 @@ impl Daemon {
     async fn check_disk(&self, wal_limit: &mut u64) {
         let Disk { free_space: free, wal_size: wal } = self.repository.disk().await.unwrap_or_default();
         let has_space = free.is_none_or(|free| free >= self.config().limits.min_free_space);
-        match (self.spool.has_space(), has_space) {
+        match (self.intake.has_space(), has_space) {
             (true, false) => {
                 tracing::error!(free, "the disk is below min_free_space; new mail gets 452 until there is room")
             }
             (false, true) => tracing::info!(free, "the disk has room again"),
             _ => {}
         }
-        self.spool.set_has_space(has_space);
+        self.intake.set_has_space(has_space);
         match wal {
             Some(bytes) if bytes > *wal_limit => {
                 *wal_limit = bytes * 2;

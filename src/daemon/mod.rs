@@ -27,12 +27,12 @@ use crate::clock::Clock;
 use crate::config::{Config, Loader};
 use crate::http;
 use crate::inbound::{Inbound, Sockets};
+use crate::intake::Intake;
 use crate::journal::Journal;
 use crate::outbound::Outbound;
 use crate::repository::{self, Repository, Role};
 use crate::scheduler::Scheduler;
 use crate::sendmail::Pickup;
-use crate::spool::Spool;
 
 /// The setting that has the running relay's config file and flags.
 pub const SERVED: &str = "served";
@@ -52,7 +52,7 @@ pub struct Daemon {
     outbound: Arc<Outbound>,
     stop_sending: CancellationToken,
     scheduler: Arc<Scheduler>,
-    spool: Arc<Spool>,
+    intake: Arc<Intake>,
     inbound: Inbound,
     pickup: TaskTracker,
     stop_pickup: CancellationToken,
@@ -81,8 +81,8 @@ impl Daemon {
             || Scheduler::start(config.clone(), repository.clone(), outbound.clone(), journal.clone());
         let scheduler = despite_lock(start_scheduler).await?;
         let config = watch::Sender::new(config);
-        let spool = Arc::new(Spool::new(config.subscribe(), repository.clone(), scheduler.clone(), journal.clone()));
-        if let Err(error) = spool.load_counts().await {
+        let intake = Arc::new(Intake::new(config.subscribe(), repository.clone(), scheduler.clone(), journal.clone()));
+        if let Err(error) = intake.load_counts().await {
             tracing::warn!(%error, "cannot read the counts of rules with `over`, so they start from zero");
         }
         let daemon = Arc::new(Self {
@@ -94,8 +94,8 @@ impl Daemon {
             outbound,
             stop_sending,
             scheduler,
-            inbound: Inbound::new(listeners, spool.clone()),
-            spool,
+            inbound: Inbound::new(listeners, intake.clone()),
+            intake,
             pickup: TaskTracker::new(),
             stop_pickup: CancellationToken::new(),
         });
@@ -134,9 +134,9 @@ impl Daemon {
             despite_lock(|| self.repository.set(SERVED, served.clone())).await?;
         }
         let mut background = background::start(self).await;
-        let spool = self.spool.clone();
+        let intake = self.intake.clone();
         let clock = self.repository.clock().clone();
-        self.pickup.spawn(Pickup::new(self.config.subscribe(), spool, clock).start(self.stop_pickup.clone()).await);
+        self.pickup.spawn(Pickup::new(self.config.subscribe(), intake, clock).start(self.stop_pickup.clone()).await);
         if let Some(listener) = web {
             tracing::info!(url = format!("http://{}/", listener.local_addr()?), "serving HTTP");
             let relay = http::Relay {
@@ -144,7 +144,7 @@ impl Daemon {
                 repository: self.repository.clone(),
                 journal: self.journal.clone(),
                 scheduler: self.scheduler.clone(),
-                spool: self.spool.clone(),
+                intake: self.intake.clone(),
                 addresses: self.addresses.clone(),
             };
             background.spawn(http::serve(listener, relay));
@@ -177,7 +177,7 @@ impl Daemon {
         self.outbound.close_idle(true);
         let leave = async {
             self.journal.save_activity(&self.repository).await;
-            self.spool.save_counts().await?;
+            self.intake.save_counts().await?;
             self.repository.leave().await?;
             self.repository.fold_tallies().await?;
             self.repository.close().await

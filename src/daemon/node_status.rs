@@ -57,14 +57,14 @@ impl Daemon {
     pub(super) async fn keep_posting_writability(self: Arc<Self>) {
         let mut posted = None;
         loop {
-            let is_unwritable = self.scheduler.is_stalled() || self.spool.failed_at().is_some();
+            let is_unwritable = self.scheduler.is_stalled() || self.intake.failed_at().is_some();
             if posted != Some(is_unwritable) && self.repository.post_unwritable(is_unwritable).await.is_ok() {
                 posted = Some(is_unwritable);
             }
-            if self.spool.failed_at().is_some_and(|at| at.elapsed() > DOUBT)
+            if self.intake.failed_at().is_some_and(|at| at.elapsed() > DOUBT)
                 && self.repository.try_a_write().await.is_ok()
             {
-                self.spool.note_writable();
+                self.intake.note_writable();
             }
             sleep(Repository::WATCH).await;
         }

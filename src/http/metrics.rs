@@ -44,7 +44,7 @@ pub async fn scrape(State(site): State<Arc<Site>>, headers: HeaderMap) -> impl I
     registry.register(
         "disk_low",
         "Whether new mail is refused for lack of space",
-        gauge((!site.relay.spool.has_space()).into()),
+        gauge((!site.relay.intake.has_space()).into()),
     );
 
     // Writing to a string cannot fail.

@@ -20,10 +20,10 @@ use tokio::sync::watch;
 
 use crate::admin::Admin;
 use crate::config::Config;
+use crate::intake::Intake;
 use crate::journal::Journal;
 use crate::repository::Repository;
 use crate::scheduler::Scheduler;
-use crate::spool::Spool;
 use previews::Previews;
 
 /// The parts of a running relay that HTTP reports on.
@@ -32,7 +32,7 @@ pub struct Relay {
     pub repository: Arc<Repository>,
     pub journal: Arc<Journal>,
     pub scheduler: Arc<Scheduler>,
-    pub spool: Arc<Spool>,
+    pub intake: Arc<Intake>,
     /// Of the listeners, as they were bound.
     pub addresses: Vec<std::net::SocketAddr>,
 }
@@ -52,8 +52,8 @@ impl Site {
     }
 
     async fn is_writable(&self) -> bool {
-        let Relay { scheduler, spool, repository, .. } = &self.relay;
-        !scheduler.is_stalled() && spool.failed_at().is_none() && repository.ping().await.is_ok()
+        let Relay { scheduler, intake, repository, .. } = &self.relay;
+        !scheduler.is_stalled() && intake.failed_at().is_none() && repository.ping().await.is_ok()
     }
 }
 
@@ -71,7 +71,7 @@ pub async fn serve(listener: TcpListener, relay: Relay) {
 /// Whether this relay can take mail. A next hop that is down is no reason to take it out of
 /// service, since spooling is what it is for. It needs no token, so it gives no detail.
 async fn health(State(site): State<Arc<Site>>) -> (StatusCode, &'static str) {
-    if !site.relay.spool.has_space() {
+    if !site.relay.intake.has_space() {
         (StatusCode::SERVICE_UNAVAILABLE, "the disk is nearly full\n")
     } else if !site.is_writable().await {
         (StatusCode::SERVICE_UNAVAILABLE, "the repository cannot be written\n")

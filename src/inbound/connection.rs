@@ -10,13 +10,15 @@ use super::client::Client;
 use super::data::DataDecoder;
 use super::loaded_listener::LoadedListener;
 use super::services::Services;
-use super::session::{Action, Session, Settings};
+use super::session::{Action, Phase, Session, Settings};
 use super::socket::{End, Socket};
 use crate::config::ListenerTls;
-use crate::rules::Rejection;
-use crate::spool::{EnvelopeRoom, Refusal, Submission};
+use crate::intake::Submission;
+use crate::mail::{Envelope, Recipient};
+use crate::spool::Refusal;
 use crate::tls::{self, Stream};
 
+/// A TLS handshake takes a few round trips, so a client that needs longer has stalled.
 const HANDSHAKE: Duration = Duration::from_secs(30);
 /// The slowest that a message may come, beyond one `idle_timeout`: a modem is several times faster.
 const MIN_BYTES_PER_SECOND: u64 = 500;
@@ -28,15 +30,16 @@ struct ClientConnection<'a> {
     services: &'a Services,
     socket: Socket,
     session: Session,
-    /// Between the chunks of a message that comes by BDAT.
-    chunked: Option<Box<Incoming<'a>>>,
+    /// From MAIL until the message ends. It is boxed, so that an idle connection is small.
+    incoming: Option<Box<Incoming<'a>>>,
 }
 
-/// A message that has begun, and how its client is behaving.
+/// A message whose sender has been accepted, and how its client is behaving.
 struct Incoming<'a> {
     /// `None` for bytes that are read only to be dropped.
     submission: Option<Submission<'a>>,
-    started: Instant,
+    /// When the text began to arrive.
+    started: Option<Instant>,
     bytes: u64,
     skipped: u64,
 }
@@ -65,7 +68,7 @@ impl Incoming<'_> {
         let before = Instant::now();
         submission.flush().await;
         // Time spent on our disk is not the client's slowness.
-        self.started += before.elapsed();
+        self.started = self.started.map(|started| started + before.elapsed());
     }
 }
 
@@ -85,12 +88,12 @@ pub async fn serve(services: &Services, index: usize, mut stream: Box<dyn Stream
             let Some(secured) = Box::pin(handshake(&services.listener(index), stream, client)).await else { return };
             stream = secured;
         }
-        let mut connection = ClientConnection { services, socket: Socket::new(stream), session, chunked: None };
+        let mut connection = ClientConnection { services, socket: Socket::new(stream), session, incoming: None };
         if let Some(greeting) = greeting.take() {
             connection.socket.say(&greeting);
         }
         let parting = connection.converse(index).await;
-        connection.chunked = None;
+        connection.incoming = None;
         match parting {
             Ok(Parting::StartTls) => {
                 stream = connection.socket.into_stream();
@@ -127,87 +130,106 @@ impl<'a> ClientConnection<'a> {
     async fn converse(&mut self, index: usize) -> Result<Parting, End> {
         let stopping = self.services.stopping.cancelled();
         tokio::pin!(stopping);
-        let mut envelope_room = EnvelopeRoom::default();
         loop {
-            let envelope_size = self.session.transaction.as_ref().map_or(0, |transaction| transaction.size);
-            self.session.has_room_for_recipient =
-                self.services.spool.memory.fit_envelope(&mut envelope_room, envelope_size);
             let deadline = Instant::now() + self.services.listener(index).settings.limits.idle_timeout;
             let line = tokio::select! {
                 biased;
-                () = &mut stopping, if self.chunked.is_none() => return Err(STOPPING),
+                () = &mut stopping, if self.session.phase != Phase::InChunks => return Err(STOPPING),
                 line = self.socket.line(deadline) => line?,
             };
             // Looked up for each command, so that a reload reaches open connections too.
             let loaded = self.services.listener(index);
             let settings = &loaded.settings;
-            let is_secret = self.session.is_logging_in();
-            let recipients = self.session.recipients();
-            let mut action = match &line {
-                Some(line) => self.session.line(line, settings, self.services.spool.has_space()),
-                None => self.session.overlong_line(settings),
-            };
-            if let Action::Reply(reply) | Action::Close(reply) | Action::Skip(_, reply) = &action {
-                let command: &[u8] = if is_secret { b"AUTH" } else { line.as_deref().unwrap_or(b"(too long)") };
-                self.services.refusals.note(self.session.client.ip, command, reply);
-            }
-            if self.session.recipients() > recipients
-                && let Some(rejection) = self.screen_last_recipient()
-            {
-                self.services.refusals.note_rule(
-                    self.session.client.ip,
-                    line.as_deref().unwrap_or_default(),
-                    &rejection,
-                );
-                action = Action::Reply(rejection.reply.into());
-            }
-            drop(line);
-            if let Action::Login(user, password) = action {
-                let user =
-                    Box::pin(self.services.logins.check(loaded.users(), self.session.client.ip, &user, password)).await;
-                action = self.session.logged_in(user);
-            }
+            let action = self.interpret(line.as_deref(), settings);
+            let command = line.as_deref().unwrap_or_default();
             match action {
                 Action::Reply(reply) => self.socket.say(&reply),
-                Action::Close(reply) => {
-                    self.socket.say(&reply);
-                    return Ok(if reply.starts_with("221") { Parting::Quit } else { Parting::Dismissed });
-                }
+                Action::Close(reply) => return Ok(self.part_with(&reply)),
                 Action::StartTls => {
                     self.socket.say("220 2.0.0 Ready to start TLS");
                     return self.socket.flush(Instant::now() + HANDSHAKE).await.map(|()| Parting::StartTls);
                 }
+                Action::Login(user, password) => {
+                    let check = self.services.logins.check(loaded.users(), self.session.client.ip, &user, password);
+                    match self.session.logged_in(Box::pin(check).await) {
+                        Action::Close(reply) => return Ok(self.part_with(&reply)),
+                        Action::Reply(reply) => self.socket.say(&reply),
+                        _ => {}
+                    }
+                }
+                Action::CheckSender(envelope) => self.check_sender(envelope, command).await,
+                Action::CheckRecipient(recipient) => self.check_recipient(recipient, command).await,
                 Action::Data => self.data(settings).await?,
                 Action::Chunk { size, is_last } => self.chunk(size, is_last, settings).await?,
                 Action::Skip(size, reply) => {
                     self.read_exactly(&mut incoming(None), size, settings).await?;
                     self.socket.say(&reply);
                 }
-                Action::Login(..) => {}
             }
-            if !self.session.transaction.as_ref().is_some_and(|transaction| transaction.is_chunked) {
-                self.chunked = None;
+            if self.session.phase == Phase::NoSender {
+                self.incoming = None;
             }
         }
     }
 
-    /// Takes it off the envelope if a rule rejects it.
-    fn screen_last_recipient(&mut self) -> Option<Rejection> {
-        let transaction = self.session.transaction.as_mut()?;
-        let last = transaction.recipients.last()?;
-        let rejection = self.services.spool.screen(&transaction.envelope, last, &mut transaction.charges)?;
-        transaction.recipients.pop();
-        Some(rejection)
+    /// Gives the session one line, and logs its refusal. `None` is a line that was too long.
+    fn interpret(&mut self, line: Option<&[u8]>, settings: &Settings) -> Action {
+        let is_secret = self.session.is_logging_in();
+        let action = match line {
+            Some(line) => self.session.line(line, settings),
+            None => self.session.overlong_line(settings),
+        };
+        if let Action::Reply(reply) | Action::Close(reply) | Action::Skip(_, reply) = &action {
+            let command: &[u8] = if is_secret { b"AUTH" } else { line.unwrap_or(b"(too long)") };
+            self.services.refusals.note(self.session.client.ip, command, reply);
+        }
+        action
     }
 
-    fn begin(&mut self) -> Box<Incoming<'a>> {
-        let spool = &self.services.spool;
-        incoming(self.session.begin_message().map(|(origin, envelope, to)| spool.begin(origin, envelope, to)))
+    fn part_with(&mut self, reply: &str) -> Parting {
+        self.socket.say(reply);
+        if reply.starts_with("221") { Parting::Quit } else { Parting::Dismissed }
+    }
+
+    async fn check_sender(&mut self, envelope: Envelope, command: &[u8]) {
+        match self.services.intake.check_sender(self.session.origin(), envelope).await {
+            Ok(submission) => {
+                self.incoming = Some(incoming(Some(submission)));
+                self.socket.say(self.session.accept_sender());
+            }
+            Err(refusal) => self.refuse(command, &refusal),
+        }
+    }
+
+    async fn check_recipient(&mut self, recipient: Recipient, command: &[u8]) {
+        let checked = match self.incoming.as_mut().and_then(|incoming| incoming.submission.as_mut()) {
+            Some(submission) => submission.check_recipient(recipient).await,
+            None => Err(Refusal::CannotStore),
+        };
+        match checked {
+            Ok(()) => self.socket.say(self.session.accept_recipient()),
+            Err(refusal) => self.refuse(command, &refusal),
+        }
+    }
+
+    /// Logs the intake's refusal of `command`, and tells the client.
+    fn refuse(&mut self, command: &[u8], refusal: &Refusal) {
+        let client = self.session.client.ip;
+        let reply = refusal.to_string();
+        match refusal {
+            Refusal::Rule(rejection) => self.services.refusals.note_rule(client, command, rejection),
+            _ => self.services.refusals.note(client, command, &reply),
+        }
+        self.socket.say(&reply);
+    }
+
+    fn take_incoming(&mut self) -> Box<Incoming<'a>> {
+        self.incoming.take().unwrap_or_else(|| incoming(None))
     }
 
     async fn data(&mut self, settings: &Settings) -> Result<(), End> {
         self.socket.say("354 End data with <CR><LF>.<CR><LF>");
-        let mut incoming = self.begin();
+        let mut incoming = self.take_incoming();
         let mut decoder = DataDecoder::default();
         loop {
             let decoded = decoder.decode(&self.socket.input, |text| incoming.write(text));
@@ -221,7 +243,7 @@ impl<'a> ClientConnection<'a> {
     }
 
     async fn chunk(&mut self, size: u64, is_last: bool, settings: &Settings) -> Result<(), End> {
-        let mut incoming = self.chunked.take().unwrap_or_else(|| self.begin());
+        let mut incoming = self.take_incoming();
         if let Some(submission) = &mut incoming.submission {
             submission.expect(size);
         }
@@ -230,7 +252,7 @@ impl<'a> ClientConnection<'a> {
             self.finish(incoming).await;
         } else {
             incoming.flush().await;
-            self.chunked = Some(incoming);
+            self.incoming = Some(incoming);
             self.socket.say(&format!("250 2.0.0 {size} bytes received"));
         }
         Ok(())
@@ -256,7 +278,8 @@ impl<'a> ClientConnection<'a> {
 
     async fn read_more(&mut self, incoming: &mut Incoming<'_>, settings: &Settings) -> Result<(), End> {
         incoming.flush().await;
-        let earned = incoming.started + Duration::from_secs(incoming.bytes / MIN_BYTES_PER_SECOND);
+        let started = *incoming.started.get_or_insert_with(Instant::now);
+        let earned = started + Duration::from_secs(incoming.bytes / MIN_BYTES_PER_SECOND);
         let deadline = earned.min(Instant::now()) + settings.limits.idle_timeout;
         let room = incoming.submission.as_ref().map_or(4096, Submission::room);
         let count = self.socket.fill(room, deadline).await? as u64;
@@ -271,29 +294,18 @@ impl<'a> ClientConnection<'a> {
     async fn finish(&mut self, incoming: Box<Incoming<'_>>) {
         self.socket.shrink();
         let stored = match incoming.submission {
-            Some(submission) => Box::pin(submission.commit()).await,
+            Some(submission) => Box::pin(submission.finish()).await,
             None => Err(Refusal::CannotStore),
         };
-        let is_chunked = self.session.transaction.as_ref().is_some_and(|transaction| transaction.is_chunked);
+        let command = if self.session.phase == Phase::InChunks { b"BDAT" } else { b"DATA" };
         self.session.finish(stored.is_ok());
         match stored {
             Ok(id) => self.socket.say(&format!("250 2.0.0 Ok: queued as {id}")),
-            Err(refusal) => {
-                let command = if is_chunked { "BDAT" } else { "DATA" };
-                let reply = refusal.to_string();
-                match &refusal {
-                    Refusal::Rule(rejection) => {
-                        self.services.refusals.note_rule(self.session.client.ip, command.as_bytes(), rejection)
-                    }
-                    _ => self.services.refusals.note(self.session.client.ip, command.as_bytes(), &reply),
-                }
-                self.socket.say(&reply);
-            }
+            Err(refusal) => self.refuse(command, &refusal),
         }
     }
 }
 
-/// Boxed, so that an idle connection is small.
 fn incoming(submission: Option<Submission<'_>>) -> Box<Incoming<'_>> {
-    Box::new(Incoming { submission, started: Instant::now(), bytes: 0, skipped: 0 })
+    Box::new(Incoming { submission, started: None, bytes: 0, skipped: 0 })
 }

@@ -22,8 +22,8 @@ use super::services::Services;
 use super::socket::Socket;
 use super::{connection, proxy};
 use crate::config::{Config, ListenerTls};
+use crate::intake::Intake;
 use crate::repository::CertificateEnd;
-use crate::spool::Spool;
 use crate::tls::Stream;
 
 /// Connections that wait for a PROXY header or are being turned away, beyond those being served.
@@ -70,10 +70,10 @@ impl Sockets {
 }
 
 impl Inbound {
-    pub fn new(listeners: Vec<LoadedListener>, spool: Arc<Spool>) -> Self {
+    pub fn new(listeners: Vec<LoadedListener>, intake: Arc<Intake>) -> Self {
         Self(Arc::new(Services {
             listeners: listeners.into_iter().map(|loaded| RwLock::new(Arc::new(loaded))).collect(),
-            spool,
+            intake,
 
             logins: Logins::new(),
             refusals: Refusals::default(),

@@ -19,5 +19,5 @@ mod users;
 pub use client::Client;
 pub use listener::{Inbound, Sockets};
 pub use loaded_listener::LoadedListener;
-pub use session::{Action, Session, Settings};
+pub use session::{Action, Phase, Session, Settings};
 pub use users::hash_password;

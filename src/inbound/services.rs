@@ -10,12 +10,12 @@ use super::connection_limits::ConnectionLimits;
 use super::loaded_listener::LoadedListener;
 use super::logins::Logins;
 use super::refusals::Refusals;
-use crate::spool::Spool;
+use crate::intake::Intake;
 
 pub struct Services {
     /// In the order of the sockets.
     pub listeners: Vec<RwLock<Arc<LoadedListener>>>,
-    pub spool: Arc<Spool>,
+    pub intake: Arc<Intake>,
     pub logins: Logins,
     pub refusals: Refusals,
     pub connection_limits: ConnectionLimits,

@@ -11,8 +11,7 @@ use super::client::Client;
 use super::command::{self, Command, Path, Unparsed};
 use crate::config::{Limits, Listener, ListenerTls, Secret};
 use crate::mail::{Address, Envelope, Recipient};
-use crate::rules::Charges;
-use crate::spool::{Origin, Refusal, SmtpClient};
+use crate::spool::{Origin, SmtpClient};
 use sasl::Sasl;
 
 /// Limits on a client between one accepted message and the next.
@@ -37,6 +36,10 @@ pub enum Action {
     StartTls,
     /// Check these, then call `logged_in`.
     Login(String, Secret),
+    /// Have the intake check this sender. If it is accepted, call `accept_sender`.
+    CheckSender(Envelope),
+    /// Have the intake check this recipient. If it is accepted, call `accept_recipient`.
+    CheckRecipient(Recipient),
     /// Read the message up to its final dot, then call `finish`.
     Data,
     /// Read this many bytes of the message. After the last, call `finish`.
@@ -48,16 +51,14 @@ pub enum Action {
     Skip(u64, Text),
 }
 
-#[derive(Debug)]
-pub struct Transaction {
-    pub envelope: Envelope,
-    pub recipients: Vec<Recipient>,
-    /// What the recipients count for rules with `over`.
-    pub charges: Charges,
-    /// About how much memory the recipients take.
-    pub size: usize,
-    /// A BDAT chunk has come.
-    pub is_chunked: bool,
+/// How far the client's mail transaction has got.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    NoSender,
+    HasSender,
+    HasRecipients,
+    /// A BDAT chunk has come, and not yet the last.
+    InChunks,
 }
 
 #[derive(Debug)]
@@ -67,8 +68,7 @@ pub struct Session {
     /// The client's name for itself, and whether it said EHLO.
     pub hello: Option<(String, bool)>,
     pub user: Option<String>,
-    pub transaction: Option<Transaction>,
-    pub has_room_for_recipient: bool,
+    pub phase: Phase,
     sasl: Option<Sasl>,
     errors: u32,
     idle_commands: usize,
@@ -86,8 +86,7 @@ impl Session {
             is_encrypted,
             hello: None,
             user: None,
-            transaction: None,
-            has_room_for_recipient: true,
+            phase: Phase::NoSender,
             sasl: None,
             errors: 0,
             idle_commands: 0,
@@ -95,8 +94,8 @@ impl Session {
         }
     }
 
-    /// Answers one line. `has_space` is whether the disk has room for new mail.
-    pub fn line(&mut self, line: &[u8], settings: &Settings, has_space: bool) -> Action {
+    /// Answers one line.
+    pub fn line(&mut self, line: &[u8], settings: &Settings) -> Action {
         let text = String::from_utf8_lossy(line);
         let action = match (self.sasl.take(), command::parse(&text)) {
             (Some(sasl), _) => self.continue_login(sasl, text.trim(), settings),
@@ -106,17 +105,13 @@ impl Session {
             {
                 reply("501 5.6.7 The address is not valid UTF-8")
             }
-            (_, Ok(command)) => self.obey(command, settings, has_space),
+            (_, Ok(command)) => self.obey(command, settings),
             (_, Err(Unparsed::Unknown)) => reply("500 5.5.1 Unknown command"),
             (_, Err(Unparsed::NotImplemented)) => reply("502 5.5.1 Command not implemented"),
             (_, Err(Unparsed::Usage(usage))) => reply(format!("501 5.5.4 Syntax: {usage}")),
             (_, Err(Unparsed::Http)) => Action::Close("554 5.7.0 This is a mail relay, not a web server".into()),
         };
         self.count(action, settings)
-    }
-
-    pub fn recipients(&self) -> usize {
-        self.transaction.as_ref().map_or(0, |transaction| transaction.recipients.len())
     }
 
     /// Whether the next line is a part of a login, and so a secret.
@@ -141,17 +136,26 @@ impl Session {
         }
     }
 
-    /// Gives the spool what it needs to take the message. No recipient can be added after this.
-    pub fn begin_message(&mut self) -> Option<(Origin, Envelope, Vec<Recipient>)> {
+    pub fn origin(&self) -> Origin {
         let (name, is_extended) = self.hello.clone().unwrap_or_else(|| (self.client.ip.to_string(), false));
-        let client = SmtpClient { ip: self.client.ip, name, is_extended, is_encrypted: self.is_encrypted };
-        let Transaction { envelope, recipients, .. } = self.transaction.as_mut()?;
-        Some((Origin::Smtp(client), envelope.clone(), std::mem::take(recipients)))
+        Origin::Smtp(SmtpClient { ip: self.client.ip, name, is_extended, is_encrypted: self.is_encrypted })
+    }
+
+    /// Gives the reply.
+    pub fn accept_sender(&mut self) -> &'static str {
+        self.phase = Phase::HasSender;
+        "250 2.1.0 Ok"
+    }
+
+    /// Gives the reply.
+    pub fn accept_recipient(&mut self) -> &'static str {
+        self.phase = Phase::HasRecipients;
+        "250 2.1.5 Ok"
     }
 
     /// Ends the transaction, with the message accepted or not.
     pub fn finish(&mut self, is_accepted: bool) {
-        self.transaction = None;
+        self.phase = Phase::NoSender;
         if is_accepted {
             self.errors = 0;
             self.idle_commands = 0;
@@ -175,24 +179,24 @@ impl Session {
         }
     }
 
-    fn obey(&mut self, command: Command<'_>, settings: &Settings, has_space: bool) -> Action {
+    fn obey(&mut self, command: Command<'_>, settings: &Settings) -> Action {
         let needs_tls = settings.listener.tls == ListenerTls::Required && !self.is_encrypted;
         match command {
             Command::Hello { name, is_extended } => self.hello(name, is_extended, settings),
             Command::Mail(_) | Command::Rcpt(_) | Command::Data | Command::Auth { .. } if needs_tls => {
                 reply("530 5.7.0 Must issue a STARTTLS command first")
             }
-            Command::Mail(path) => self.mail(&path, settings, has_space).unwrap_or_else(Action::Reply),
+            Command::Mail(path) => self.mail(&path, settings).unwrap_or_else(Action::Reply),
             Command::Rcpt(path) => self.rcpt(&path, settings).unwrap_or_else(Action::Reply),
-            Command::Data => match self.receiving() {
-                Ok(transaction) if transaction.is_chunked => reply("503 5.5.1 DATA cannot follow BDAT"),
-                Ok(_) => Action::Data,
+            Command::Data => match self.require_recipients() {
+                Ok(()) if self.phase == Phase::InChunks => reply("503 5.5.1 DATA cannot follow BDAT"),
+                Ok(()) => Action::Data,
                 Err(refusal) => reply(refusal),
             },
             // The chunk is on its way whatever we answer (RFC 3030 §2).
-            Command::Bdat { size, is_last } => match self.receiving() {
-                Ok(transaction) => {
-                    transaction.is_chunked = true;
+            Command::Bdat { size, is_last } => match self.require_recipients() {
+                Ok(()) => {
+                    self.phase = Phase::InChunks;
                     Action::Chunk { size, is_last }
                 }
                 Err(refusal) => Action::Skip(size, refusal.into()),
@@ -203,12 +207,12 @@ impl Session {
             Command::StartTls => {
                 // Nothing learnt in the clear may be trusted afterwards (RFC 3207 §4.2).
                 self.hello = None;
-                self.transaction = None;
+                self.phase = Phase::NoSender;
                 self.is_encrypted = true;
                 Action::StartTls
             }
             Command::Rset => {
-                self.transaction = None;
+                self.phase = Phase::NoSender;
                 reply("250 2.0.0 Ok")
             }
             Command::Noop => reply("250 2.0.0 Ok"),
@@ -222,7 +226,7 @@ impl Session {
 
     fn hello(&mut self, name: &str, is_extended: bool, settings: &Settings) -> Action {
         self.hello = Some((name.chars().take(255).collect(), is_extended));
-        self.transaction = None;
+        self.phase = Phase::NoSender;
         let Settings { hostname, limits, listener } = settings;
         if !is_extended {
             return reply(format!("250 {hostname}"));
@@ -236,8 +240,8 @@ impl Session {
         ))
     }
 
-    fn mail(&mut self, path: &Path<'_>, settings: &Settings, has_space: bool) -> Result<Action, Text> {
-        if self.transaction.is_some() {
+    fn mail(&mut self, path: &Path<'_>, settings: &Settings) -> Result<Action, Text> {
+        if self.phase != Phase::NoSender {
             return Err("503 5.5.1 A sender is already given; send RSET to start again".into());
         }
         let sender = match path.address {
@@ -247,25 +251,13 @@ impl Session {
         let mut envelope =
             Envelope { sender, client: Some(self.client.ip), user: self.user.clone(), ..Envelope::default() };
         parameters::of_mail(path, settings.limits.message_size, &mut envelope)?;
-        if !has_space {
-            return Err(Refusal::DiskFull.to_string().into());
-        }
-        self.transaction = Some(Transaction {
-            envelope,
-            recipients: Vec::new(),
-            charges: Charges::default(),
-            size: 0,
-            is_chunked: false,
-        });
-        Ok(reply("250 2.1.0 Ok"))
+        Ok(Action::CheckSender(envelope))
     }
 
     fn rcpt(&mut self, path: &Path<'_>, settings: &Settings) -> Result<Action, Text> {
-        let transaction = self
-            .transaction
-            .as_mut()
-            .filter(|transaction| !transaction.is_chunked)
-            .ok_or("503 5.5.1 Send MAIL first")?;
+        if matches!(self.phase, Phase::NoSender | Phase::InChunks) {
+            return Err("503 5.5.1 Send MAIL first".into());
+        }
         let mut recipient = Recipient::plain(
             Address::parse(path.address, &settings.hostname).ok_or("501 5.1.3 Bad recipient address")?,
         );
@@ -277,25 +269,14 @@ impl Session {
                     .into(),
             });
         }
-        // Naming a recipient twice gets them one copy.
-        if transaction.recipients.iter().all(|known| known.address != recipient.address) {
-            if transaction.recipients.len() >= settings.limits.recipients || !self.has_room_for_recipient {
-                return Err("452 4.5.3 Too many recipients".into());
-            }
-            let texts = recipient.address.as_str().len() + recipient.orcpt.as_ref().map_or(0, String::len);
-            transaction.size += size_of::<Recipient>() + texts;
-            transaction.recipients.push(recipient);
-        }
-        Ok(reply("250 2.1.5 Ok"))
+        Ok(Action::CheckRecipient(recipient))
     }
 
-    fn receiving(&mut self) -> Result<&mut Transaction, &'static str> {
-        match &mut self.transaction {
-            None => Err("503 5.5.1 Send MAIL first"),
-            Some(transaction) if transaction.recipients.is_empty() && !transaction.is_chunked => {
-                Err("503 5.5.1 No valid recipients; send RCPT first")
-            }
-            Some(transaction) => Ok(transaction),
+    fn require_recipients(&self) -> Result<(), &'static str> {
+        match self.phase {
+            Phase::NoSender => Err("503 5.5.1 Send MAIL first"),
+            Phase::HasSender => Err("503 5.5.1 No valid recipients; send RCPT first"),
+            Phase::HasRecipients | Phase::InChunks => Ok(()),
         }
     }
 }

@@ -51,13 +51,26 @@ pub struct Envelope {
     /// Who handed it over, kept so that queued mail can be routed again.
     pub client: Option<IpAddr>,
     pub user: Option<String>,
+    pub source: MailSource,
+}
+
+string_enum! {
+    /// How a message came to the relay.
+    #[derive(Default)]
+    pub enum MailSource {
+        #[default]
+        Smtp = "smtp",
+        Sendmail = "sendmail",
+        /// The relay wrote the message itself.
+        Bounce = "bounce",
+    }
 }
 
 impl Envelope {
-    /// Whether this relay wrote it. All other mail has a client or a user.
     pub fn is_bounce(&self) -> bool {
-        self.sender.is_none() && self.client.is_none() && self.user.is_none()
+        self.source == MailSource::Bounce
     }
+
     pub fn sender_text(&self) -> &str {
         self.sender.as_ref().map_or("", Address::as_str)
     }

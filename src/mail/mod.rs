@@ -10,7 +10,7 @@ pub mod repair;
 mod reply;
 
 pub use address::{Address, dns_name, is_atom_char};
-pub use envelope::{Envelope, Message, Notify, Priority, Recipient, Return};
+pub use envelope::{Envelope, MailSource, Message, Notify, Priority, Recipient, Return};
 pub use id::QueueId;
 pub use lines::LineMender;
 pub use reply::{Reply, status_in};

@@ -31,9 +31,9 @@ pub struct Defaults<'a> {
     pub date: &'a str,
 }
 
-/// Appends `message`, which is whole lines and has all of the header, to `output`.
-pub fn repair(message: &[u8], defaults: &Defaults<'_>, output: &mut Vec<u8>) {
-    let fields: Vec<Field<'_>> = header::fields(message).collect();
+/// Appends the repaired fields of `header` to `output`.
+pub fn repair(header: &[u8], defaults: &Defaults<'_>, output: &mut Vec<u8>) {
+    let fields: Vec<Field<'_>> = header::fields(header).collect();
     let signed = SignedNames::of(&fields);
     let may_add = |name: &str| !fields.iter().any(|field| field.is(name)) && !signed.covers(name);
     // Gmail and others refuse mail that lacks any of these three.
@@ -56,13 +56,6 @@ pub fn repair(message: &[u8], defaults: &Defaults<'_>, output: &mut Vec<u8>) {
             None => output.extend_from_slice(field.raw),
         }
     }
-    let content = &message[fields.iter().map(|field| field.raw.len()).sum()..];
-    let has_only_header = content.is_empty() && !fields.is_empty();
-    // Text that runs on from the header would be taken for a part of it.
-    if !has_only_header && !content.starts_with(b"\r\n") {
-        output.extend_from_slice(b"\r\n");
-    }
-    output.extend_from_slice(content);
 }
 
 impl Defaults<'_> {

@@ -89,6 +89,24 @@ string_enum! {
     }
 }
 
+string_enum! {
+    /// The `outcome` of a row of history.
+    pub enum HistoryOutcome {
+        Queued = "queued",
+        Held = "held",
+        Delivered = "delivered",
+        Failed = "failed",
+        Dropped = "dropped",
+        Deleted = "deleted",
+    }
+}
+
+impl HistoryOutcome {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Queued | Self::Held)
+    }
+}
+
 /// One try at one host.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttemptRecord {

@@ -51,21 +51,6 @@ string_enum! {
     }
 }
 
-string_enum! {
-    /// Why a queued recipient is not leaving. Its row holds some of these, and its destination's the others.
-    pub enum WaitCause {
-        Held = "held",
-        Paused = "paused",
-        Failing = "failing",
-        Rate = "rate",
-        /// A gateway has refused it in unknown words.
-        Kept = "kept",
-        /// The hop takes other mail, but not this message.
-        MessageRefused = "message",
-        Deferred = "deferred",
-    }
-}
-
 /// A recipient that is still owed its mail.
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueuedRecipient {

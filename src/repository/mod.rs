@@ -1,9 +1,9 @@
-//! All SQL. Each operation is one whole transaction on plain data, written once for SQLite and
-//! PostgreSQL.
+//! All SQL, written once for SQLite and PostgreSQL. The repository stores what it is given, and
+//! decides nothing: `spool` says what to store.
+//!
+//! Each folder imports only from those before it: `backend`, `mail`, `state`, `query`, `upkeep`.
 
 mod backend;
-#[cfg(test)]
-mod contract;
 mod mail;
 mod query;
 mod state;
@@ -19,27 +19,25 @@ pub use backend::error::{Error, Result, blocking};
 pub use backend::postgres::name_of_url;
 pub use backend::sql::Disk;
 pub use backend::sqlite::is_in_use;
+pub use backend::transaction::Transaction;
 pub use backend::upgrade::LOG_TARGET as UPGRADE_LOG_TARGET;
-#[cfg(test)]
-pub use mail::bodies::Body;
-pub use mail::bodies::{Content, Upload};
-pub use mail::claims::{Pick, Taken, Wanted};
-pub use mail::history::{Activity, CommandRecord};
-pub use mail::new_mail::NewMail;
-pub use mail::outcomes::HistoryOutcome;
-pub use mail::passing::Position;
+pub use backend::writer::Urgency;
+pub use mail::bodies::{Body, Content, MessageStart, Upload};
+pub use mail::due::{Candidate, DueMail, Pick, Position};
+pub use mail::history::{Activity, CommandRecord, HistoryRow};
+pub use mail::kept::KeptFor;
+pub use mail::recipients::Store;
 pub use mail::rows::{Delivery, Key};
-pub use mail::transitions::{Applied, Original, RecipientEvent, Results, Revision, Store, Terms};
-pub use query::queue_counts::{Class, DestinationCounts, QueueCounts, Tally};
+pub use query::queue_counts::{DestinationCounts, QueueCounts, Tally};
 pub use query::selection::{DestinationPattern, Selection, View};
 pub use query::views::{Cell, ViewRow};
 pub use state::changes::{QueueChanges, Scope};
-pub use state::destinations::{DestinationChange, DestinationState, ProcessorFacts};
+pub use state::destinations::{DestinationChange, ProcessorFacts, StoredDestination};
 pub use state::node_status::{CertificateEnd, Downgrade, NodeStatus, Silence};
 pub use state::outbox::{DueEvents, HookState, OwedEvent, body as event_body};
 pub use state::policies::StoredPolicy;
 pub use state::processors::{ProcessorChange, RefusalRun};
-pub use state::rates::{RateRoom, RateUse};
+pub use state::rates::{Allowance, RateRoom, RateUse};
 pub use state::tokens::{Grant, RefreshToken, Tokens};
 pub use state::unknown_replies::AllUnknownReplies;
 pub use upkeep::pruning::HistoryCursor;
@@ -51,7 +49,7 @@ use crate::queue::{Claim, NodeId, Token};
 use backend::damage::Damage;
 use backend::readers::Readers;
 use backend::sql::{Backend, Sql};
-use backend::writer::{Urgency, Writer};
+use backend::writer::Writer;
 use backend::{postgres, sql, sqlite};
 use mail::bodies;
 
@@ -70,7 +68,7 @@ pub enum Role {
 pub enum Change {
     #[default]
     None,
-    /// A survey of recent changes shows it.
+    /// Asking for the recent `changes` shows it.
     Announced,
     /// A write may or may not have been stored.
     Unknown,
@@ -149,7 +147,8 @@ impl Repository {
         Ok(std::mem::take(&mut *self.changed_here.lock()))
     }
 
-    fn note_change(&self) {
+    /// Has this process's scheduler look for recent changes.
+    pub fn note_change(&self) {
         let mut change = self.changed_here.lock();
         *change = Change::Announced.max(*change);
     }
@@ -167,6 +166,25 @@ impl Repository {
 
     pub async fn close(&self) -> Result<()> {
         self.writer.alone(|connection| connection.finish()).await
+    }
+
+    /// Runs `work` in a transaction, and returns once that is on disk. `work` may be run more than once.
+    pub async fn transact<T: Send + 'static>(
+        &self,
+        urgency: Urgency,
+        mut work: impl FnMut(&mut Transaction<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let exclusion = self.damage.exclusion();
+        self.write_as(urgency, move |sql| work(&mut Transaction { sql, exclusion: exclusion.clone() })).await
+    }
+
+    /// As `transact`, for work that only reads, and that no mail waits for.
+    pub async fn inspect<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Transaction<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let exclusion = self.damage.exclusion();
+        self.search(move |sql| work(&mut Transaction { sql, exclusion })).await
     }
 
     async fn write<T: Send + 'static>(

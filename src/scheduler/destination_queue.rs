@@ -1,4 +1,18 @@
 //! The scheduler's view of one destination. Its size does not depend on how much mail waits there.
+//!
+//! A destination is in one `State`:
+//!
+//! | State | What is sent | It ends when |
+//! |---|---|---|
+//! | `Up` | Any due mail, on as many connections as `SlowStart` gives | A failure starts the timer: `BackingOff` |
+//! | `BackingOff` | Nothing, or after a refusal of mail only mail that is unlike it | The timer runs out: `ProbeDue` |
+//! | `ProbeDue` | One message | That send begins: `Probing` |
+//! | `Probing` | Nothing more | It works: `Up`. It fails: `BackingOff`, for longer |
+//! | `Paused` | Nothing | The operator resumes it. The timer has run on meanwhile |
+//!
+//! Claimed mail waits in two short lines, which take turns: `fresh` mail has come straight from a
+//! client, and the `backlog` has come out of the repository. Both are given back to the repository
+//! when the destination fails or is paused. At most one claim or diversion is under way at a time.
 
 #[cfg(test)]
 mod tests;
@@ -6,188 +20,198 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::outage::Outage;
+use super::settings::DestinationSettings;
+use super::slow_start::SlowStart;
 use super::threads::ThreadId;
-use super::window::Window;
+use super::turn::{FollowUp, Turn};
 use crate::clock::{Moment, Timestamp, earliest};
-use crate::config::Config;
-use crate::repository::{Delivery, DestinationState, Position, RateRoom, Taken};
-use crate::retry::{AttemptKind, Blame, BlameDecision, Case, Deferral, Destination, Evidence, Health, HealthChange};
+use crate::repository::{Delivery, Position, RateRoom, StoredDestination};
+use crate::retry::{AttemptKind, Blame, Case, Deferral, Destination, Evidence, Health, HealthChange};
+use crate::spool::Claimed;
 
-/// The wall clock has jumped if it strays this far from the steady one.
-const JUMP: Duration = Duration::from_secs(60);
-/// Mail that has been due for this long is a backlog.
+/// Mail that has been due for this long is a backlog, and not just between two claims.
 const BEHIND: Duration = Duration::from_secs(1);
 /// New mail comes in bursts of one commit, so it needs room for several times what is read ahead.
 const BURST: usize = 4;
-/// Mail that another process has just queued became due at most this long ago.
+/// Mail that another relay has just queued became due at most this long ago, since we look every five seconds.
 const LATELY: Duration = Duration::from_secs(6);
+/// How long a rate is taken to stay far from its limit. The claim that asks again also forgets old sends.
+const RATE_NEWS_LASTS: Duration = Duration::from_secs(1);
+/// A probe that finds its host crowded has no connection to give up, and must not be repeated in a tight loop.
+const WAIT_AFTER_CROWDED_PROBE: Duration = Duration::from_secs(1);
+/// A failure timer is kept this long after it ran out, so that the next failure still lengthens it.
+const KEEP_TIMER: Duration = Duration::from_hours(24);
 
-/// How long word that a rate is far from its limit holds. The claim that renews it also forgets old sends.
-const RATE_NEWS: Duration = Duration::from_secs(1);
-
-/// What the config says of a destination.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Settings {
-    pub connections: usize,
-    /// Then no mail is claimed ahead near the limit, where it would keep a share from mail that could go.
-    pub has_rate: bool,
-    /// Its retries belong to another processor.
-    pub diverts: bool,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    Up,
+    BackingOff,
+    ProbeDue,
+    Probing,
+    Paused,
 }
 
-impl Settings {
-    pub fn of(config: &Config, destination: &Destination) -> Self {
-        let smtp = config.smtp_or_outbound(&destination.processor);
-        Self {
-            connections: smtp.connections.min(config.threads - threads_kept_for_others(config)).max(1),
-            has_rate: !smtp.rates.is_empty(),
-            diverts: smtp.policy.retry_processor != *smtp.name(),
-        }
-    }
-}
-
-/// Where there can be several destinations, slow ones must leave threads for the rest.
-pub fn threads_kept_for_others(config: &Config) -> usize {
-    let has_rivals = config.smtp.len() > 1 || config.outbound.gateways.is_empty();
-    if has_rivals { (config.threads / 4).max(1) } else { 0 }
-}
-
+/// What the destination knows of its processor's rate.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum RateStanding {
     #[default]
     Unknown,
     FarFromLimitUntil(Timestamp),
-    /// In its processor's line.
+    /// The rate is used up, and the destination is in its processor's line in `RateLines`.
     Waiting,
+    /// It has been called out of that line, to ask the rate again.
     Called,
 }
 
+/// What the destination would do with a thread.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Want {
     Nothing,
     WakeAt(Timestamp),
-    Take(usize),
+    Claim(usize),
     Send,
+    /// Move its due mail to the retry processor.
     Divert,
 }
 
-/// The use of one thread by one destination.
-#[derive(Clone, Debug)]
-pub struct Turn {
-    pub destination: Destination,
-    /// As it was when the turn began.
-    pub health: Health,
-    pub started: Moment,
-    pub attempt_kind: AttemptKind,
-    /// No other mail goes to its destination meanwhile.
-    pub is_alone: bool,
-    pub thread: ThreadId,
-}
-
-impl Turn {
-    /// Whether it goes to a failing destination.
-    pub fn is_test(&self) -> bool {
-        self.attempt_kind != AttemptKind::Normal
-    }
-}
-
-/// What follows from an attempt.
-#[derive(Debug)]
-pub struct Sequel {
-    pub decision: BlameDecision,
-    /// If it changed.
-    pub health: Option<Health>,
-    /// If waiting mail is to be checked for the end of its schedule: how long this process has
-    /// seen the destination fail.
-    pub sweep: Option<Duration>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Source {
-    #[default]
-    Repository,
-    Client,
+/// The operator may pause a destination, its whole processor, or both.
+#[derive(Clone, Copy, Default)]
+pub struct OperatorPause {
+    pub of_destination: bool,
+    pub of_processor: bool,
 }
 
 #[derive(Default)]
 pub struct DestinationQueue {
-    settings: Settings,
+    settings: DestinationSettings,
+
+    // These three give the state.
+    pub pause: OperatorPause,
     blame: Blame,
-    is_paused_itself: bool,
-    pub is_processor_paused: bool,
-    window: Window,
-    /// No mail in the repository is due before this.
-    due: Option<Timestamp>,
-    not_before: Option<Timestamp>,
+    is_probe_in_flight: bool,
+
+    slow_start: SlowStart,
     pub rate: RateStanding,
-    /// During a pause that holds only some mail: it holds all mail before this. `None` if it holds all that is queued.
+    pub outage: Outage,
+
+    /// No mail in the repository is due before this.
+    next_due: Option<Timestamp>,
+    /// After a claim that failed or found nothing, the repository is not asked again before this.
+    retry_claim_at: Option<Timestamp>,
+    /// While backing off after a refusal: mail from here on may be unlike the refused mail.
     search_from: Option<Position>,
-    /// Claimed mail, straight from a client or out of the repository. The two take turns.
-    fresh: VecDeque<Delivery>,
-    backlog: VecDeque<Delivery>,
-    last_source: Source,
-    /// Fresh mail that is being committed.
-    promised: usize,
-    sending: usize,
-    /// Its mail in the repository is being claimed or diverted.
-    is_taking: bool,
-    is_probing: bool,
-    is_sweeping: bool,
+    /// Whether its mail in the repository is being claimed or diverted.
+    is_fetching: bool,
     may_have_mail_to_divert: bool,
 
-    failing_since: Option<Moment>,
+    fresh: VecDeque<Delivery>,
+    backlog: VecDeque<Delivery>,
+    was_last_send_fresh: bool,
+    /// Places that are reserved for fresh mail which is still being committed.
+    reserved: usize,
+    sending: usize,
 }
 
 impl DestinationQueue {
-    pub fn new(settings: Settings, is_processor_paused: bool) -> Self {
-        Self { settings, is_processor_paused, ..Self::default() }
+    pub fn new(settings: DestinationSettings, is_processor_paused: bool) -> Self {
+        let pause = OperatorPause { of_destination: false, of_processor: is_processor_paused };
+        Self { settings, pause, ..Self::default() }
     }
 
-    fn is_paused(&self) -> bool {
-        self.is_paused_itself || self.is_processor_paused
+    pub fn state(&self, now: Timestamp) -> State {
+        if self.pause.of_destination || self.pause.of_processor {
+            return State::Paused;
+        }
+        match &self.health().timer {
+            None => State::Up,
+            Some(_) if self.is_probe_in_flight => State::Probing,
+            Some(timer) if timer.next_probe_at > now => State::BackingOff,
+            Some(_) => State::ProbeDue,
+        }
     }
 
     pub fn health(&self) -> &Health {
         self.blame.health()
     }
 
-    pub fn is_failing(&self) -> bool {
-        self.health().timer.is_some()
-    }
-
-    pub fn turn(&self, destination: &Destination, now: Moment) -> Turn {
-        let attempt_kind = match self.health().pause() {
-            None => AttemptKind::Normal,
-            Some(until) if until > now.wall => AttemptKind::Passing,
-            Some(_) => AttemptKind::Probe,
+    pub fn want(&self, now: Timestamp) -> Want {
+        let state = self.state(now);
+        let may_send = match state {
+            State::Paused => return Want::Nothing,
+            State::Up | State::ProbeDue => true,
+            State::BackingOff | State::Probing => self.health().refused_mail().is_some(),
         };
-        let destination = destination.clone();
-        let health = self.health().clone();
-        Turn {
-            destination,
-            health,
-            started: now,
-            attempt_kind,
-            is_alone: self.health().sends_one_at_a_time(now.wall),
-            thread: ThreadId::default(),
+        if self.wants_to_divert(state, now) {
+            return Want::Divert;
+        }
+        let claim = self.next_claim(now);
+        let has_claimed_mail = !self.fresh.is_empty() || !self.backlog.is_empty();
+        match claim {
+            Some((at, count)) if at <= now => Want::Claim(count),
+            _ if may_send && has_claimed_mail && self.free_connections(now) > 0 => Want::Send,
+            Some((at, _)) => Want::WakeAt(at),
+            None => Want::Nothing,
         }
     }
 
-    /// Whether its hop has lately taken mail without keeping us waiting.
-    pub fn is_quick(&self) -> bool {
-        self.window.is_quick()
+    /// Mail goes to the retry processor once none of it can be sent here.
+    fn wants_to_divert(&self, state: State, now: Timestamp) -> bool {
+        let is_stopped = match state {
+            State::Up | State::ProbeDue | State::Paused => false,
+            State::BackingOff => self.search_from.as_ref().is_none_or(|position| position.due_at > now),
+            State::Probing => self.health().refused_mail().is_none(),
+        };
+        let has_work = self.settings.diverts && self.may_have_mail_to_divert && !self.is_fetching;
+        is_stopped && has_work && self.backlog.is_empty()
     }
 
-    /// Whether its hop is taking mail, and nothing but connections limits that.
-    pub fn is_moving(&self, now: Timestamp) -> bool {
-        self.is_open(now) && self.window.is_moving(now)
+    /// When to claim more mail from the repository, and how many deliveries.
+    fn next_claim(&self, now: Timestamp) -> Option<(Timestamp, usize)> {
+        if self.is_fetching || self.rate == RateStanding::Waiting {
+            return None;
+        }
+        let read_ahead = self.read_ahead(now);
+        let idle_connections = self.free_connections(now).saturating_sub(self.fresh.len());
+        let count = (idle_connections + read_ahead).saturating_sub(self.backlog.len());
+        // Waiting until half of the backlog is gone makes for fewer, larger claims.
+        if count == 0 || self.backlog.len() > read_ahead / 2 {
+            return None;
+        }
+        let due_at = match self.health().paused_until(now) {
+            None => self.next_due?,
+            Some(timer_ends_at) => {
+                let probe_at = self.next_due.map(|due| due.max(timer_ends_at));
+                earliest(probe_at, self.search_from.as_ref().map(|position| position.due_at))?
+            }
+        };
+        Some((self.retry_claim_at.map_or(due_at, |retry_at| retry_at.max(due_at)), count))
     }
-    fn is_open(&self, now: Timestamp) -> bool {
-        !self.is_paused() && !self.is_failing() && self.is_clear_of_rate(now)
+
+    fn free_connections(&self, now: Timestamp) -> usize {
+        if self.health().sends_one_at_a_time(now) {
+            usize::from(!self.is_probe_in_flight && self.sending < self.settings.connections)
+        } else {
+            self.slow_start.deliveries(self.settings.connections).saturating_sub(self.sending)
+        }
+    }
+
+    /// How many deliveries to claim before a connection is free for them.
+    fn read_ahead(&self, now: Timestamp) -> usize {
+        if self.is_clear_of_rate(now) && !self.health().sends_one_at_a_time(now) {
+            self.slow_start.read_ahead(self.settings.connections)
+        } else {
+            0
+        }
     }
 
     fn is_clear_of_rate(&self, now: Timestamp) -> bool {
         !self.settings.has_rate || matches!(self.rate, RateStanding::FarFromLimitUntil(until) if now < until)
+    }
+
+    /// Whether its hop has lately taken mail without keeping us waiting.
+    pub fn is_quick(&self) -> bool {
+        self.slow_start.is_quick()
     }
 
     pub fn is_sending(&self) -> bool {
@@ -196,215 +220,51 @@ impl DestinationQueue {
 
     /// How many deliveries it holds in memory, or soon will.
     pub fn claimed_ahead(&self) -> usize {
-        self.fresh.len() + self.backlog.len() + self.promised
+        self.fresh.len() + self.backlog.len() + self.reserved
     }
 
     /// Whether it has no mail, no work under way and no recent fault.
     pub fn may_be_forgotten(&self, now: Timestamp) -> bool {
-        let is_at_work = self.claimed_ahead() + self.sending > 0 || self.is_taking || self.is_sweeping;
-        let has_failed_lately = self.health().pause().is_some_and(|at| now.since(at) < Duration::from_hours(24));
-        !is_at_work && !has_failed_lately && !self.is_paused_itself && self.due.is_none()
+        let is_at_work = self.claimed_ahead() + self.sending > 0 || self.is_fetching || self.outage.is_sweeping();
+        let has_failed_lately = self.health().pause().is_some_and(|at| now.since(at) < KEEP_TIMER);
+        !is_at_work && !has_failed_lately && !self.pause.of_destination && self.next_due.is_none()
     }
+}
 
-    fn free_connections(&self, now: Timestamp) -> usize {
-        if self.health().sends_one_at_a_time(now) {
-            usize::from(!self.is_probing && self.sending < self.settings.connections)
-        } else {
-            self.window.deliveries(self.settings.connections).saturating_sub(self.sending)
-        }
-    }
-
-    /// How much mail to claim before a connection is free for it.
-    fn read_ahead(&self, now: Timestamp) -> usize {
-        if self.is_clear_of_rate(now) && !self.health().sends_one_at_a_time(now) {
-            self.window.read_ahead(self.settings.connections)
-        } else {
-            0
-        }
-    }
-
-    pub fn want(&self, now: Timestamp) -> Want {
-        let paused_until = self.health().paused_until(now);
-        if self.is_paused() {
-            return Want::Nothing;
-        }
-        let passing_at = self.search_from.as_ref().map(|position| position.due_at);
-        let lets_some_pass = self.health().refused_mail().is_some();
-        let has_passing_mail = lets_some_pass && (self.is_probing || passing_at.is_some_and(|at| at <= now));
-        let is_blocked = (paused_until.is_some() || self.is_probing) && !has_passing_mail && self.backlog.is_empty();
-        if self.settings.diverts && is_blocked && self.may_have_mail_to_divert && !self.is_taking {
-            return Want::Divert;
-        }
-        let unfilled = self.free_connections(now).saturating_sub(self.fresh.len());
-        let wanted = (unfilled + self.read_ahead(now)).saturating_sub(self.backlog.len());
-        // Waiting until half is gone makes for fewer, larger claims.
-        let is_low = self.backlog.len() <= self.read_ahead(now) / 2;
-        let may_take = wanted > 0 && is_low && !self.is_taking && self.rate != RateStanding::Waiting;
-        let due_at = earliest(self.due.and(self.due.max(paused_until)), passing_at.filter(|_| paused_until.is_some()));
-        let take_at = due_at.filter(|_| may_take).and(due_at.max(self.not_before));
-        let has_claimed = !self.fresh.is_empty() || !self.backlog.is_empty();
-        match take_at {
-            Some(at) if at <= now => Want::Take(wanted),
-            _ if has_claimed && self.free_connections(now) > 0 && (paused_until.is_none() || lets_some_pass) => {
-                Want::Send
-            }
-            Some(at) => Want::WakeAt(at),
-            None => Want::Nothing,
-        }
-    }
-
-    pub fn reconfigure(&mut self, settings: Settings) {
+/// News from the config and the repository.
+impl DestinationQueue {
+    pub fn reconfigure(&mut self, settings: DestinationSettings) {
         self.settings = settings;
         self.rate = RateStanding::Unknown;
-        self.not_before = None;
+        self.retry_claim_at = None;
         self.may_have_mail_to_divert = true;
     }
 
-    /// Takes in what the repository says of it.
-    pub fn catch_up(&mut self, stored: DestinationState, now: Timestamp) {
-        self.is_paused_itself = stored.is_paused;
+    pub fn catch_up(&mut self, stored: StoredDestination, now: Timestamp) {
+        self.pause.of_destination = stored.is_paused;
         self.adopt(stored.health);
         if let Some(due) = stored.next_due {
-            self.due = earliest(self.due, Some(due));
+            self.next_due = earliest(self.next_due, Some(due));
             self.may_have_mail_to_divert = true;
             // Not from the front, or every change would have the whole queue read again.
-            self.search_also_from(Some(Position::at(due.max(now - LATELY))));
+            self.search_also_from(Position::at(due.max(now - LATELY)));
         }
     }
 
+    /// A recipient has been stored as waiting.
     pub fn note_due(&mut self, due: Timestamp) {
-        self.due = earliest(self.due, Some(due));
+        self.next_due = earliest(self.next_due, Some(due));
         self.may_have_mail_to_divert = true;
-        if self.is_failing() {
-            self.search_also_from(Some(Position::at(due)));
+        if self.health().timer.is_some() {
+            self.search_also_from(Position::at(due));
         }
     }
 
-    fn search_also_from(&mut self, position: Option<Position>) {
-        let earliest = self.search_from.take().into_iter().chain(position).min();
-        if self.health().refused_mail().is_some() {
-            self.search_from = earliest;
+    fn search_also_from(&mut self, position: Position) {
+        let is_earlier = self.search_from.as_ref().is_none_or(|known| position < *known);
+        if is_earlier && self.health().refused_mail().is_some() {
+            self.search_from = Some(position);
         }
-    }
-
-    /// Whether new mail may skip the repository's queue, and so any backlog in it. If so, `arrive` must follow.
-    pub fn admit(&mut self, now: Timestamp) -> bool {
-        let is_admitted = self.has_room(now) && self.is_open(now);
-        self.promised += usize::from(is_admitted);
-        is_admitted
-    }
-
-    pub fn is_clear(&self, now: Timestamp) -> bool {
-        self.claimed_ahead() < self.free_connections(now) && !self.is_taking && self.due.is_none_or(|due| due > now)
-    }
-
-    pub fn has_room(&self, now: Timestamp) -> bool {
-        // Behind a backlog, new mail has a little room even while every connection is in use.
-        let is_behind = self.due.is_some_and(|due| now.since(due) > BEHIND);
-        let waiting_room = BURST * self.read_ahead(now).max(usize::from(is_behind));
-        self.fresh.len() + self.promised < self.free_connections(now) + waiting_room
-    }
-
-    /// `None` if the admitted mail could not be stored. Gives back mail that may not be sent after all.
-    pub fn arrive(&mut self, delivery: Option<Delivery>) -> Option<Delivery> {
-        self.promised -= 1;
-        if delivery.is_none() && self.rate != RateStanding::Waiting {
-            self.rate = RateStanding::Unknown;
-        }
-        if self.is_failing() || self.is_paused() {
-            return delivery;
-        }
-        self.fresh.extend(delivery);
-        None
-    }
-
-    /// Gives where to look for mail that the pause does not hold.
-    pub fn start_claim(&mut self) -> Option<Position> {
-        self.is_taking = true;
-        self.due = None;
-        self.search_from.take()
-    }
-
-    /// Gives back mail that may not be sent after all.
-    pub fn finish_claim(&mut self, turn: &Turn, taken: Taken) -> Vec<Delivery> {
-        self.is_taking = false;
-        self.due = earliest(self.due, taken.next_due);
-        self.not_before = taken.not_before;
-        self.rate = match taken.rate_room {
-            RateRoom::Plenty => RateStanding::FarFromLimitUntil(turn.started.wall + RATE_NEWS),
-            RateRoom::NoneUntil(_) if self.due.is_some() => RateStanding::Waiting,
-            RateRoom::NoneUntil(_) | RateRoom::Little => RateStanding::Unknown,
-        };
-        self.adopt(taken.health);
-        self.search_also_from(taken.search_from);
-        self.backlog.extend(taken.deliveries);
-        let has_failed_since = self.is_failing() && self.health().pause() != turn.health.pause();
-        if has_failed_since || self.is_paused() { self.give_back() } else { Vec::new() }
-    }
-
-    pub fn give_back(&mut self) -> Vec<Delivery> {
-        self.fresh.drain(..).chain(self.backlog.drain(..)).collect()
-    }
-
-    pub fn start_send(&mut self, turn: &Turn) -> Option<Delivery> {
-        let is_clients_turn = self.last_source == Source::Repository || self.backlog.is_empty();
-        let delivery = if is_clients_turn && !self.fresh.is_empty() {
-            self.last_source = Source::Client;
-            self.fresh.pop_front()
-        } else {
-            self.last_source = Source::Repository;
-            self.backlog.pop_front()
-        }?;
-        self.sending += 1;
-        self.is_probing |= turn.is_alone;
-        Some(delivery)
-    }
-
-    pub fn finish_send(&mut self, turn: &Turn) {
-        self.sending -= 1;
-        if turn.is_alone {
-            self.is_probing = false;
-        }
-    }
-
-    pub fn start_diverting(&mut self) {
-        self.is_taking = true;
-        self.may_have_mail_to_divert = false;
-    }
-
-    pub fn finish_diverting(&mut self) {
-        self.is_taking = false;
-    }
-
-    pub fn finish_sweep(&mut self) {
-        self.is_sweeping = false;
-    }
-
-    pub fn set_overlapping(&mut self, overlaps: bool) {
-        self.window.overlaps = overlaps;
-    }
-
-    /// `took` is how long the attempt took.
-    pub fn judge(&mut self, case: &Case<'_>, took: Duration, now: Moment) -> Sequel {
-        let before = self.health().clone();
-        let decision = self.blame.judge(case, now.wall);
-        self.follow_health(&before);
-        match case.evidence {
-            Evidence::Crowded(open) => {
-                self.window.shrink_to(*open, now.wall);
-                // A probe has no connection to give up, and must not be repeated in a tight loop.
-                self.not_before = self.is_failing().then(|| now.wall + Duration::from_secs(1));
-            }
-            _ if self.health().sends_one_at_a_time(now.wall) => self.window.reset(),
-            Evidence::Works | Evidence::Answers(_) => self.window.grow(self.settings.connections, took, now.wall),
-            Evidence::Refusal(_) if decision.deferral == Deferral::Message => {
-                self.window.grow(self.settings.connections, took, now.wall)
-            }
-            Evidence::Nothing | Evidence::Fault(_) | Evidence::Refusal(_) => {}
-        }
-        let has_failed = decision.change == Some(HealthChange::Failed);
-        let sweep = if has_failed { self.start_sweep(now) } else { None };
-        Sequel { decision, health: decision.change.map(|_| self.health().clone()), sweep }
     }
 
     fn adopt(&mut self, health: Health) {
@@ -414,30 +274,172 @@ impl DestinationQueue {
     }
 
     fn follow_health(&mut self, before: &Health) {
-        let list =
+        let list_of =
             |health: &Health| health.refused_mail().map(|refused| (refused.first_refused_at, refused.generation));
-        if list(self.health()) != list(before) {
-            self.search_also_from(Some(Position::at(Timestamp::MIN)));
+        // Mail that the old list of refused mail held back may pass the new one.
+        if list_of(self.health()) != list_of(before) {
+            self.search_from = None;
+            self.search_also_from(Position::at(Timestamp::MIN));
         }
         if self.health().pause() != before.pause() {
-            self.window.reset();
+            self.slow_start.reset();
             self.may_have_mail_to_divert = true;
         }
-        if !self.is_failing() {
-            self.failing_since = None;
+        if self.health().timer.is_none() {
+            self.outage.end();
+        }
+    }
+}
+
+/// Fresh mail, which skips the repository's queue.
+impl DestinationQueue {
+    /// Whether its hop is taking mail, and nothing but connections limits that.
+    pub fn is_moving(&self, now: Timestamp) -> bool {
+        self.is_open(now) && self.slow_start.is_moving(now)
+    }
+
+    fn is_open(&self, now: Timestamp) -> bool {
+        self.state(now) == State::Up && self.is_clear_of_rate(now)
+    }
+
+    /// Whether new mail could go at once, with nothing else due before it.
+    pub fn is_clear(&self, now: Timestamp) -> bool {
+        let has_due_mail = self.is_fetching || self.next_due.is_some_and(|due| due <= now);
+        !has_due_mail && self.claimed_ahead() < self.free_connections(now)
+    }
+
+    pub fn has_room(&self, now: Timestamp) -> bool {
+        // Behind a backlog, new mail has a little room even while every connection is in use.
+        let is_behind = self.next_due.is_some_and(|due| now.since(due) > BEHIND);
+        let waiting_room = BURST * self.read_ahead(now).max(usize::from(is_behind));
+        self.fresh.len() + self.reserved < self.free_connections(now) + waiting_room
+    }
+
+    /// Reserves a place for one new delivery, if there is room.
+    pub fn reserve(&mut self, now: Timestamp) -> bool {
+        let has_place = self.has_room(now) && self.is_open(now);
+        self.reserved += usize::from(has_place);
+        has_place
+    }
+
+    /// Puts a delivery in its reserved place. Gives it back if the destination is no longer up.
+    pub fn fill_reservation(&mut self, delivery: Delivery, now: Timestamp) -> Option<Delivery> {
+        self.reserved -= 1;
+        if self.state(now) != State::Up {
+            return Some(delivery);
+        }
+        self.fresh.push_back(delivery);
+        None
+    }
+
+    /// The mail could not be stored, perhaps because the rate was used up after all.
+    pub fn cancel_reservation(&mut self) {
+        self.reserved -= 1;
+        if self.rate != RateStanding::Waiting {
+            self.rate = RateStanding::Unknown;
+        }
+    }
+}
+
+/// The work that it does with a thread.
+impl DestinationQueue {
+    pub fn turn(&self, destination: &Destination, now: Moment) -> Turn {
+        let attempt_kind = match self.health().pause() {
+            None => AttemptKind::Normal,
+            Some(until) if until > now.wall => AttemptKind::Passing,
+            Some(_) => AttemptKind::Probe,
+        };
+        Turn {
+            destination: destination.clone(),
+            health: self.health().clone(),
+            started: now,
+            attempt_kind,
+            is_alone: self.health().sends_one_at_a_time(now.wall),
+            thread: ThreadId::default(),
         }
     }
 
-    /// Gives how long the destination has been seen to fail, unless a sweep is under way.
-    fn start_sweep(&mut self, now: Moment) -> Option<Duration> {
-        // After a jump of the clock, the deadlines prove nothing until it has been watched anew.
-        let is_steady = |since: &Moment| now.wall.since(since.wall).abs_diff(now.steady - since.steady) < JUMP;
-        let since = self.failing_since.filter(is_steady).unwrap_or(now);
-        self.failing_since = Some(since);
-        if self.is_sweeping {
-            return None;
+    /// Gives where to look for mail that is unlike the refused mail.
+    pub fn start_claim(&mut self) -> Option<Position> {
+        self.is_fetching = true;
+        self.next_due = None;
+        self.search_from.take()
+    }
+
+    /// Gives back the mail that may not be sent after all.
+    pub fn finish_claim(&mut self, turn: &Turn, claimed: Claimed) -> Vec<Delivery> {
+        self.is_fetching = false;
+        self.next_due = earliest(self.next_due, claimed.next_due);
+        self.retry_claim_at = claimed.not_before;
+        self.rate = match claimed.rate_room {
+            RateRoom::Plenty => RateStanding::FarFromLimitUntil(turn.started.wall + RATE_NEWS_LASTS),
+            RateRoom::NoneUntil(_) if self.next_due.is_some() => RateStanding::Waiting,
+            RateRoom::NoneUntil(_) | RateRoom::Little => RateStanding::Unknown,
+        };
+        self.adopt(claimed.health);
+        if let Some(position) = claimed.search_from {
+            self.search_also_from(position);
         }
-        self.is_sweeping = true;
-        Some(now.steady - since.steady)
+        self.backlog.extend(claimed.deliveries);
+        let may_send = match self.state(turn.started.wall) {
+            State::Up => true,
+            State::Paused => false,
+            // Unless it has failed anew during the claim.
+            State::BackingOff | State::ProbeDue | State::Probing => self.health().pause() == turn.health.pause(),
+        };
+        if may_send { Vec::new() } else { self.give_back() }
+    }
+
+    pub fn give_back(&mut self) -> Vec<Delivery> {
+        self.fresh.drain(..).chain(self.backlog.drain(..)).collect()
+    }
+
+    pub fn start_send(&mut self, turn: &Turn) -> Option<Delivery> {
+        let is_backlogs_turn = self.was_last_send_fresh && !self.backlog.is_empty();
+        self.was_last_send_fresh = !is_backlogs_turn && !self.fresh.is_empty();
+        let line = if self.was_last_send_fresh { &mut self.fresh } else { &mut self.backlog };
+        let delivery = line.pop_front()?;
+        self.sending += 1;
+        self.is_probe_in_flight |= turn.is_alone;
+        Some(delivery)
+    }
+
+    /// Takes in what an attempt has shown. `overlaps` is whether its connection could take a second delivery.
+    pub fn judge(&mut self, turn: &Turn, case: &Case<'_>, overlaps: bool, now: Moment) -> FollowUp {
+        let before = self.health().clone();
+        self.slow_start.overlaps = overlaps;
+        let decision = self.blame.judge(case, now.wall);
+        self.follow_health(&before);
+        let is_hop_well = match case.evidence {
+            Evidence::Works | Evidence::Answers(_) => true,
+            Evidence::Refusal(_) => decision.deferral == Deferral::Message,
+            Evidence::Nothing | Evidence::Fault(_) | Evidence::Crowded(_) => false,
+        };
+        if let Evidence::Crowded(open) = case.evidence {
+            self.slow_start.note_crowded(*open, now.wall);
+            self.retry_claim_at = self.health().timer.as_ref().map(|_| now.wall + WAIT_AFTER_CROWDED_PROBE);
+        } else if self.health().sends_one_at_a_time(now.wall) {
+            self.slow_start.reset();
+        } else if is_hop_well {
+            self.slow_start.note_success(self.settings.connections, now.steady - turn.started.steady, now.wall);
+        }
+        let sweep = if decision.change == Some(HealthChange::Failed) { self.outage.start_sweep(now) } else { None };
+        FollowUp { decision, health: decision.change.map(|_| self.health().clone()), sweep }
+    }
+
+    pub fn finish_send(&mut self, turn: &Turn) {
+        self.sending -= 1;
+        if turn.is_alone {
+            self.is_probe_in_flight = false;
+        }
+    }
+
+    pub fn start_diverting(&mut self) {
+        self.is_fetching = true;
+        self.may_have_mail_to_divert = false;
+    }
+
+    pub fn finish_diverting(&mut self) {
+        self.is_fetching = false;
     }
 }

@@ -1,4 +1,9 @@
-//! Which destination goes next. It takes events and the time, and gives jobs; no I/O.
+//! Which destination goes next. The dispatcher takes events and the time, and gives jobs. No I/O.
+//!
+//! Every change to a destination goes through `change`, which then files it by what it wants: in a
+//! line for a thread, asleep until a time, or nowhere. `next` gives a free thread to the destination
+//! that has waited longest in a line that may have one. No job begins while the relay is stopping,
+//! a result cannot be recorded, or the cluster's lease has lapsed.
 
 #[cfg(test)]
 pub(super) mod tests;
@@ -9,18 +14,22 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::destination_queue::{DestinationQueue, RateStanding, Sequel, Settings, Turn, Want, threads_kept_for_others};
+use super::destination_queue::{DestinationQueue, RateStanding, State, Want};
 use super::rate_lines::RateLines;
+use super::settings::{DestinationSettings, threads_kept_for_others};
 use super::threads::{Threads, Work};
-use super::waiting_list::{Line, Place, Priority, WaitingList};
+use super::turn::{FollowUp, Turn};
+use super::waiting_list::{Line, Place, Precedence, WaitingList};
 use crate::clock::{Moment, Timestamp, earliest};
 use crate::config::Config;
 use crate::queue::Progress;
-use crate::repository::{Delivery, Position, QueueChanges, RateRoom, Taken};
+use crate::repository::{Delivery, Position, QueueChanges, RateRoom};
 use crate::retry::{Case, Deferral, Destination, FailureTimer, HealthChange, Name};
+use crate::spool::Claimed;
 
-/// The most deliveries to hold in memory ahead of their turn, and of those, with large bodies.
+/// The most deliveries to hold in memory ahead of their turn. With small bodies, they take 16 MB at most.
 const MAX_AHEAD: usize = 1024;
+/// With this many deliveries in memory, the body of the next one waits on disk if it is `LARGE`.
 const MAX_LARGE_AHEAD: usize = 64;
 const LARGE: usize = 16 * 1024;
 /// How long clients are held back after a working hop's mail has had to queue.
@@ -28,7 +37,7 @@ const CATCH_UP: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub enum Job {
-    Take {
+    Claim {
         turn: Turn,
         count: usize,
         search_from: Option<Position>,
@@ -40,14 +49,24 @@ pub enum Job {
     ExpireAndWarn,
 }
 
-struct Entry {
+/// A place that a destination keeps for one new delivery. It must be filled or cancelled.
+#[must_use]
+pub struct Reservation(Destination);
+
+impl Reservation {
+    pub fn destination(&self) -> &Destination {
+        &self.0
+    }
+}
+
+struct FiledQueue {
     queue: DestinationQueue,
     place: Place,
 }
 
 pub struct Dispatcher {
     config: Arc<Config>,
-    destinations: HashMap<Destination, Entry>,
+    destinations: HashMap<Destination, FiledQueue>,
     paused_processors: HashSet<Name>,
     waiting: WaitingList,
     rate_lines: RateLines,
@@ -56,8 +75,9 @@ pub struct Dispatcher {
     is_newcomers_turn: bool,
     behind_until: Option<Instant>,
     claimed_ahead: usize,
+    /// Claimed mail that is to be given back to the repository.
     unwanted: Vec<Delivery>,
-    /// When some mail expires or is due a warning, a report has waited long enough, or kept mail is due a look.
+    /// When some mail expires or is due a warning, a bounce has waited long enough, or kept mail is due a look.
     alarm: Option<Timestamp>,
     is_expiring: bool,
     /// While any result cannot be recorded, nothing more is sent.
@@ -95,11 +115,11 @@ impl Dispatcher {
     pub fn reconfigure(&mut self, config: Arc<Config>, now: Moment) {
         self.config = config.clone();
         self.rate_lines = RateLines::default();
-        self.change_all(now, |queue, destination| queue.reconfigure(Settings::of(&config, destination)));
+        self.change_all(now, |queue, destination| queue.reconfigure(DestinationSettings::of(&config, destination)));
     }
 
     /// Takes in the repository's state, after an operator or another relay has changed it.
-    pub fn surveyed(&mut self, mut changes: QueueChanges, now: Moment) {
+    pub fn catch_up(&mut self, mut changes: QueueChanges, now: Moment) {
         self.alarm = earliest(self.alarm, changes.next_alarm);
         if changes.is_complete {
             for destination in self.destinations.keys() {
@@ -128,7 +148,7 @@ impl Dispatcher {
         if has_changed {
             self.change_all(now, |queue, destination| {
                 if destination.processor == *processor {
-                    queue.is_processor_paused = is_paused;
+                    queue.pause.of_processor = is_paused;
                 }
             });
         }
@@ -186,19 +206,20 @@ impl Dispatcher {
         self.change(destination, now, |queue| queue.note_due(due));
     }
 
-    /// Whether new mail for this many recipients may be stored as already claimed. If so, `arrived` must follow.
-    pub fn admit(&mut self, destination: &Destination, recipients: usize, now: Moment) -> bool {
+    /// With a reservation, new mail for this many recipients may be stored as already claimed.
+    pub fn reserve(&mut self, destination: &Destination, recipients: usize, now: Moment) -> Option<Reservation> {
         let fits = recipients <= self.config.smtp_or_outbound(&destination.processor).recipients_per_message;
         if !fits || !self.is_running(now) {
-            return false;
+            return None;
         }
-        let has_room = self.claimed_ahead < MAX_AHEAD;
-        let (is_admitted, could_be_sent) =
-            self.change(destination, now, |queue| (has_room && queue.admit(now.wall), queue.is_moving(now.wall)));
-        if could_be_sent && !is_admitted {
+        let has_memory = self.claimed_ahead < MAX_AHEAD;
+        if has_memory && self.change(destination, now, |queue| queue.reserve(now.wall)) {
+            return Some(Reservation(destination.clone()));
+        }
+        if self.destinations.get(destination).is_some_and(|filed| filed.queue.is_moving(now.wall)) {
             self.behind_until = Some(now.steady + CATCH_UP);
         }
-        is_admitted
+        None
     }
 
     /// Whether new mail could go to this destination at once, with nothing else due before it.
@@ -215,38 +236,38 @@ impl Dispatcher {
     pub fn is_overrun(&self, destination: &Destination, now: Timestamp) -> bool {
         self.destinations
             .get(destination)
-            .is_some_and(|Entry { queue, .. }| queue.is_moving(now) && !queue.has_room(now))
+            .is_some_and(|FiledQueue { queue, .. }| queue.is_moving(now) && !queue.has_room(now))
     }
 
-    /// `None` if the admitted mail could not be stored.
-    pub fn arrived(&mut self, destination: &Destination, mut delivery: Option<Delivery>, now: Moment) {
-        if let Some(Delivery { body, .. }) = &mut delivery
-            && self.claimed_ahead >= MAX_LARGE_AHEAD
-            && body.cached_size() > LARGE
-        {
-            body.drop_cache();
+    pub fn fill(&mut self, Reservation(destination): Reservation, mut delivery: Delivery, now: Moment) {
+        if self.claimed_ahead >= MAX_LARGE_AHEAD && delivery.body.cached_size() > LARGE {
+            delivery.body.drop_cache();
         }
-        let refused = self.change(destination, now, |queue| queue.arrive(delivery));
+        let refused = self.change(&destination, now, |queue| queue.fill_reservation(delivery, now.wall));
         self.unwanted.extend(refused);
         if self.is_stopping {
-            self.give_back(destination, now);
+            self.give_back(&destination, now);
         }
     }
 
-    pub fn taken(&mut self, turn: &Turn, taken: Taken, now: Moment) {
+    pub fn cancel(&mut self, Reservation(destination): Reservation, now: Moment) {
+        self.change(&destination, now, DestinationQueue::cancel_reservation);
+    }
+
+    pub fn claimed(&mut self, turn: &Turn, claimed: Claimed, now: Moment) {
         let destination = &turn.destination;
         self.threads.finish(turn.thread);
-        let rate_room = taken.rate_room;
-        let got_nothing = taken.deliveries.is_empty();
+        let rate_room = claimed.rate_room;
+        let got_nothing = claimed.deliveries.is_empty();
         let (was_called, refused, is_waiting) = self.change(destination, now, |queue| {
             let was_called = queue.rate == RateStanding::Called;
-            (was_called, queue.finish_claim(turn, taken), queue.rate == RateStanding::Waiting)
+            (was_called, queue.finish_claim(turn, claimed), queue.rate == RateStanding::Waiting)
         });
         self.unwanted.extend(refused);
         match rate_room {
             RateRoom::NoneUntil(at) if is_waiting => self.rate_lines.join(destination, at, was_called && got_nothing),
             RateRoom::NoneUntil(_) => {}
-            // Two for one, so that a rate with much room soon has them all at work.
+            // Each claim that finds room calls two more destinations, so that a rate with much room soon has all at work.
             RateRoom::Little | RateRoom::Plenty => {
                 for _ in 0..2 {
                     let next = self.rate_lines.call(&destination.processor);
@@ -257,29 +278,21 @@ impl Dispatcher {
         if self.is_stopping {
             self.give_back(destination, now);
         }
-        if let Some(Entry { place, .. }) = self.destinations.get_mut(destination)
+        if let Some(FiledQueue { place, .. }) = self.destinations.get_mut(destination)
             && let Place::InLine(line, mut ticket) = *place
         {
-            ticket.priority = Priority::HasClaimed;
+            ticket.precedence = Precedence::HasClaimed;
             self.waiting.move_to(destination, place, Place::InLine(line, ticket));
         }
     }
 
-    /// `judge` must follow, and puts the destination in line.
-    pub fn set_overlapping(&mut self, destination: &Destination, overlaps: bool) {
-        if let Some(Entry { queue, .. }) = self.destinations.get_mut(destination) {
-            queue.set_overlapping(overlaps);
-        }
-    }
-
-    pub fn judge(&mut self, turn: &Turn, case: &Case<'_>, now: Moment) -> Sequel {
-        let took = now.steady - turn.started.steady;
-        let sequel = self.change(&turn.destination, now, |queue| queue.judge(case, took, now));
+    pub fn judge(&mut self, turn: &Turn, case: &Case<'_>, overlaps: bool, now: Moment) -> FollowUp {
+        let follow_up = self.change(&turn.destination, now, |queue| queue.judge(turn, case, overlaps, now));
         // Mail that is claimed ahead may be like the mail that has just been refused.
-        if sequel.decision.change == Some(HealthChange::Failed) || sequel.decision.deferral == Deferral::Refused {
+        if follow_up.decision.change == Some(HealthChange::Failed) || follow_up.decision.deferral == Deferral::Refused {
             self.give_back(&turn.destination, now);
         }
-        sequel
+        follow_up
     }
 
     /// The result of a `Send` is recorded.
@@ -289,7 +302,7 @@ impl Dispatcher {
     }
 
     pub fn swept(&mut self, destination: &Destination, now: Moment) {
-        self.change(destination, now, DestinationQueue::finish_sweep);
+        self.change(destination, now, |queue| queue.outage.finish_sweep());
     }
 
     pub fn diverted(&mut self, destination: &Destination, now: Moment) {
@@ -308,9 +321,11 @@ impl Dispatcher {
 
     /// When `next` may have something to say although nothing else happens.
     pub fn wake_at(&self, now: Moment) -> Option<Timestamp> {
-        let is_thread_wanted = !self.waiting.is_empty() && self.is_running(now);
-        let overdue = self.threads.next_overdue(self.config.threads).filter(|_| is_thread_wanted);
-        let overdue = overdue.map(|at| now.wall + (at - now.steady + Duration::from_millis(1)));
+        let mut overdue = None;
+        if !self.waiting.is_empty() && self.is_running(now) {
+            let at = self.threads.next_overdue(self.config.threads);
+            overdue = at.map(|at| now.wall + (at - now.steady + Duration::from_millis(1)));
+        }
         let sleeper = self.waiting.first_sleeper().map(|(at, _)| *at);
         [sleeper, self.live_alarm(), self.rate_lines.wake_at(), overdue].into_iter().flatten().min()
     }
@@ -332,7 +347,9 @@ impl Dispatcher {
         }
         while self.is_running(now) && !self.waiting.is_empty() {
             let Some(destination) = self.next_in_line() else {
-                self.threads.reclaim(self.config.threads, now.steady).then_some(())?;
+                if !self.threads.reclaim(self.config.threads, now.steady) {
+                    return None;
+                }
                 continue;
             };
             if let Some(job) = self.begin_turn(&destination, now) {
@@ -347,9 +364,12 @@ impl Dispatcher {
         if self.threads.overdue() == 0 || self.destinations.get(&head)?.queue.claimed_ahead() > 0 {
             return Some(head);
         }
-        // Those in front may be thousands more that say nothing.
+        // The destinations at the head of the line may all be silent hosts, so alternate with the newest one.
         self.is_newcomers_turn = !self.is_newcomers_turn;
-        self.waiting.newcomer().filter(|_| self.is_newcomers_turn).or(Some(head))
+        match self.waiting.newcomer() {
+            Some(newcomer) if self.is_newcomers_turn => Some(newcomer),
+            _ => Some(head),
+        }
     }
 
     fn call_for_rate(&mut self, destination: Option<Destination>, now: Moment) {
@@ -359,7 +379,7 @@ impl Dispatcher {
     }
 
     fn live_alarm(&self) -> Option<Timestamp> {
-        self.alarm.filter(|_| !self.is_expiring && !self.is_stopping)
+        if self.is_expiring || self.is_stopping { None } else { self.alarm }
     }
 
     fn is_running(&self, now: Moment) -> bool {
@@ -386,9 +406,9 @@ impl Dispatcher {
         let mut job = self.change(destination, now, |queue| {
             let turn = queue.turn(destination, now);
             match queue.want(now.wall) {
-                Want::Take(count) => {
+                Want::Claim(count) => {
                     let search_from = queue.start_claim();
-                    Some(Job::Take { turn, count: count.min(room), search_from })
+                    Some(Job::Claim { turn, count: count.min(room), search_from })
                 }
                 Want::Send => queue.start_send(&turn).map(|delivery| Job::Send(turn, delivery)),
                 Want::Divert => {
@@ -399,7 +419,7 @@ impl Dispatcher {
             }
         });
         match &mut job {
-            Some(Job::Take { turn, .. }) => turn.thread = self.threads.start(Work::Take, turn.is_test()),
+            Some(Job::Claim { turn, .. }) => turn.thread = self.threads.start(Work::Claim, turn.is_test()),
             Some(Job::Send(turn, delivery)) => {
                 turn.thread = self.threads.start(Work::Send { since: now.steady }, turn.is_test());
                 if may_hang {
@@ -431,9 +451,9 @@ impl Dispatcher {
         now: Moment,
         change: impl FnOnce(&mut DestinationQueue) -> T,
     ) -> T {
-        let Entry { queue, place } = self.destinations.entry(destination.clone()).or_insert_with(|| Entry {
+        let FiledQueue { queue, place } = self.destinations.entry(destination.clone()).or_insert_with(|| FiledQueue {
             queue: DestinationQueue::new(
-                Settings::of(&self.config, destination),
+                DestinationSettings::of(&self.config, destination),
                 self.paused_processors.contains(&destination.processor),
             ),
             place: Place::Nowhere,
@@ -447,7 +467,7 @@ impl Dispatcher {
             Want::Nothing => Place::Nowhere,
             Want::WakeAt(at) => Place::Asleep(at),
             Want::Divert => in_line(Line::First),
-            _ if queue.is_failing() => in_line(Line::Failing),
+            _ if queue.state(now.wall) != State::Up => in_line(Line::Failing),
             _ if queue.is_sending() => in_line(Line::More),
             _ => in_line(Line::First),
         };

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::Scheduler;
 use crate::repository::{self, Repository};
 
+/// Several beats may be lost before the lease ends.
 const HEARTBEAT: Duration = Duration::from_secs(2);
 /// After an outage of the database every relay looks dead, until each has had time to reconnect.
 const SETTLE: Duration = Duration::from_secs(8);

@@ -4,28 +4,30 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Scheduler;
-use super::destination_queue::Turn;
+use super::turn::Turn;
 use crate::config::Config;
 use crate::mail::QueueId;
 use crate::queue::{Input, QueuedRecipient, Row, placement_signature};
-use crate::repository::{self, Pick, Revision, Store};
+use crate::repository::{self, Pick, Store};
 use crate::retry::{Destination, FailureTimer};
-use crate::spool;
+use crate::spool::{self, Revision};
 
 /// The setting that names the config by which the whole queue is placed.
 const PLACED_BY: &str = "placement";
+/// How soon work that the repository failed is taken up again. Such trouble mostly passes at once.
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 impl Scheduler {
-    /// Also behind a failure timer or a pause.
+    /// Expires old mail, warns of delays, lets kept mail go and sends due bounces. This goes on at any destination,
+    /// also one that is failing or paused.
     pub(super) async fn expire_and_warn(self: Arc<Self>, config: Arc<Config>) {
         let scheduler = self.clone();
         let next = async {
             self.revise(&config, Pick::Alarms, move |row| scheduler.alarm_for(row)).await?;
-            let released = self.repository.tend_kept_mail(&spool::terms(config.clone())).await;
+            let released = spool::release_kept_mail(&self.repository, &config).await;
             self.note(&released.inspect_err(|_| self.repository.note_doubt())?, &config);
-            let reported = self.repository.send_due_reports(&spool::terms(config.clone())).await;
-            self.note(&reported.inspect_err(|_| self.repository.note_doubt())?, &config);
+            let bounced = spool::send_due_bounces(&self.repository, &config).await;
+            self.note(&bounced.inspect_err(|_| self.repository.note_doubt())?, &config);
             self.repository.next_alarm().await
         };
         let next = next.await.unwrap_or_else(|error| {
@@ -144,7 +146,7 @@ impl Scheduler {
         let keys = self.repository.find(pick).await?;
         let Some(last) = keys.last().map(|key| key.id.clone()) else { return Ok(None) };
         let revision = Revision { store: Store::Queue, keys, input: Arc::new(input), is_logged: true };
-        let revised = self.repository.revise_what_is_sound(revision, &spool::terms(config.clone())).await;
+        let revised = spool::revise_what_is_sound(&self.repository, config, revision).await;
         // A commit whose answer was lost may have queued mail.
         let applied = revised.inspect_err(|_| self.repository.note_doubt())?;
         self.note(&applied, config);

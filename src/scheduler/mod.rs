@@ -1,21 +1,27 @@
-//! Runs the queue: the dispatcher says which destination goes next, and retry threads take, send
-//! and record.
+//! Runs the queue.
+//!
+//! The `Dispatcher` says which destination goes next, and does no I/O. Every event reaches it through
+//! `Scheduler::update`, which starts a task for each job that follows. `delivery` has the jobs that
+//! send mail, and `maintenance` those that change waiting mail. New mail comes in by `admission`.
 
+mod admission;
+mod delivery;
 mod destination_queue;
 mod dispatcher;
-mod handover;
 mod heartbeat;
 mod maintenance;
+mod outage;
+mod progress_watch;
 mod rate_lines;
 mod receipts;
-mod results;
-mod retry_thread;
+mod recording;
+mod settings;
 #[cfg(test)]
 mod simulation;
+mod slow_start;
 mod threads;
+mod turn;
 mod waiting_list;
-mod watch;
-mod window;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,22 +37,20 @@ use crate::clock::{Clock, Moment, Timestamp};
 use crate::config::Config;
 use crate::journal::Journal;
 use crate::outbound::Transport;
-use crate::queue::Claim;
-use crate::repository::{self, AllUnknownReplies, Applied, ProcessorFacts, Repository, Scope, Silence};
+use crate::repository::{self, AllUnknownReplies, ProcessorFacts, Repository, Scope, Silence};
 use dispatcher::{Dispatcher, Job};
+use progress_watch::ProgressWatch;
 use receipts::ChangeSignals;
-use watch::Watch;
 
 /// Sleep is on the steady clock, so this bounds how long a jump of the wall clock goes unseen.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
-const WRITE_AGAIN: Duration = Duration::from_millis(500);
 
 /// Each overdue send has a socket, so they also get no more than a quarter of the file descriptors.
 const MAX_OVERDUE: u64 = 16_384;
 
 pub struct Scheduler {
-    state: Mutex<State>,
-    watch: Mutex<Watch>,
+    state: Mutex<Dispatching>,
+    watch: Mutex<ProgressWatch>,
     timer: Notify,
     change_signals: ChangeSignals,
     /// As the repository last had them. They tell which deliveries it must hear of when it records them.
@@ -65,7 +69,7 @@ pub struct Scheduler {
     gate: Semaphore,
 }
 
-struct State {
+struct Dispatching {
     dispatcher: Dispatcher,
     /// When the timer task wakes unless it is notified.
     timer_at: Timestamp,
@@ -78,12 +82,14 @@ impl Scheduler {
         transport: Arc<dyn Transport>,
         journal: Arc<Journal>,
     ) -> repository::Result<Arc<Self>> {
+        repository.refuse_if_moved().await?;
+        repository.review_damage().await?;
         repository.join().await?;
         let max_overdue = getrlimit(Resource::Nofile).current.map_or(MAX_OVERDUE, |files| MAX_OVERDUE.min(files / 4));
         let dispatcher = Dispatcher::new(config.clone(), max_overdue as usize);
         let scheduler = Arc::new(Self {
-            state: Mutex::new(State { dispatcher, timer_at: Timestamp::MIN }),
-            gate: Semaphore::new(handover::GATE_WIDTH),
+            state: Mutex::new(Dispatching { dispatcher, timer_at: Timestamp::MIN }),
+            gate: Semaphore::new(admission::GATE_WIDTH),
             watch: Mutex::default(),
             timer: Notify::new(),
             change_signals: ChangeSignals::default(),
@@ -126,7 +132,7 @@ impl Scheduler {
         let mut changes = self.repository.changes(scope).await?;
         *self.unknown_replies.lock() = std::mem::take(&mut changes.unknown_replies);
         self.change_signals.signal(|at| changes.concerns(at));
-        self.update(|dispatcher, now| dispatcher.surveyed(changes, now));
+        self.update(|dispatcher, now| dispatcher.catch_up(changes, now));
         Ok(())
     }
 
@@ -180,8 +186,8 @@ impl Scheduler {
             let scheduler = self.clone();
             let config = config.clone();
             match job {
-                Job::Take { turn, count, search_from } => {
-                    self.tasks.spawn(scheduler.take(config, turn, count, search_from))
+                Job::Claim { turn, count, search_from } => {
+                    self.tasks.spawn(scheduler.claim(config, turn, count, search_from))
                 }
                 Job::Send(turn, delivery) => self.tasks.spawn(scheduler.send(config, turn, delivery)),
                 Job::GiveBack(deliveries) => self.tasks.spawn(scheduler.give_back(config, deliveries)),
@@ -215,49 +221,5 @@ impl Scheduler {
         let now = self.clock.moment();
         state.timer_at = state.dispatcher.wake_at(now).unwrap_or(Timestamp::MAX).min(now.wall + LONGEST_SLEEP);
         state.timer_at.since(now.wall)
-    }
-
-    /// Logs and counts what was stored, and tells the dispatcher what waits because of it.
-    fn note(self: &Arc<Self>, applied: &Applied, config: &Config) {
-        self.journal.note(applied, config);
-        if !applied.unknown_replies.is_empty() {
-            self.unknown_replies.lock().extend(applied.unknown_replies.iter().cloned());
-        }
-        if applied.alarm_at.is_some() {
-            self.update(|dispatcher, _| dispatcher.note_alarm(applied.alarm_at));
-        }
-        if !applied.waiting.is_empty() {
-            self.update(|dispatcher, now| applied.waiting.iter().for_each(|row| dispatcher.note(&row.progress, now)));
-        }
-    }
-
-    /// Repeats a write until it works. Nothing is sent meanwhile, or it could not be recorded either.
-    async fn persist<T, F: Future<Output = repository::Result<T>>>(self: &Arc<Self>, write: impl Fn() -> F) -> T {
-        let error = match write().await {
-            Ok(value) => return value,
-            Err(error) => error,
-        };
-        let is_first = self.update(|dispatcher, _| dispatcher.stall());
-        if is_first {
-            tracing::error!(%error, "cannot record results; sending stops until that is mended");
-        }
-        loop {
-            tokio::time::sleep(WRITE_AGAIN).await;
-            if let Ok(value) = write().await {
-                // An earlier try may have been stored without our hearing of it.
-                self.repository.note_doubt();
-                self.update(|dispatcher, _| dispatcher.unstall());
-                if is_first {
-                    tracing::info!("results can be recorded again");
-                }
-                return value;
-            }
-        }
-    }
-
-    /// For a claim whose commit we never heard the end of.
-    fn undo_claim(self: &Arc<Self>, claim: Claim) {
-        let scheduler = self.clone();
-        self.tasks.spawn(async move { scheduler.persist(|| scheduler.repository.release(claim)).await });
     }
 }

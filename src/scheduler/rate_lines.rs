@@ -19,7 +19,7 @@ struct RateLine {
 }
 
 impl RateLines {
-    /// `keeps_place` is for one that was called in vain.
+    /// A destination that was called and found no room `keeps_place` at the front.
     pub fn join(&mut self, destination: &Destination, opens_at: Timestamp, keeps_place: bool) {
         let new = || RateLine { opens_at, waiting: VecDeque::new() };
         let line = self.0.entry(destination.processor.clone()).or_insert_with(new);

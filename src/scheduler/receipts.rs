@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use super::Scheduler;
-use super::results::results_of;
+use super::recording::results_of;
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::outbound::Receipts;

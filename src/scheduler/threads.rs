@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// How long a send may keep its thread from other mail. The more have been overdue, the shorter.
+/// How long a send may keep its thread from other mail. The more sends are overdue, the shorter it gets,
+/// so that thousands of silent hosts are passed in seconds.
 const LONGEST_PATIENCE: Duration = Duration::from_millis(500);
 const SHORTEST_PATIENCE: Duration = Duration::from_millis(50);
 
@@ -15,13 +16,13 @@ pub struct ThreadId(u64);
 
 #[derive(Clone, Copy)]
 pub enum Work {
-    Take,
+    Claim,
     Send { since: Instant },
 }
 
 pub struct Threads {
     /// Each with whether it tests a failing destination. The sends are in order of age.
-    takes: BTreeMap<ThreadId, bool>,
+    claims: BTreeMap<ThreadId, bool>,
     sends: BTreeMap<ThreadId, (Instant, bool)>,
     testing: usize,
     overdue: usize,
@@ -31,11 +32,11 @@ pub struct Threads {
 
 impl Threads {
     pub fn new(max_overdue: usize) -> Self {
-        Self { takes: BTreeMap::new(), sends: BTreeMap::new(), testing: 0, overdue: 0, max_overdue, started: 0 }
+        Self { claims: BTreeMap::new(), sends: BTreeMap::new(), testing: 0, overdue: 0, max_overdue, started: 0 }
     }
 
     pub fn busy(&self) -> usize {
-        self.takes.len() + self.sends.len()
+        self.claims.len() + self.sends.len()
     }
 
     pub fn testing(&self) -> usize {
@@ -50,15 +51,19 @@ impl Threads {
         self.started += 1;
         let id = ThreadId(self.started);
         match work {
-            Work::Take => drop(self.takes.insert(id, is_test)),
-            Work::Send { since } => drop(self.sends.insert(id, (since, is_test))),
+            Work::Claim => {
+                self.claims.insert(id, is_test);
+            }
+            Work::Send { since } => {
+                self.sends.insert(id, (since, is_test));
+            }
         }
         self.testing += usize::from(is_test);
         id
     }
 
     pub fn finish(&mut self, id: ThreadId) {
-        match self.takes.remove(&id).or_else(|| self.sends.remove(&id).map(|(_, is_test)| is_test)) {
+        match self.claims.remove(&id).or_else(|| self.sends.remove(&id).map(|(_, is_test)| is_test)) {
             Some(is_test) => self.testing -= usize::from(is_test),
             None => self.overdue -= 1,
         }
@@ -66,7 +71,10 @@ impl Threads {
 
     /// When the oldest send will be overdue, if there are `threads` in all.
     pub fn next_overdue(&self, threads: usize) -> Option<Instant> {
-        let (_, (since, _)) = self.sends.first_key_value().filter(|_| self.overdue < self.max_overdue)?;
+        if self.overdue >= self.max_overdue {
+            return None;
+        }
+        let (_, (since, _)) = self.sends.first_key_value()?;
         let rounds = u32::try_from(1 + self.overdue / threads).unwrap_or(u32::MAX);
         Some(*since + (LONGEST_PATIENCE / rounds).max(SHORTEST_PATIENCE))
     }

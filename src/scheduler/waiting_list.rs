@@ -20,8 +20,8 @@ impl Line {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Priority {
-    /// It has had its wait, and has claimed mail. Sending that now keeps it from piling up in memory.
+pub enum Precedence {
+    /// The destination has just claimed mail. Sending that first keeps claimed mail from piling up in memory.
     HasClaimed,
     Normal,
 }
@@ -29,7 +29,7 @@ pub enum Priority {
 /// The lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket {
-    pub priority: Priority,
+    pub precedence: Precedence,
     number: u64,
 }
 
@@ -55,7 +55,7 @@ impl WaitingList {
             return ticket;
         }
         self.tickets_given += 1;
-        Ticket { priority: Priority::Normal, number: self.tickets_given }
+        Ticket { precedence: Precedence::Normal, number: self.tickets_given }
     }
 
     pub fn move_to(&mut self, destination: &Destination, place: &mut Place, new: Place) {
@@ -63,25 +63,33 @@ impl WaitingList {
             return;
         }
         match *place {
-            Place::InLine(line, ticket) => drop(self.lines[line as usize].remove(&ticket)),
-            Place::Asleep(at) => drop(self.sleepers.remove(&(at, destination.clone()))),
+            Place::InLine(line, ticket) => {
+                self.lines[line as usize].remove(&ticket);
+            }
+            Place::Asleep(at) => {
+                self.sleepers.remove(&(at, destination.clone()));
+            }
             Place::Nowhere => {}
         }
         match new {
-            Place::InLine(line, ticket) => drop(self.lines[line as usize].insert(ticket, destination.clone())),
-            Place::Asleep(at) => drop(self.sleepers.insert((at, destination.clone()))),
+            Place::InLine(line, ticket) => {
+                self.lines[line as usize].insert(ticket, destination.clone());
+            }
+            Place::Asleep(at) => {
+                self.sleepers.insert((at, destination.clone()));
+            }
             Place::Nowhere => {}
         }
         *place = new;
     }
 
-    /// Who has waited longest in any of `lines`.
+    /// The destination that has waited longest in any of `lines`.
     pub fn head(&self, lines: impl Iterator<Item = Line>) -> Option<Destination> {
         let heads = lines.filter_map(|line| self.lines[line as usize].first_key_value());
         heads.min_by_key(|(ticket, _)| **ticket).map(|(_, destination)| destination.clone())
     }
 
-    /// Who has waited least for a first thread.
+    /// The destination that has waited least for a first thread.
     pub fn newcomer(&self) -> Option<Destination> {
         self.lines[Line::First as usize].last_key_value().map(|(_, destination)| destination.clone())
     }

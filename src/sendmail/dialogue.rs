@@ -7,8 +7,8 @@ use super::SendmailError;
 use super::drop_file::{Addressed, DropRequest, DropWriter, Dropbox};
 use crate::config::{Limits, Listener};
 use crate::inbound::data::DataDecoder;
-use crate::inbound::{Action, Client, Session, Settings};
-use crate::mail::{Address, Recipient};
+use crate::inbound::{Action, Client, Phase, Session, Settings};
+use crate::mail::{Address, Envelope, Recipient};
 
 /// Stands for the relay's host name, which this user may have no way to learn.
 const HOST: &str = "sendmail.invalid";
@@ -24,28 +24,37 @@ pub fn converse(dropbox: &Dropbox, mut input: impl BufRead, mut output: impl Wri
     let mut session = Session::new(Client { ip: Ipv4Addr::LOCALHOST.into(), is_hidden: false }, false);
     let mut say = |reply: &str| write!(output, "{reply}\r\n").and_then(|()| output.flush());
     let mut chunked = None;
+    let mut request = DropRequest::default();
     say(&format!("220 {HOST} ESMTP respool"))?;
     loop {
         let mut line = Vec::new();
         let action = match input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? {
             0 => return Ok(()),
-            _ if line.ends_with(b"\n") => session.line(&line, &settings, true),
+            _ if line.ends_with(b"\n") => session.line(&line, &settings),
             _ => input.skip_until(b'\n').map(|_| session.overlong_line(&settings))?,
         };
-        if session.transaction.is_none() {
+        if session.phase != Phase::InChunks {
             chunked = None;
         }
         match action {
             Action::Reply(reply) => say(&reply)?,
             Action::Close(reply) => return say(&reply),
+            Action::CheckSender(envelope) => {
+                request = request_for(envelope);
+                say(session.accept_sender())?;
+            }
+            Action::CheckRecipient(recipient) => {
+                let is_added = add_recipient(&mut request, recipient, settings.limits.recipients);
+                say(if is_added { session.accept_recipient() } else { "452 4.5.3 Too many recipients" })?;
+            }
             Action::Data => {
                 say("354 End data with <CR><LF>.<CR><LF>")?;
-                let mut upload = IncomingMessage::begin(dropbox, &mut session);
+                let mut upload = IncomingMessage(dropbox.begin(&request));
                 read_data(&mut input, line.ends_with(b"\r\n"), &mut upload)?;
                 say(&upload.finish(&mut session))?;
             }
             Action::Chunk { size, is_last } => {
-                let mut upload = chunked.take().unwrap_or_else(|| IncomingMessage::begin(dropbox, &mut session));
+                let mut upload = chunked.take().unwrap_or_else(|| IncomingMessage(dropbox.begin(&request)));
                 if io::copy(&mut input.by_ref().take(size), &mut upload)? < size {
                     return Err(io::ErrorKind::UnexpectedEof.into());
                 }
@@ -84,25 +93,34 @@ fn read_data(input: &mut impl BufRead, uses_crlf: bool, upload: &mut IncomingMes
     }
 }
 
-impl<'a> IncomingMessage<'a> {
-    fn begin(dropbox: &'a Dropbox, session: &mut Session) -> Self {
-        let as_given = |address: &Address| {
-            if address.domain() == HOST { address.local_part() } else { address.as_str() }.to_owned()
-        };
-        let addressed = |to: Recipient| Addressed {
-            address: as_given(&to.address),
-            notify: to.notify.map(|notify| notify.to_string()),
-            orcpt: to.orcpt,
-        };
-        let request = session.begin_message().map(|(_, envelope, recipients)| DropRequest {
-            sender: Some(envelope.sender.as_ref().map(as_given).unwrap_or_default()),
-            recipients: recipients.into_iter().map(addressed).collect(),
-            ret: envelope.ret.map(|ret| ret.as_str().into()),
-            envid: envelope.envid,
-        });
-        Self(dropbox.begin(&request.unwrap_or_default()))
-    }
+/// Leaves a bare name bare, for the relay to complete.
+fn as_given(address: &Address) -> String {
+    if address.domain() == HOST { address.local_part() } else { address.as_str() }.to_owned()
+}
 
+fn request_for(envelope: Envelope) -> DropRequest {
+    DropRequest {
+        sender: Some(envelope.sender.as_ref().map(as_given).unwrap_or_default()),
+        recipients: Vec::new(),
+        ret: envelope.ret.map(|ret| ret.as_str().into()),
+        envid: envelope.envid,
+    }
+}
+
+/// False if the request has `most` recipients already.
+fn add_recipient(request: &mut DropRequest, recipient: Recipient, most: usize) -> bool {
+    if request.recipients.len() >= most {
+        return false;
+    }
+    request.recipients.push(Addressed {
+        address: as_given(&recipient.address),
+        notify: recipient.notify.map(|notify| notify.to_string()),
+        orcpt: recipient.orcpt,
+    });
+    true
+}
+
+impl IncomingMessage<'_> {
     fn add(&mut self, text: &[u8]) {
         if let Ok(writer) = &mut self.0
             && let Err(failure) = writer.write(text)

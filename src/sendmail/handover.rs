@@ -1,14 +1,13 @@
-//! Giving a dropped message to the spool, as an SMTP client would. What is refused goes back to its sender.
+//! Giving a dropped message to the intake, as an SMTP client would. What is refused goes back to its sender.
 
 use std::io::{self, SeekFrom};
 
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
 use super::drop_file::Dropped;
+use crate::intake::{Intake, Submission};
 use crate::mail::{Envelope, Recipient};
-use crate::repository::NewMail;
-use crate::rules::Charges;
-use crate::spool::{MAX_HEADER, Origin, Refusal, Spool};
+use crate::spool::{MAX_HEADER, NewMail, Origin, Refusal};
 
 pub enum Submitted {
     Done,
@@ -18,7 +17,7 @@ pub enum Submitted {
 
 /// A dropped message. It is stored for `limits.recipients` of its recipients at a time.
 pub struct DroppedMessage<'a> {
-    spool: &'a Spool,
+    intake: &'a Intake,
     file: tokio::fs::File,
     start: u64,
     size: u64,
@@ -29,46 +28,52 @@ pub struct DroppedMessage<'a> {
 }
 
 impl<'a> DroppedMessage<'a> {
-    pub fn new(spool: &'a Spool, dropped: Dropped, envelope: Envelope, may_wait: bool) -> Self {
+    pub fn new(intake: &'a Intake, dropped: Dropped, envelope: Envelope, may_wait: bool) -> Self {
         let Dropped { file, message, owner, .. } = dropped;
         let size = message.end - message.start;
-        Self { spool, file: file.into(), start: message.start, size, owner, envelope, may_wait }
+        Self { intake, file: file.into(), start: message.start, size, owner, envelope, may_wait }
     }
 
     /// Stores the mail of those recipients that are accepted, and the bounce for the others, or else nothing.
     pub async fn submit(&mut self, recipients: &[Recipient]) -> io::Result<Submitted> {
+        let mut submission =
+            match self.intake.check_sender(Origin::Local { uid: self.owner }, self.envelope.clone()).await {
+                Ok(submission) => submission,
+                Err(refusal) => return Ok(Submitted::Deferred(refusal.to_string())),
+            };
         let mut accepted = Vec::new();
         let mut refused = Vec::new();
-        let mut charges = Charges::default();
         for recipient in recipients {
-            match self.spool.screen(&self.envelope, recipient, &mut charges) {
-                Some(rejection) if self.may_wait && rejection.reply.starts_with('4') => {
-                    return Ok(Submitted::Deferred(rejection.reply));
-                }
-                Some(rejection) => refused.push((recipient.clone(), rejection.reply)),
-                None => accepted.push(recipient.clone()),
+            match submission.check_recipient(recipient.clone()).await {
+                Ok(()) => accepted.push(recipient.clone()),
+                Err(refusal) if self.is_deferral(&refusal) => return Ok(Submitted::Deferred(refusal.to_string())),
+                Err(refusal) => refused.push((recipient.clone(), refusal.to_string())),
             }
             tokio::task::coop::consume_budget().await;
         }
         if !accepted.is_empty() {
-            let Err(refusal) = self.store(&accepted, &refused).await? else {
+            let Err(refusal) = self.store(submission, &refused).await? else {
                 self.log_refusal(&refused);
                 return Ok(Submitted::Done);
             };
             let reply = refusal.to_string();
-            let has_waited_enough = matches!(refusal, Refusal::Rule(_)) && !self.may_wait;
-            if reply.starts_with('4') && !has_waited_enough {
+            if self.is_deferral(&refusal) {
                 return Ok(Submitted::Deferred(reply));
             }
             refused.extend(accepted.into_iter().map(|recipient| (recipient, reply.clone())));
         }
         if let Some(bounce) = self.bounce_for(&refused).await?
-            && let Err(refusal) = self.spool.store_bounce(bounce).await
+            && let Err(refusal) = self.intake.store(bounce).await
         {
             return Ok(Submitted::Deferred(refusal.to_string()));
         }
         self.log_refusal(&refused);
         Ok(Submitted::Done)
+    }
+
+    fn is_deferral(&self, refusal: &Refusal) -> bool {
+        let has_waited_enough = matches!(refusal, Refusal::Rule(_)) && !self.may_wait;
+        refusal.to_string().starts_with('4') && !has_waited_enough
     }
 
     fn log_refusal(&self, refused: &[(Recipient, String)]) {
@@ -82,12 +87,15 @@ impl<'a> DroppedMessage<'a> {
             return Ok(None);
         }
         let start = self.read_start().await?;
-        let bounce = self.spool.write_bounce(self.envelope.clone(), start, self.size, refused.to_vec()).await;
+        let bounce = self.intake.write_bounce(self.envelope.clone(), start, self.size, refused.to_vec()).await;
         bounce.map_err(io::Error::other)
     }
 
-    async fn store(&mut self, to: &[Recipient], refused: &[(Recipient, String)]) -> io::Result<Result<(), Refusal>> {
-        let mut submission = self.spool.begin(Origin::Local { uid: self.owner }, self.envelope.clone(), to.to_vec());
+    async fn store(
+        &mut self,
+        mut submission: Submission<'_>,
+        refused: &[(Recipient, String)],
+    ) -> io::Result<Result<(), Refusal>> {
         if let Some(bounce) = self.bounce_for(refused).await? {
             submission.add_bounce(bounce);
         }
@@ -102,7 +110,7 @@ impl<'a> DroppedMessage<'a> {
             submission.write(&piece);
             submission.flush().await;
         }
-        Ok(submission.commit().await.map(drop))
+        Ok(submission.finish().await.map(drop))
     }
 
     async fn read_start(&mut self) -> io::Result<Vec<u8>> {

@@ -18,7 +18,7 @@ use super::folder::{self, FileStage};
 use super::handover::{DroppedMessage, Submitted};
 use crate::clock::{Clock, Timestamp};
 use crate::config::Config;
-use crate::spool::Spool;
+use crate::intake::Intake;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
 const TRY_AGAIN: Duration = Duration::from_secs(30);
@@ -32,7 +32,7 @@ const AT_ONCE: usize = 8;
 
 pub struct Pickup {
     config: watch::Receiver<Arc<Config>>,
-    spool: Arc<Spool>,
+    intake: Arc<Intake>,
     clock: Clock,
     access: Arc<Mutex<FolderAccess>>,
 }
@@ -68,8 +68,8 @@ struct DueFile {
 }
 
 impl Pickup {
-    pub fn new(config: watch::Receiver<Arc<Config>>, spool: Arc<Spool>, clock: Clock) -> Self {
-        Self { config, spool, clock, access: Arc::default() }
+    pub fn new(config: watch::Receiver<Arc<Config>>, intake: Arc<Intake>, clock: Clock) -> Self {
+        Self { config, intake, clock, access: Arc::default() }
     }
 
     /// Makes the folder, and gives the task that empties it. That ends when the files in hand are done with.
@@ -113,7 +113,7 @@ impl Pickup {
     async fn list(&self, is_first: bool) -> io::Result<Vec<DueFile>> {
         let folder = self.config.borrow().sendmail.clone();
         let now = self.clock.now();
-        let has_space = self.spool.has_space();
+        let has_space = self.intake.has_space();
         let access = self.access.clone();
         tokio::task::spawn_blocking(move || {
             if !folder.is_in_use() {
@@ -171,7 +171,7 @@ impl Pickup {
             }
         };
         let ((envelope, recipients), dropped) = tokio::task::spawn_blocking(read).await??;
-        let mut message = DroppedMessage::new(&self.spool, dropped, envelope, may_wait);
+        let mut message = DroppedMessage::new(&self.intake, dropped, envelope, may_wait);
         for group in recipients.get(done..).unwrap_or_default().chunks(config.limits.recipients) {
             if let Submitted::Deferred(reply) = message.submit(group).await? {
                 return Ok(Submitted::Deferred(reply));

@@ -1,200 +1,177 @@
-//! A message on its way in: its limits, its repairs and its place in the queue. No I/O.
+//! From an envelope and a text to mail that can be stored: the rules, the repairs, and each
+//! recipient's place in the queue. No I/O.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use super::new_mail::NewMail;
 use super::origin::{self, Origin};
+use super::text::{IncomingText, MAX_HEADER, Refusal, TextEnd};
 use crate::clock::Timestamp;
 use crate::config::{Config, Facts, HookEvent};
 use crate::mail::header::{self, Summary};
 use crate::mail::repair::{Defaults, repair};
-use crate::mail::{Envelope, LineMender, Message, QueueId, Recipient};
+use crate::mail::{Envelope, Message, QueueId, Recipient};
 use crate::queue::{Hold, QueuedRecipient, place};
-use crate::repository::{NewMail, Upload};
+use crate::repository::{MessageStart, Upload};
 use crate::rules::{self, Addressee, Counts, Rejection, RuleEffects};
 
-pub const MAX_HEADER: usize = 256 * 1024;
-const ORDINARY_HEADER: usize = 16 * 1024;
-const ORDINARY_RECIPIENTS: usize = 50;
 /// RFC 5321 §6.3.
 const MAX_HOPS: usize = 100;
 
-/// Why a message is not taken. Each reads as an SMTP reply.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
-    #[error("552 5.3.4 The message is larger than this relay accepts")]
-    TooLarge,
-    #[error("552 5.3.4 The header is larger than 256 KiB")]
-    HeaderTooLarge,
-    #[error("554 5.4.6 Too many Received headers; this mail is in a loop")]
-    Loop,
-    #[error("452 4.3.1 The relay is short of disk space; try again later")]
-    DiskFull,
-    #[error("451 4.3.0 The relay cannot store mail just now; try again later")]
-    CannotStore,
-    #[error("{}", .0.reply)]
-    Rule(Rejection),
+/// A message whose sender and recipients have been accepted.
+pub struct Draft {
+    pub id: QueueId,
+    origin: Origin,
+    pub envelope: Envelope,
+    pub recipients: Vec<Recipient>,
 }
 
-pub struct Draft {
+/// A message that the rules have let through, with its header as it will be stored.
+pub struct CheckedMessage {
     id: QueueId,
-    origin: Origin,
     envelope: Envelope,
-    recipients: Vec<Recipient>,
-    mender: LineMender,
-    counts: Arc<Mutex<Counts>>,
-    /// `None` until the header has been read.
-    summary: Option<Summary>,
     effects: RuleEffects,
-    /// Of what has been taken out to be stored.
-    size: u64,
+    header: Bytes,
+    summary: Summary,
 }
 
 impl Draft {
-    pub fn begin(id: QueueId, origin: Origin, envelope: Envelope, recipients: Vec<Recipient>) -> Self {
-        let (mender, counts, effects) = Default::default();
-        Self { id, origin, envelope, recipients, mender, counts, summary: None, effects, size: 0 }
+    pub fn new(id: QueueId, origin: Origin, envelope: Envelope, recipients: Vec<Recipient>) -> Self {
+        let envelope = Envelope { source: origin.source(), ..envelope };
+        Self { id, origin, envelope, recipients }
     }
 
-    /// For a client's mail, which rules with `over` count.
-    pub fn counted_in(self, counts: Arc<Mutex<Counts>>) -> Self {
-        Self { counts, ..self }
-    }
-
-    pub fn write(&mut self, text: &[u8]) {
-        self.mender.push(text);
-    }
-
-    /// How many bytes it holds.
-    pub(super) fn pending(&self) -> usize {
-        self.mender.ready().len()
-    }
-
-    /// No piece can be taken before the header has ended, or is known to be too large.
-    pub(super) fn is_in_header(&self) -> bool {
-        let lines = self.mender.ready();
-        self.summary.is_none() && lines.len() < MAX_HEADER && !header::has_ended(lines)
-    }
-
-    /// Whether the next piece, or the end, may take so long to work out that other clients would notice.
-    pub(super) fn has_long_work_ahead(&self) -> bool {
-        let recipients = self.recipients.len() + self.effects.addressees.len();
-        let has_large_header = self.summary.is_none()
-            && self.pending() > ORDINARY_HEADER
-            && !header::has_ended(&self.mender.ready()[..ORDINARY_HEADER]);
-        recipients > ORDINARY_RECIPIENTS || has_large_header
-    }
-
-    /// The lines so far.
-    pub(super) fn take_piece(&mut self, config: &Config, now: Timestamp) -> Result<Bytes, Refusal> {
-        let lines = self.mender.take();
-        self.prepare(lines, config, now)
-    }
-
-    /// `upload` has the pieces that were taken.
-    pub fn finish(mut self, upload: Upload, config: &Config, now: Timestamp) -> Result<NewMail, Refusal> {
-        let lines = self.mender.finish();
-        let last_lines = self.prepare(lines, config, now)?;
-        let Self { id, envelope, summary, size, effects: RuleEffects { addressees, discarded, send_as, .. }, .. } =
-            self;
-        let queue = |(ordinal, Addressee { recipient, held_by, priority }): (u32, Addressee)| {
-            let progress = place(config, &envelope, &recipient.address, now);
-            QueuedRecipient {
-                hold: held_by.map(Hold::Rule),
-                priority,
-                ..QueuedRecipient::new(ordinal, recipient, progress)
-            }
-        };
-        let recipients: Vec<QueuedRecipient> = (0..).zip(addressees).map(queue).collect();
-        let Summary { subject, message_id, author } = summary.unwrap_or_default();
-        let count = recipients.len() as u32;
-        let message =
-            Message { id, envelope, subject, message_id, author, send_as, size, recipients: count, received_at: now };
-        let hooks = config.hooks_for(HookEvent::Accepted).cloned().collect();
-        Ok(NewMail {
-            message: Arc::new(message),
-            recipients,
-            discarded,
-            upload,
-            last_lines,
-            metered: Vec::new(),
-            hooks,
-            bounces: Vec::new(),
-        })
-    }
-
-    fn prepare(&mut self, mut lines: Vec<u8>, config: &Config, now: Timestamp) -> Result<Bytes, Refusal> {
-        if self.summary.is_none() {
-            lines = self.mend_header(lines, config, now)?;
-        }
-        self.size += lines.len() as u64;
-        self.envelope.eight_bit = self.envelope.eight_bit || !lines.is_ascii();
-        Ok(lines.into())
-    }
-
-    fn mend_header(&mut self, mut lines: Vec<u8>, config: &Config, now: Timestamp) -> Result<Vec<u8>, Refusal> {
-        header::mend_start(&mut lines);
-        if header::length(&lines) >= MAX_HEADER {
-            return Err(Refusal::HeaderTooLarge);
-        }
-        let hops = origin::hops(&lines);
+    /// Applies the rules and makes the repairs. `counts` are those of the rules with `over`.
+    pub fn check(
+        mut self,
+        header: &[u8],
+        config: &Config,
+        counts: &Mutex<Counts>,
+        now: Timestamp,
+    ) -> Result<CheckedMessage, Refusal> {
+        let hops = origin::hops(header);
         if hops >= MAX_HOPS {
             return Err(Refusal::Loop);
         }
-        self.effects = self.apply_rules(&lines, config, now)?;
-        let lines = self.effects.remove_fields(lines);
-        let id = &self.id;
-        let hostname = &config.hostname;
-        let date = &now.rfc5322();
-        let message_id = &format!("{id}@{hostname}");
-        let received = match self.effects.removes("Received") {
-            true => Origin::discreet_received_field(hops, hostname, id, date),
-            false => self.origin.received_field(&self.envelope, hostname, id, date),
-        };
-        let mut repaired = received.into_bytes();
-        repaired.reserve(lines.len() + 256);
-        repair(&lines, &Defaults { hostname, sender: self.envelope.sender.as_ref(), message_id, date }, &mut repaired);
-        // A short name for each of many addresses may have grown into a long one.
-        if header::length(&repaired) >= 2 * MAX_HEADER {
-            return Err(Refusal::HeaderTooLarge);
-        }
-        let repaired = self.effects.add_fields(repaired);
-        self.summary = Some(header::summarize(&repaired));
-        Ok(repaired)
+        let effects = self.apply_rules(header, config, counts, now)?;
+        let header = self.repair_header(header, hops, &effects, config, now)?;
+        let summary = header::summarize(&header);
+        Ok(CheckedMessage { id: self.id, envelope: self.envelope, effects, header, summary })
     }
 
-    fn apply_rules(&mut self, lines: &[u8], config: &Config, now: Timestamp) -> Result<RuleEffects, Refusal> {
+    /// Takes a text that is wholly in memory through all the stages, as for a bounce.
+    pub fn with_text(self, text: &[u8], config: &Config, now: Timestamp) -> Result<NewMail, Refusal> {
+        let mut incoming = IncomingText::default();
+        incoming.write(text);
+        let mut end = incoming.finish()?;
+        let header = end.last_piece.header.take().unwrap_or_default();
+        let upload = Upload::new(self.id.clone());
+        Ok(self.check(&header, config, &Mutex::default(), now)?.place(upload, end, config, now))
+    }
+
+    fn apply_rules(
+        &mut self,
+        header: &[u8],
+        config: &Config,
+        counts: &Mutex<Counts>,
+        now: Timestamp,
+    ) -> Result<RuleEffects, Refusal> {
         let recipients = std::mem::take(&mut self.recipients);
         if config.rules.all.is_empty() {
             return Ok(RuleEffects::unchanged(recipients));
         }
-        let facts = Facts::new(&self.envelope, Some((lines, &config.hostname)));
+        let facts = Facts::new(&self.envelope, Some((header, &config.hostname)));
         let matches = rules::match_all(&config.rules, &facts, &recipients);
         // One lock for both steps, so that of two messages only one takes the last place under a limit.
-        let mut counts = self.counts.lock();
+        let mut counts = counts.lock();
         let mut effects = rules::evaluate(&config.rules, &facts, &recipients, matches, &counts, now);
         match effects.rejection.take() {
-            None => std::mem::take(&mut effects.charges).into_slots().for_each(|slot| counts.add(slot, now)),
-            // A report has no client to refuse, so its history says what became of it.
-            Some(Rejection { rule, .. }) if self.envelope.is_bounce() => {
-                let discarded =
-                    recipients.into_iter().map(|recipient| Recipient { rules: Some(rule.to_string()), ..recipient });
-                effects = RuleEffects { discarded: discarded.collect(), ..RuleEffects::default() };
+            None => {
+                std::mem::take(&mut effects.charges).into_slots().for_each(|slot| counts.add(slot, now));
+                Ok(effects)
             }
-            Some(rejection) => return Err(Refusal::Rule(rejection)),
+            // A bounce has no client to refuse, so its history says what became of it.
+            Some(Rejection { rule, .. }) if self.envelope.is_bounce() => {
+                let with_rule = |recipient: Recipient| Recipient { rules: Some(rule.to_string()), ..recipient };
+                Ok(RuleEffects { discarded: recipients.into_iter().map(with_rule).collect(), ..RuleEffects::default() })
+            }
+            Some(rejection) => Err(Refusal::Rule(rejection)),
         }
-        Ok(effects)
+    }
+
+    fn repair_header(
+        &self,
+        header: &[u8],
+        hops: usize,
+        effects: &RuleEffects,
+        config: &Config,
+        now: Timestamp,
+    ) -> Result<Bytes, Refusal> {
+        let hostname = &config.hostname;
+        let date = &now.rfc5322();
+        let message_id = &format!("{}@{hostname}", self.id);
+        let received = if effects.removes("Received") {
+            Origin::discreet_received_field(hops, hostname, &self.id, date)
+        } else {
+            self.origin.received_field(&self.envelope, hostname, &self.id, date)
+        };
+        let mut repaired = received.into_bytes();
+        let defaults = Defaults { hostname, sender: self.envelope.sender.as_ref(), message_id, date };
+        repair(&effects.remove_fields(header.to_vec()), &defaults, &mut repaired);
+        // A short name for each of many addresses may have grown into a long one.
+        if repaired.len() >= 2 * MAX_HEADER {
+            return Err(Refusal::HeaderTooLarge);
+        }
+        Ok(effects.add_fields(repaired).into())
     }
 }
 
-/// A short message, placed by `config` and ready to be stored.
+impl CheckedMessage {
+    pub fn count_recipients(&self) -> usize {
+        self.effects.addressees.len()
+    }
+
+    /// Gives each recipient its processor and destination. `upload` has the pieces that came before `end`.
+    pub fn place(self, upload: Upload, end: TextEnd, config: &Config, now: Timestamp) -> NewMail {
+        let Self { id, mut envelope, effects, header, summary: Summary { subject, message_id, author } } = self;
+        envelope.eight_bit |= end.is_body_eight_bit || !header.is_ascii();
+        let mut recipients = Vec::with_capacity(effects.addressees.len());
+        for (ordinal, Addressee { recipient, held_by, priority }) in (0..).zip(effects.addressees) {
+            let progress = place(config, &envelope, &recipient.address, now);
+            let row = QueuedRecipient::new(ordinal, recipient, progress);
+            recipients.push(QueuedRecipient { hold: held_by.map(Hold::Rule), priority, ..row });
+        }
+        let message = Message {
+            id,
+            envelope,
+            subject,
+            message_id,
+            author,
+            send_as: effects.send_as,
+            size: header.len() as u64 + end.body_size,
+            recipients: recipients.len() as u32,
+            received_at: now,
+        };
+        NewMail {
+            message: Arc::new(message),
+            recipients,
+            discarded: effects.discarded,
+            upload,
+            text: MessageStart { header, lines: end.last_piece.lines },
+            metered: Vec::new(),
+            hooks: config.hooks_for(HookEvent::Accepted).cloned().collect(),
+            bounces: Vec::new(),
+        }
+    }
+}
+
+/// A client's short message, placed by `config` and ready to be stored.
 #[cfg(test)]
 pub fn example_mail(config: &Config, envelope: Envelope, to: &[&str], text: &str, now: Timestamp) -> NewMail {
     let recipient = |to: &&str| Recipient::plain(crate::mail::Address::parse(to, "").unwrap());
-    let id = QueueId::new(now);
-    let mut draft = Draft::begin(id.clone(), Origin::Relay, envelope, to.iter().map(recipient).collect());
-    draft.write(text.as_bytes());
-    draft.finish(Upload::new(id), config, now).unwrap()
+    let draft = Draft::new(QueueId::new(now), Origin::Local { uid: 0 }, envelope, to.iter().map(recipient).collect());
+    draft.with_text(text.as_bytes(), config, now).unwrap()
 }

@@ -1,27 +1,35 @@
-//! The one way in, for clients' mail and our own reports: begin, write, commit.
+//! What is stored, and when. Each operation here is one transaction of the repository.
 //!
-//! A draft makes the repairs and places the recipients, with no I/O. A report is a draft that
-//! is stored in the transaction that causes it; any other is stored by a [`Submission`].
+//! The decisions come from `rules`, `queue` and `retry`, which do no I/O. This module reads what they
+//! need, asks them, and stores the answer together with its history, hook events and bounces.
 
+mod applied;
+mod bounce_text;
+mod bounces;
+mod claim;
+mod claim_plan;
+#[cfg(test)]
+mod contract;
 mod draft;
-mod memory;
+mod history;
+mod kept_mail;
+mod message_change;
+mod new_mail;
 mod origin;
-mod report;
-mod submission;
+mod record;
+mod revise;
+mod text;
 
-use std::sync::Arc;
-
+pub use applied::{Applied, RecipientEvent};
+pub use bounce_text::bounce_for_refusal;
+pub use bounces::send_due_bounces;
+pub use claim::{ClaimRequest, Claimed, claim};
+pub use draft::Draft;
 #[cfg(test)]
 pub use draft::example_mail;
-pub use draft::{MAX_HEADER, Refusal};
-pub use memory::EnvelopeRoom;
+pub use kept_mail::release_kept_mail;
+pub use new_mail::{NewMail, store};
 pub use origin::{Origin, SmtpClient};
-pub use submission::{Handover, Spool, Submission};
-
-use crate::config::Config;
-use crate::repository::Terms;
-
-/// What the repository needs to apply transitions under `config`.
-pub fn terms(config: Arc<Config>) -> Terms {
-    Terms { config, reports: report::drafts }
-}
+pub use record::{Results, record};
+pub use revise::{Revision, preview, revise, revise_what_is_sound};
+pub use text::{IncomingText, MAX_HEADER, Refusal};

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::mail::{Envelope, QueueId, header};
+use crate::mail::{Envelope, MailSource, QueueId, header};
 
 /// Begins the comment in which our `Received` field stands for those that were removed.
 const HOP_MARK: &str = "(hop ";
@@ -22,7 +22,7 @@ pub enum Origin {
     Local {
         uid: u32,
     },
-    /// One of our own reports.
+    /// One of our own bounces.
     Relay,
 }
 
@@ -36,6 +36,14 @@ pub struct SmtpClient {
 }
 
 impl Origin {
+    pub(super) fn source(&self) -> MailSource {
+        match self {
+            Self::Smtp(_) => MailSource::Smtp,
+            Self::Local { .. } => MailSource::Sendmail,
+            Self::Relay => MailSource::Bounce,
+        }
+    }
+
     /// For mail whose earlier `Received` fields are removed. It names no client, but keeps their count, so that a loop ends.
     pub(super) fn discreet_received_field(hops: usize, hostname: &str, id: &QueueId, date: &str) -> String {
         format!("Received: by {hostname} (respool)\r\n\tid {id} {HOP_MARK}{});\r\n\t{date}\r\n", hops + 1)

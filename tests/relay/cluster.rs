@@ -36,7 +36,10 @@ async fn three_nodes_deliver_twenty_thousand_messages_once_each() {
 
     drained(&server).await;
     assert_eq!((ledger.acknowledged(), ledger.audit(&hop.state().mails, &[])), (20_000, 0));
-    assert_eq!(server.psql("select count(*) from spool_chunk"), ["0"]);
+    assert_eq!(
+        server.psql("select count(*) from (select id from spool_body union all select id from spool_chunk) as texts"),
+        ["0"]
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

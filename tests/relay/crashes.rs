@@ -41,12 +41,12 @@ async fn kill_under_load(kills: usize) {
     let dead = relay.sql("select recipient from dead_letters");
     let duplicates = ledger.audit(&hop.state().mails, &dead);
     assert!(duplicates <= kills * CONNECTIONS, "{duplicates} duplicates");
-    let reports = relay.sql("select cast(data as text) from spool_chunk where id in (select id from queue)").concat();
+    let reports = relay.sql("select cast(lines as text) from spool_body where id in (select id from queue)").concat();
     let mut reported: Vec<&str> =
         reports.lines().filter_map(|line| line.strip_prefix("Final-Recipient: rfc822; ")).collect();
     reported.sort_unstable();
     assert_eq!(reported, relay.sql("select recipient from dead_letters order by 1"));
     assert!(!dead.is_empty());
     assert_eq!(relay.sql("pragma integrity_check"), ["ok"]);
-    assert_eq!(relay.sql("select id from spool_chunk except select id from spool_message"), [""; 0]);
+    assert_eq!(relay.sql("select id from (select id from spool_body union all select id from spool_chunk) except select id from spool_message"), [""; 0]);
 }

@@ -101,7 +101,7 @@ async fn with_a_damaged_page_in_any_table_or_index_each_message_leaves_once_or_i
 async fn unreadable_messages_are_set_aside_by_id_and_the_others_and_new_mail_go() {
     let (sound, hop) = (full_queue().await, Hop::start());
     let overflow =
-        sound.sql("select pageno from dbstat where name = 'spool_chunk' and pagetype = 'overflow' order by path");
+        sound.sql("select pageno from dbstat where name = 'spool_body' and pagetype = 'overflow' order by path");
     // The first page of one text, and the last page of another.
     let mut relay = damaged(&sound, &hop, &[overflow[0].clone(), overflow[overflow.len() - 1].clone()]);
     relay.start().await;

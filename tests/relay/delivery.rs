@@ -19,7 +19,7 @@ async fn mail_arrives_unchanged_but_for_received_and_leaves_only_its_history() {
     relay
         .shows("select id, outcome, reply from attempts", &[&format!("{id}|delivered|250 2.0.0 taken by the hop")])
         .await;
-    assert_eq!(relay.sql("select (select count(*) from spool_message) + (select count(*) from spool_chunk)"), ["0"]);
+    assert_eq!(relay.sql("select (select count(*) from spool_message) + (select count(*) from (select id from spool_body union all select id from spool_chunk) as texts)"), ["0"]);
     relay.logs(&format!("delivered id={id}")).await;
     assert_has(relay.log(), &format!("accepted id={id}"));
 }
@@ -212,7 +212,7 @@ async fn history_and_dead_letters_are_pruned() {
     relay.submit(&["b@example.test", "c@example.test"]).await;
 
     relay.logs("dead letter").await;
-    relay.shows("select (select count(*) from attempts), (select count(*) from dead_letters), (select count(*) from spool_chunk)", &["0|0|0"]).await;
+    relay.shows("select (select count(*) from attempts), (select count(*) from dead_letters), (select count(*) from (select id from spool_body union all select id from spool_chunk) as texts)", &["0|0|0"]).await;
 }
 
 #[tokio::test]

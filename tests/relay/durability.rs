@@ -254,7 +254,7 @@ async fn a_message_that_cannot_be_read_is_given_up_and_the_rest_go_on() {
     let id = relay.submit(&["poison@example.test"]).await;
     relay.submit_many(5, "example.test").await;
     relay.stop().await;
-    relay.database().execute("delete from spool_chunk where id = ?1", [&id]).unwrap();
+    relay.database().execute("delete from spool_body where id = ?1", [&id]).unwrap();
 
     relay.start().await;
     relay.run("destination resume outbound").await.ok();

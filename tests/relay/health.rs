@@ -30,7 +30,8 @@ async fn follow(relay: &Relay, problem: &Value) {
     let quoted = problem["advice"].as_str().unwrap().split('`').skip(1).step_by(2);
     let commands: Vec<&str> = quoted.filter_map(|text| text.strip_prefix("respool ")).collect();
     assert!(!commands.is_empty(), "{problem}");
-    for command in commands {
+    // `queue fail` is the other choice: it ends the mail, and mends nothing.
+    for command in commands.into_iter().filter(|command| !command.starts_with("queue fail")) {
         relay.run(command).await.ok();
     }
 }

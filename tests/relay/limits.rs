@@ -38,7 +38,9 @@ async fn size_and_recipients_are_limited_and_the_connection_goes_on() {
     client.dialog("> DATA\n< 354\n> .\n< 250").await;
 
     assert_eq!(hop.recipients_of(1).await, ["a@x.test b@x.test"]);
-    relay.shows("select count(*) from spool_chunk", &["0"]).await;
+    relay
+        .shows("select count(*) from (select id from spool_body union all select id from spool_chunk) as texts", &["0"])
+        .await;
 }
 
 #[tokio::test]
@@ -53,7 +55,9 @@ async fn endless_input_is_cut_off_and_leaves_nothing_behind() {
     flood(&mut in_data(&relay).await, "X-Again: and again\r\n").await;
 
     assert!(relay.memory("VmHWM") - before < 24 * 1024, "{before} KiB grew to {}", relay.memory("VmHWM"));
-    relay.shows("select count(*) from spool_chunk", &["0"]).await;
+    relay
+        .shows("select count(*) from (select id from spool_body union all select id from spool_chunk) as texts", &["0"])
+        .await;
 }
 
 #[tokio::test]

@@ -30,7 +30,10 @@ async fn a_refusal_comes_at_rcpt_if_it_can_and_a_discard_is_only_in_the_history(
         .shows("select outcome, rule from history order by 1", &["delivered|", "dropped|noise", "dropped|noise"])
         .await;
     assert_eq!(hop.recipients_of(1).await, ["b@example.test"]);
-    assert_eq!(relay.sql("select count(*) from spool_chunk"), ["0"]);
+    assert_eq!(
+        relay.sql("select count(*) from (select id from spool_body union all select id from spool_chunk) as texts"),
+        ["0"]
+    );
 }
 
 #[tokio::test]

@@ -36,7 +36,7 @@ impl Session {
             return reply(refusal);
         }
         let sasl = match mechanism.to_ascii_uppercase().as_str() {
-            _ if self.user.is_some() || self.transaction.is_some() => {
+            _ if self.user.is_some() || self.phase != super::Phase::NoSender => {
                 return reply("503 5.5.1 Log in once, and before MAIL");
             }
             "PLAIN" => Sasl::Plain,

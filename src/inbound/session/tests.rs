@@ -35,8 +35,9 @@ proptest! {
         let ip = IpAddr::from([if is_allowed { 10 } else { 192 }, 0, 2, 1]);
         let settings = settings();
         let mut session = Session::new(Client { ip, is_hidden: false }, false);
+        let mut recipients = 0;
         for line in lines {
-            match session.line(&line, &settings, true) {
+            match session.line(&line, &settings) {
                 Action::Reply(text) | Action::Close(text) | Action::Skip(_, text) => {
                     for line in text.split("\r\n") {
                         prop_assert!(line[..3].parse::<u16>().is_ok() && !line.contains(char::is_control), "{line:?}");
@@ -48,8 +49,16 @@ proptest! {
                 }
                 Action::Data | Action::Chunk { is_last: true, .. } => {
                     prop_assert!(is_allowed || (is_password_right && session.user.is_some()));
-                    prop_assert!(session.transaction.as_ref().is_some_and(|open| !open.recipients.is_empty()));
+                    prop_assert!(recipients > 0);
                     session.finish(true);
+                }
+                Action::CheckSender(_) => {
+                    recipients = 0;
+                    session.accept_sender();
+                }
+                Action::CheckRecipient(_) => {
+                    recipients += 1;
+                    session.accept_recipient();
                 }
                 Action::Chunk { .. } | Action::StartTls => {}
             }

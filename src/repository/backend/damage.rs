@@ -3,7 +3,7 @@
 //! It is noted in a file beside the repository, which may itself no longer take a write.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,11 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result, blocking};
 use super::files::open_plain;
-use super::sql::params;
 use crate::clock::{Clock, Timestamp};
 use crate::mail::QueueId;
-use crate::repository::Repository;
-use crate::repository::mail::rows;
 
 /// With more than this, the damage is not that of a few pages.
 const MAX_SET_ASIDE: usize = 10_000;
@@ -62,7 +59,7 @@ impl DamageReport {
 
 pub struct Damage {
     /// Only a relay writes it.
-    file: Option<PathBuf>,
+    pub file: Option<PathBuf>,
     clock: Clock,
     known: Mutex<KnownDamage>,
     is_crippled: AtomicBool,
@@ -134,6 +131,10 @@ impl Damage {
         is_new
     }
 
+    pub fn is_crippled(&self) -> bool {
+        self.is_crippled.load(Ordering::Relaxed)
+    }
+
     pub async fn cripple(&self) {
         if !self.is_crippled.swap(true, Ordering::Relaxed) {
             tracing::error!("the damage keeps mail from being sent, so new mail gets 451; run `respool salvage`");
@@ -154,38 +155,4 @@ fn append(path: &Path, notes: &[Note]) -> io::Result<()> {
         file.write_all((serde_json::to_string(note)? + "\n").as_bytes())?;
     }
     file.sync_data()
-}
-
-impl Repository {
-    /// Whether damage would keep new mail from being sent.
-    pub fn is_crippled(&self) -> bool {
-        self.damage.is_crippled.load(Ordering::Relaxed)
-    }
-
-    /// What the relay has found since it started.
-    pub async fn damage_report(&self) -> Result<DamageReport> {
-        let path = self.backend.damage_file();
-        blocking(move || Ok(path.as_deref().map(DamageReport::read).unwrap_or_default())).await
-    }
-
-    /// The file may have been replaced since, so damage is found anew. But what was delivered must not go again.
-    pub(in crate::repository) async fn review_damage(&self) -> Result<()> {
-        let Some(path) = self.damage.file.clone() else { return Ok(()) };
-        let mut still_there = Vec::new();
-        for (id, ordinal) in self.damage_report().await?.delivered {
-            let key = QueueId::stored(&id);
-            let id = QueueId::stored(&id);
-            let removed = self.writer.grouped(crate::repository::Urgency::Now, move |sql| {
-                sql.run("DELETE FROM spool_recipient WHERE id = ?1 AND ordinal = ?2", params![key, ordinal])?;
-                rows::delete_message_if_finished(sql, &key)
-            });
-            still_there.extend(removed.await.err().map(|error| (id, ordinal, error)));
-        }
-        let _ = blocking(move || Ok(fs::remove_file(path))).await?;
-        for (id, ordinal, error) in still_there {
-            let _ = self.damage.watch::<()>(Err(error)).await;
-            self.damage.set_aside(&id, &[ordinal]).await?;
-        }
-        Ok(())
-    }
 }

@@ -7,5 +7,6 @@ pub mod postgres;
 pub mod readers;
 pub mod sql;
 pub mod sqlite;
+pub mod transaction;
 pub mod upgrade;
 pub mod writer;

@@ -16,7 +16,7 @@ use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{AsyncMessage, Client, Statement};
 
 use super::error::{Error, Result};
-use super::sql::{Backend, Connection, Fields, Owned, Purpose, Sql, Value, borrowed};
+use super::sql::{Backend, Connection, Dialect, Fields, Owned, Purpose, Sql, Value, borrowed};
 use crate::clock::Timestamp;
 use crate::config::Secret;
 use crate::repository::Role;
@@ -214,16 +214,19 @@ fn wait<T>(
     Ok(result.map_err(|_| Error::Unavailable("PostgreSQL did not answer in time".into()))??)
 }
 
+/// Leaves out SQLite's index hints, and writes parameters as PostgreSQL does.
 fn translate(sql: &str) -> String {
     let mut parts = sql.split("INDEXED BY ");
     let mut plain = parts.next().unwrap_or_default().to_owned();
     plain.extend(parts.map(|part| part.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_')));
-    // As a join, a short list may be run again for each row of the table.
-    let plain = plain.replace("IN /*list*/ (", "= ANY (ARRAY(");
-    plain.replace('?', "$").replace("/*pg", "").replace("*/", "")
+    plain.replace('?', "$")
 }
 
 impl Sql for PostgresSession {
+    fn dialect(&self) -> Dialect {
+        Dialect::Postgres
+    }
+
     fn run(&mut self, sql: &str, params: &[Value<'_>]) -> Result<()> {
         self.send_later(sql, params, false)
     }

@@ -1,13 +1,13 @@
 //! The little that the operations need from a database.
 //!
-//! Statements are written in the SQL that both databases share, with `?1` for parameters. Three
-//! marks cover the rest: PostgreSQL drops `INDEXED BY name`, runs what is in `/*pg ... */`, and
-//! makes an array of the query after `IN /*list*/`, which then needs one more closing bracket.
+//! Statements are written in the SQL that both databases share, with `?1` for parameters. Where the
+//! two differ, a statement asks `Dialect` for the words. `INDEXED BY name` is a hint that only
+//! SQLite takes, so it is left out for PostgreSQL.
 
 use super::error::{Error, Result};
 use crate::clock::Timestamp;
-use crate::mail::{Priority, QueueId};
-use crate::queue::{AttemptOutcome, Command, GiveUp, NodeId, NoticeKind, Token, WaitCause};
+use crate::mail::{MailSource, Priority, QueueId};
+use crate::queue::{AttemptOutcome, Command, GiveUp, HistoryOutcome, NodeId, NoticeKind, Token, WaitCause};
 use crate::retry::{Deferral, Fault, Name, Symptom};
 
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +18,42 @@ pub enum Value<'a> {
     Bytes(&'a [u8]),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Dialect {
+    Sqlite,
+    Postgres,
+}
+
+impl Dialect {
+    /// Ends a query, and locks its rows until the commit. SQLite has one writer, and so needs no locks.
+    pub fn for_update(self) -> &'static str {
+        match self {
+            Self::Sqlite => "",
+            Self::Postgres => "FOR UPDATE",
+        }
+    }
+
+    /// As `for_update`, but passes over the rows that another relay has locked.
+    pub fn for_update_if_free(self) -> &'static str {
+        match self {
+            Self::Sqlite => "",
+            Self::Postgres => "FOR UPDATE SKIP LOCKED",
+        }
+    }
+
+    /// The test that `column` is among the few values that `query` gives.
+    pub fn is_among(self, column: &str, query: &str) -> String {
+        match self {
+            Self::Sqlite => format!("{column} IN ({query})"),
+            // PostgreSQL would make a join of IN, and might run the query again for each row of the table.
+            Self::Postgres => format!("{column} = ANY (ARRAY({query}))"),
+        }
+    }
+}
+
 pub trait Sql {
+    fn dialect(&self) -> Dialect;
+
     /// Runs a statement whose result is not needed. It may be sent later, together with others;
     /// a failure then shows at a later call, or at the commit.
     fn run(&mut self, sql: &str, params: &[Value<'_>]) -> Result<()>;
@@ -41,6 +76,14 @@ pub trait Sql {
 }
 
 impl dyn Sql + '_ {
+    /// Locks rows against other relays until the commit. `rows` is a table and its WHERE clause.
+    pub fn lock(&mut self, rows: &str, params: &[Value<'_>]) -> Result<()> {
+        match self.dialect() {
+            Dialect::Sqlite => Ok(()),
+            Dialect::Postgres => self.run(&format!("SELECT 1 FROM {rows} FOR UPDATE"), params),
+        }
+    }
+
     pub fn all<T>(
         &mut self,
         sql: &str,
@@ -141,6 +184,12 @@ impl<'a> Fields<'a> {
         value.ok_or_else(|| Error::Damaged("a value has the wrong type; was a table edited by hand?".into()))
     }
 
+    /// Reads a column of JSON. What cannot be read counts as absent, so it must be safe to forget.
+    pub fn json<T: serde::de::DeserializeOwned>(&mut self) -> Result<Option<std::sync::Arc<T>>> {
+        let text: Option<String> = self.get()?;
+        Ok(text.and_then(|text| serde_json::from_str(&text).ok()))
+    }
+
     pub fn rest(&self) -> &'a [Value<'a>] {
         self.values
     }
@@ -206,7 +255,19 @@ macro_rules! stored_as_word {
     )*};
 }
 
-stored_as_word!(Command, Deferral, Fault, GiveUp, NoticeKind, AttemptOutcome, Priority, Symptom, WaitCause);
+stored_as_word!(
+    Command,
+    Deferral,
+    Fault,
+    GiveUp,
+    HistoryOutcome,
+    MailSource,
+    NoticeKind,
+    AttemptOutcome,
+    Priority,
+    Symptom,
+    WaitCause
+);
 
 impl ToValue for Value<'_> {
     fn to_value(&self) -> Value<'_> {

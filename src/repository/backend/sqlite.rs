@@ -14,7 +14,7 @@ use rustix::fs::OFlags;
 
 use super::error::{Error, Result};
 use super::files::{follow_safe_link, open_plain};
-use super::sql::{Backend, Connection, Disk, Fields, Purpose, Sql, Value};
+use super::sql::{Backend, Connection, Dialect, Disk, Fields, Purpose, Sql, Value};
 use super::upgrade;
 use crate::clock::Timestamp;
 use crate::repository::Role;
@@ -22,7 +22,7 @@ use crate::repository::Role;
 pub(in crate::repository) const MIGRATIONS: [&str; 3] = [
     include_str!("../../../migrations/sqlite/0001_spool.sql"),
     include_str!("../../../migrations/sqlite/0002_queue_core.sql"),
-    include_str!("../../../migrations/sqlite/0003_refusals.sql"),
+    include_str!("../../../migrations/sqlite/0003_refusals_and_storage.sql"),
 ];
 /// "rspl", in the file's header.
 const APPLICATION_ID: i64 = 0x7273_706c;
@@ -207,7 +207,7 @@ impl Sqlite {
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let mut connection = rusqlite::Connection::open_with_flags(&self.path, flags)?;
         connection.busy_handler(Some(wait_for_lock))?;
-        connection.set_prepared_statement_cache_capacity(64);
+        connection.set_prepared_statement_cache_capacity(128);
         Ok(connection)
     }
 }
@@ -244,7 +244,7 @@ impl Backend for Sqlite {
         let connection = self.raw_connection()?;
         connection.execute_batch(match purpose {
             Purpose::Writing => {
-                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF; PRAGMA cache_size = -4096;
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = FAST; PRAGMA cache_size = -4096;
                  PRAGMA wal_autocheckpoint = 3584; PRAGMA journal_size_limit = 33554432;"
             }
             Purpose::Reading | Purpose::Searching => "PRAGMA query_only = ON; PRAGMA cache_size = -1024;",
@@ -304,6 +304,10 @@ impl Handle {
 }
 
 impl Sql for Handle {
+    fn dialect(&self) -> Dialect {
+        Dialect::Sqlite
+    }
+
     fn run(&mut self, sql: &str, params: &[Value<'_>]) -> Result<()> {
         self.connection.prepare_cached(sql)?.query(params_from_iter(params))?.next()?;
         Ok(())
@@ -419,5 +423,16 @@ impl From<rusqlite::Error> for Error {
             Some(ErrorCode::DiskFull) => Self::Full,
             _ => Self::Failed(format!("SQLite: {error}")),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    /// The linker is given two copies of SQLite, and must take the one that build.rs compiles.
+    #[test]
+    fn the_sqlite_with_our_options_is_linked() {
+        let connection = rusqlite::Connection::open_in_memory().unwrap();
+        let query = "SELECT count(*) FROM pragma_compile_options WHERE compile_options = 'STMTJRNL_SPILL=126976'";
+        assert_eq!(connection.query_row(query, [], |row| row.get(0)), Ok(1));
     }
 }

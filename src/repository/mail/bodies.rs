@@ -1,6 +1,13 @@
-//! A message's bytes, going in and coming out. They are stored in chunks of whole lines, and the
-//! first chunk holds the whole header.
+//! A message's bytes, going in and coming out.
+//!
+//! The bytes are stored in numbered pieces of whole lines. Piece 0, the start, is a row of
+//! `spool_body`. It has the header, and for a small message also the whole body. A large message's
+//! body is in `spool_chunk`, from piece 1 on.
+//!
+//! Chunk 0 holds the start in two cases: while a large message is still arriving, and for mail that
+//! was stored in format 1 or 2.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,64 +15,75 @@ use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::mail::{QueueId, header};
+use crate::queue::Token;
 use crate::repository::Repository;
 use crate::repository::backend::damage::Damage;
 use crate::repository::backend::error::{Error, Result};
 use crate::repository::backend::readers::Readers;
 use crate::repository::backend::sql::{Sql, params};
+use crate::repository::backend::transaction::Transaction;
 use crate::repository::backend::writer::Urgency;
 
-/// How many large messages may each have a piece in memory on their way out.
+/// How many large messages may each have a piece in memory on their way out. That is 12 MB of full pieces.
 pub const BUFFERS: usize = 48;
-/// Anything smaller needs no buffer of those.
+/// A smaller text takes too little memory to need one of those buffers.
 const LARGE: usize = 64 * 1024;
+/// A hop waits several minutes for data (RFC 5321 §4.5.3.2), so we give up first.
 const MAX_WAIT_FOR_BUFFER: Duration = Duration::from_mins(1);
 
 /// A handle on a stored message's bytes.
 #[derive(Clone, Debug)]
 pub struct Body {
-    pub(in crate::repository) id: QueueId,
-    pub(in crate::repository) chunks: u32,
-    /// If it is already in memory.
-    pub(in crate::repository) first_chunk: Option<Bytes>,
+    pub(super) id: QueueId,
+    /// Names its row of `spool_body`. Mail from format 1 or 2 has no such row.
+    pub(super) key: Option<Token>,
+    pub(super) pieces: u32,
+    pub(super) cached_start: Option<MessageStart>,
+}
+
+/// A message's header, and lines of its body. The body begins with the empty line.
+#[derive(Clone, Debug)]
+pub struct MessageStart {
+    pub header: Bytes,
+    pub lines: Bytes,
+}
+
+impl MessageStart {
+    /// SQLite does not notice damage to the last page of a long value, so the line ends are checked.
+    pub(super) fn is_whole(&self) -> bool {
+        is_whole(&self.header) && is_whole(&self.lines)
+    }
 }
 
 impl Body {
-    #[cfg(test)]
-    pub fn example(id: &QueueId) -> Self {
-        Self { id: id.clone(), chunks: 1, first_chunk: None }
-    }
-
-    /// How much of it is in memory.
+    /// How much of the message is in memory.
     pub fn cached_size(&self) -> usize {
-        self.first_chunk.as_ref().map_or(0, Bytes::len)
+        self.cached_start.as_ref().map_or(0, |start| start.header.len() + start.lines.len())
     }
 
     pub fn drop_cache(&mut self) {
-        self.first_chunk = None;
+        self.cached_start = None;
     }
 }
 
-/// All that follows a message's header, from the empty line on. A clone reads on its own.
+/// A message's body, to be read in pieces. A clone reads on its own.
 #[derive(Clone)]
 pub struct Content {
     readers: Readers,
     damage: Arc<Damage>,
     buffers: Arc<Semaphore>,
     buffer: Option<Arc<OwnedSemaphorePermit>>,
-    id: QueueId,
-    /// What the first chunk holds beyond the header, until it is read.
-    start: Option<Bytes>,
-    unread: std::ops::Range<u32>,
-    /// How much of the next chunk is header.
-    skip: usize,
+    body: Body,
+    /// Lines that have been read from the repository, and not yet given out.
+    read_ahead: Option<Bytes>,
+    unread: Range<u32>,
 }
 
 impl Content {
     /// The next run of whole lines, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        if let Some(start) = self.start.take() {
-            return Ok(Some(start));
+        if let Some(lines) = self.read_ahead.take() {
+            return Ok(Some(lines));
         }
         if self.unread.is_empty() {
             return Ok(None);
@@ -77,44 +95,45 @@ impl Content {
             };
             self.buffer = Some(Arc::new(buffer));
         }
-        let lines = self.read(LARGE).await?;
-        Ok(Some(lines.slice(std::mem::take(&mut self.skip).min(lines.len())..)))
-    }
-
-    /// Reads chunks until it has `enough`.
-    async fn read(&mut self, enough: usize) -> Result<Bytes> {
-        let id = self.id.clone();
-        let mut unread = self.unread.clone();
-        let read = self.readers.run(move |sql| {
-            let mut chunks = Vec::new();
-            for seq in &mut unread {
-                chunks.push(read_chunk(sql, &id, seq)?);
-                if chunks.iter().map(Bytes::len).sum::<usize>() >= enough {
-                    break;
-                }
-            }
-            let lines = if let [only] = &chunks[..] { only.clone() } else { chunks.concat().into() };
-            Ok((lines, unread))
-        });
-        let read = self.damage.watch(read.await).await;
-        if read.as_ref().is_err_and(Error::is_damage) {
-            self.damage.set_aside(&self.id, &[]).await?;
-        }
-        let (lines, unread) = read?;
+        let unread = self.unread.clone();
+        let (lines, unread) = self.read(move |sql, body| read_run(sql, body, unread)).await?;
         self.unread = unread;
-        Ok(lines)
+        Ok(Some(lines))
     }
 
     pub fn is_finished(&self) -> bool {
-        self.start.is_none() && self.unread.is_empty()
+        self.read_ahead.is_none() && self.unread.is_empty()
+    }
+
+    /// Sets the message aside if it turns out to be damaged.
+    async fn read<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut dyn Sql, &Body) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let body = self.body.clone();
+        let read = self.readers.run(move |sql| work(sql, &body)).await;
+        let read = self.damage.watch(read).await;
+        if read.as_ref().is_err_and(Error::is_damage) {
+            self.damage.set_aside(&self.body.id, &[]).await?;
+        }
+        read
+    }
+
+    /// The hop may yet keep us waiting, so half of the buffers are left for sends that have been asked for data.
+    fn take_spare_buffer(&mut self) -> bool {
+        if self.buffers.available_permits() > BUFFERS / 2 {
+            self.buffer = self.buffers.clone().try_acquire_owned().ok().map(Arc::new);
+        }
+        self.buffer.is_some()
     }
 }
 
 /// The part of a message that was stored while it arrived.
 #[derive(Clone, Debug)]
 pub struct Upload {
-    pub(in crate::repository) id: QueueId,
-    pub(in crate::repository) chunks: u32,
+    id: QueueId,
+    key: Token,
+    chunks: u32,
 }
 
 impl Upload {
@@ -122,108 +141,164 @@ impl Upload {
     pub const PIECE: usize = 256 * 1024;
 
     pub fn new(id: QueueId) -> Self {
-        Self { id, chunks: 0 }
+        Self { id, key: Token::fresh(), chunks: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
         self.chunks == 0
     }
+
+    /// The handle on the whole message, for once it has been stored with `text`.
+    pub fn body(&self, text: &MessageStart) -> Body {
+        let cached_start = if self.is_empty() { Some(text.clone()) } else { None };
+        Body { id: self.id.clone(), key: Some(self.key), pieces: self.chunks + 1, cached_start }
+    }
 }
 
 impl Repository {
-    /// Stores whole lines of a message that is still arriving. The first call must have all of the header.
-    pub async fn append(&self, upload: &mut Upload, lines: Bytes) -> Result<()> {
+    /// Stores pieces of a message that is still arriving. The very first piece is the header alone.
+    pub async fn append(&self, upload: &mut Upload, pieces: Vec<Bytes>) -> Result<()> {
         let id = upload.id.clone();
-        let seq = upload.chunks;
+        let first_seq = upload.chunks;
         let node = self.node;
-        // Counted first, so that it is discarded even if we never hear whether it was stored.
-        upload.chunks += 1;
-        let store = Urgency::Client(lines.len());
-        self.write_as(store, move |sql| {
-            if seq == 0 {
+        // Counted first, so that the pieces are discarded even if we never hear whether they were stored.
+        upload.chunks += pieces.len() as u32;
+        let urgency = Urgency::Client(pieces.iter().map(Bytes::len).sum());
+        self.write_as(urgency, move |sql| {
+            if first_seq == 0 {
                 sql.run("INSERT INTO spool_upload (id, node) VALUES (?1, ?2)", params![id, node])?;
             } else if sql.change("UPDATE spool_upload SET node = ?2 WHERE id = ?1", params![id, node])? == 0 {
                 return Err(upload_lost());
             }
-            insert_chunk(sql, &id, seq, &lines)
+            (first_seq..).zip(&pieces).try_for_each(|(seq, piece)| insert_chunk(sql, &id, seq, piece))
         })
         .await
     }
 
+    /// Reads back the header that the first `append` stored.
+    pub async fn uploaded_header(&self, upload: &Upload) -> Result<Bytes> {
+        let id = upload.id.clone();
+        self.read(move |sql| read_chunk(sql, &id, 0)).await
+    }
+
     /// Drops the pieces of a message that will not be finished.
     pub async fn discard(&self, upload: Upload) -> Result<()> {
-        self.write(move |sql| discard(sql, &upload.id)).await
+        self.transact(Urgency::Now, move |transaction| transaction.discard_upload(&upload)).await
     }
 
     /// `None` once the message has left the repository.
     pub async fn body(&self, id: &QueueId) -> Result<Option<Body>> {
-        let key = id.clone();
-        let chunks = self.read(move |sql| sql.value("SELECT chunks FROM spool_message WHERE id = ?1", params![key]));
-        Ok(chunks.await?.map(|chunks| Body { id: id.clone(), chunks, first_chunk: None }))
+        let id = id.clone();
+        self.read(move |sql| {
+            sql.first("SELECT body_key, chunks FROM spool_message WHERE id = ?1", params![id], |row| {
+                Ok(Body { id: id.clone(), key: row.get()?, pieces: row.get()?, cached_start: None })
+            })
+        })
+        .await
     }
 
-    /// Gives the header, and the rest to be read in pieces.
+    /// Gives the header, and the body to be read in pieces.
     pub async fn open_body(&self, body: &Body) -> Result<(Bytes, Content)> {
         let mut content = Content {
             readers: self.readers.clone(),
             damage: self.damage.clone(),
             buffers: self.body_buffers.clone(),
             buffer: None,
-            id: body.id.clone(),
-            start: None,
-            unread: u32::from(body.first_chunk.is_some())..body.chunks,
-            skip: 0,
+            body: Body { id: body.id.clone(), cached_start: None, ..*body },
+            read_ahead: None,
+            unread: 1..body.pieces,
         };
-        let mut start = match &body.first_chunk {
-            Some(chunk) => chunk.clone(),
-            None => content.read(0).await?,
+        let MessageStart { header, lines } = match &body.cached_start {
+            Some(start) => start.clone(),
+            None => content.read(read_start).await?,
         };
-        let header = start.split_to(header::length(&start));
-        if start.len() > LARGE && body.first_chunk.is_none() {
-            // The hop may yet keep us waiting, so half of the buffers are left for those that have asked for data.
-            let is_plentiful = self.body_buffers.available_permits() > BUFFERS / 2;
-            content.buffer = self.body_buffers.clone().try_acquire_owned().ok().filter(|_| is_plentiful).map(Arc::new);
-            if content.buffer.is_none() {
-                let content = Content { unread: 0..body.chunks, skip: header.len(), ..content };
-                return Ok((Bytes::copy_from_slice(&header), content));
-            }
+        let needs_buffer = lines.len() > LARGE && body.cached_start.is_none();
+        if needs_buffer && !content.take_spare_buffer() {
+            content.unread = 0..body.pieces;
+        } else if !lines.is_empty() || content.unread.is_empty() {
+            content.read_ahead = Some(lines);
         }
-        Ok((header, Content { start: Some(start), ..content }))
+        Ok((header, content))
     }
 }
 
-/// The whole message if it has at most `limit` bytes, and otherwise its first chunk.
-pub fn read_start(sql: &mut dyn Sql, body: &Body, size: u64, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = match &body.first_chunk {
-        Some(chunk) => chunk.to_vec(),
-        None => read_chunk(sql, &body.id, 0)?.into(),
+impl Transaction<'_> {
+    pub fn discard_upload(&mut self, upload: &Upload) -> Result<()> {
+        discard(self.sql, &upload.id)
+    }
+
+    pub fn header(&mut self, body: &Body) -> Result<Bytes> {
+        Ok(read_start(self.sql, body)?.header)
+    }
+
+    /// Only for a message that is known to be small.
+    pub fn whole_message(&mut self, body: &Body) -> Result<Bytes> {
+        let MessageStart { header, lines } = read_start(self.sql, body)?;
+        let mut pieces = vec![header, lines];
+        for seq in 1..body.pieces {
+            pieces.push(read_chunk(self.sql, &body.id, seq)?);
+        }
+        Ok(pieces.concat().into())
+    }
+}
+
+fn read_start(sql: &mut dyn Sql, body: &Body) -> Result<MessageStart> {
+    if let Some(start) = &body.cached_start {
+        return Ok(start.clone());
+    }
+    let Some(key) = body.key else {
+        let chunk = read_chunk(sql, &body.id, 0)?;
+        let (header, lines) = chunk.split_at(header::length(&chunk));
+        // A header that shared the chunk's memory would keep all of it.
+        return Ok(MessageStart { header: Bytes::copy_from_slice(header), lines: chunk.slice_ref(lines) });
     };
-    if size <= limit {
-        for seq in 1..body.chunks {
-            bytes.extend_from_slice(&read_chunk(sql, &body.id, seq)?);
+    let query = "SELECT header, lines FROM spool_body WHERE body_key = ?1 AND id = ?2";
+    match sql.first(query, params![key, body.id], |row| Ok(MessageStart { header: row.get()?, lines: row.get()? }))? {
+        Some(start) if start.is_whole() => Ok(start),
+        Some(_) => Err(cut_off()),
+        None => Err(Error::Missing),
+    }
+}
+
+/// Reads pieces until they are worth a write to the hop. Also gives those that are still unread.
+fn read_run(sql: &mut dyn Sql, body: &Body, mut unread: Range<u32>) -> Result<(Bytes, Range<u32>)> {
+    let mut pieces = Vec::new();
+    for seq in &mut unread {
+        pieces.push(if seq == 0 { read_start(sql, body)?.lines } else { read_chunk(sql, &body.id, seq)? });
+        if pieces.iter().map(Bytes::len).sum::<usize>() >= LARGE {
+            break;
         }
     }
-    Ok(bytes)
+    let lines = if let [only] = &pieces[..] { only.clone() } else { pieces.concat().into() };
+    Ok((lines, unread))
 }
 
 fn read_chunk(sql: &mut dyn Sql, id: &QueueId, seq: u32) -> Result<Bytes> {
-    let chunk = sql.value("SELECT data FROM spool_chunk WHERE id = ?1 AND seq = ?2", params![id, seq])?;
-    Some(chunk.ok_or(Error::Missing)?)
-        .filter(is_whole)
-        .ok_or_else(|| Error::Damaged("a message's text is cut off".into()))
+    match sql.value("SELECT data FROM spool_chunk WHERE id = ?1 AND seq = ?2", params![id, seq])? {
+        Some(chunk) if is_whole(&chunk) => Ok(chunk),
+        Some(_) => Err(cut_off()),
+        None => Err(Error::Missing),
+    }
 }
 
-/// SQLite does not notice damage to the last page of a long value.
-pub fn is_whole(chunk: &Bytes) -> bool {
-    chunk.is_empty() || chunk.ends_with(b"\r\n")
+fn is_whole(lines: &Bytes) -> bool {
+    lines.is_empty() || lines.ends_with(b"\r\n")
 }
 
-/// Stores the last lines, and makes the chunks before them part of a message.
-pub fn complete(sql: &mut dyn Sql, upload: &Upload, last_lines: &Bytes) -> Result<()> {
-    if !upload.is_empty() && sql.change("DELETE FROM spool_upload WHERE id = ?1", params![upload.id])? == 0 {
+/// Stores the final header and the last lines, which makes the upload a whole message.
+pub(super) fn complete(sql: &mut dyn Sql, upload: &Upload, text: &MessageStart) -> Result<Body> {
+    const INSERT: &str = "INSERT INTO spool_body (body_key, id, header, lines) VALUES (?1, ?2, ?3, ?4)";
+    if upload.is_empty() {
+        sql.run(INSERT, params![upload.key, upload.id, text.header, text.lines])?;
+        return Ok(upload.body(text));
+    }
+    if sql.change("DELETE FROM spool_upload WHERE id = ?1", params![upload.id])? == 0 {
         return Err(upload_lost());
     }
-    insert_chunk(sql, &upload.id, upload.chunks, last_lines)
+    sql.run("DELETE FROM spool_chunk WHERE id = ?1 AND seq = 0", params![upload.id])?;
+    sql.run(INSERT, params![upload.key, upload.id, text.header, Bytes::new()])?;
+    insert_chunk(sql, &upload.id, upload.chunks, &text.lines)?;
+    Ok(upload.body(text))
 }
 
 fn insert_chunk(sql: &mut dyn Sql, id: &QueueId, seq: u32, data: &Bytes) -> Result<()> {
@@ -232,14 +307,27 @@ fn insert_chunk(sql: &mut dyn Sql, id: &QueueId, seq: u32, data: &Bytes) -> Resu
 
 pub fn discard(sql: &mut dyn Sql, id: &QueueId) -> Result<()> {
     sql.run("DELETE FROM spool_upload WHERE id = ?1", params![id])?;
-    delete_if_unused(sql, id)
+    delete_chunks_if_unused(sql, id)
 }
 
-pub fn delete_if_unused(sql: &mut dyn Sql, id: &QueueId) -> Result<()> {
+pub(super) fn delete_if_unused(sql: &mut dyn Sql, body: &Body) -> Result<()> {
+    sql.run(
+        "DELETE FROM spool_body WHERE body_key = ?1 AND id = ?2 AND NOT EXISTS (SELECT 1 FROM spool_message WHERE id = ?2)",
+        params![body.key, body.id],
+    )?;
+    let has_chunks = body.pieces > 1 || body.key.is_none();
+    if has_chunks { delete_chunks_if_unused(sql, &body.id) } else { Ok(()) }
+}
+
+fn delete_chunks_if_unused(sql: &mut dyn Sql, id: &QueueId) -> Result<()> {
     sql.run(
         "DELETE FROM spool_chunk WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM spool_message WHERE id = ?1)",
         params![id],
     )
+}
+
+fn cut_off() -> Error {
+    Error::Damaged("a message's text is cut off".into())
 }
 
 fn upload_lost() -> Error {

@@ -1,15 +1,39 @@
-//! What has happened: attempts, the operator's commands, and the totals behind the chart.
+//! What has happened: each recipient's end, the attempts, the operator's commands, and the totals behind the chart.
 
 use std::ops::AddAssign;
 
+use serde::Serialize;
+
 use super::rows::{self, Key};
-use super::transitions::RecipientEvent;
 use crate::clock::Timestamp;
-use crate::mail::{Address, Message};
-use crate::queue::{AttemptOutcome, AttemptRecord, Command, Event, Token};
+use crate::mail::{Address, Message, QueueId, Recipient};
+use crate::queue::{AttemptRecord, Command, HistoryOutcome, Token};
 use crate::repository::Repository;
 use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::{Fields, Sql, params};
+use crate::repository::backend::transaction::Transaction;
+
+/// One recipient, with the columns of the `history` view.
+#[derive(Serialize)]
+pub struct HistoryRow<'a> {
+    pub id: &'a str,
+    pub sender: &'a str,
+    pub recipient: &'a str,
+    pub subject: Option<&'a str>,
+    pub message_id: Option<&'a str>,
+    pub size: u64,
+    pub username: Option<&'a str>,
+    pub client: Option<String>,
+    pub received_at: Timestamp,
+    pub outcome: HistoryOutcome,
+    pub finished_at: Option<Timestamp>,
+    pub attempts: u64,
+    pub remote: Option<&'a str>,
+    pub tls: Option<&'a str>,
+    pub reply: Option<&'a str>,
+    pub original_recipient: Option<&'a str>,
+    pub rule: Option<&'a str>,
+}
 
 /// Recipients by what became of their tries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -17,24 +41,8 @@ pub struct Activity {
     pub delivered: u64,
     pub deferred: u64,
     pub failed: u64,
-    /// Our own reports that were delivered. The others count only clients' mail.
+    /// Our own bounces that were delivered. The other fields count only clients' mail.
     pub reports: u64,
-}
-
-impl Activity {
-    pub fn of(events: &[RecipientEvent]) -> Self {
-        let mut activity = Self::default();
-        for about in events {
-            match (about.event.counts_as(), about.is_bounce) {
-                (Some(AttemptOutcome::Delivered), true) => activity.reports += 1,
-                (Some(AttemptOutcome::Delivered), false) => activity.delivered += 1,
-                (Some(AttemptOutcome::Deferred), false) => activity.deferred += 1,
-                (Some(AttemptOutcome::Failed), false) => activity.failed += 1,
-                (Some(_), true) | (None, _) => {}
-            }
-        }
-        activity
-    }
 }
 
 impl AddAssign for Activity {
@@ -63,15 +71,15 @@ impl Repository {
         if self.read(|sql| sql.value::<i64>(&format!("SELECT 1 {UNLOGGED} LIMIT 1"), &[])).await?.is_none() {
             return Ok(Vec::new());
         }
-        let query = format!(
-            "SELECT id, ordinal, recipient, command, is_failure, seq {UNLOGGED}
-             ORDER BY seq LIMIT 1000 /*pg FOR UPDATE SKIP LOCKED */"
-        );
         let read = |row: &mut Fields<'_>| -> Result<(CommandRecord, Token)> {
             let key = rows::key(row)?;
             Ok((CommandRecord { key, recipient: row.get()?, command: row.get()?, is_failure: row.get()? }, row.get()?))
         };
         self.write(move |sql| {
+            let query = format!(
+                "SELECT id, ordinal, recipient, command, is_failure, seq {UNLOGGED} ORDER BY seq LIMIT 1000 {}",
+                sql.dialect().for_update_if_free()
+            );
             let found = sql.all(&query, &[], read)?;
             for (CommandRecord { key, .. }, seq) in &found {
                 let mark = "UPDATE spool_command SET is_logged = 1 WHERE id = ?1 AND ordinal = ?2 AND seq = ?3";
@@ -100,37 +108,95 @@ impl Repository {
     }
 }
 
-pub fn log_attempt(
-    sql: &mut dyn Sql,
-    message: &Message,
-    ordinal: u32,
-    recipient: &Address,
-    attempt: &AttemptRecord,
-) -> Result<()> {
-    const HOSTS_PER_CLAIM: i64 = 16;
-    let AttemptRecord { token, host, at, processor, remote, tls, outcome, reply } = attempt;
-    let seq = token.0.wrapping_mul(HOSTS_PER_CLAIM).wrapping_add(*host as i64);
-    let sender = message.envelope.sender_text();
-    let recipient = recipient.as_str();
-    sql.run(
-        "INSERT INTO spool_attempt (id, ordinal, seq, sender, recipient, attempted_at, processor, remote, outcome, reply, tls)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11) ON CONFLICT DO NOTHING",
-        params![message.id, ordinal, seq, sender, recipient, at, processor, remote, outcome, reply, tls],
-    )
-}
+impl Transaction<'_> {
+    /// `delivery` is the attempt that delivered the mail. The row carries it, which saves a row of `spool_attempt`.
+    pub fn insert_history(
+        &mut self,
+        row: &HistoryRow<'_>,
+        ordinal: u32,
+        delivery: Option<&AttemptRecord>,
+    ) -> Result<()> {
+        let seq = delivery.map(sequence_number);
+        let processor = delivery.map(|attempt| &attempt.processor);
+        #[rustfmt::skip]
+        let values = params![
+            row.id, ordinal, row.sender, row.recipient, row.subject, row.message_id, row.size, row.username,
+            row.client, row.received_at, row.outcome, row.finished_at, row.attempts, row.remote,
+            row.tls, row.reply, row.original_recipient, row.rule, seq, processor
+        ];
+        // See `upkeep::indexing` for `is_indexed`.
+        self.sql.run(
+            "INSERT INTO spool_history (id, ordinal, sender, recipient, subject, message_id, size, username, client,
+                received_at, outcome, finished_at, attempts, remote, tls, reply, original_recipient, rule,
+                attempt_seq, processor, is_indexed)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20,
+                CASE WHEN ?1 > (SELECT id FROM spool_indexed_to) THEN 0 ELSE 1 END)
+             ON CONFLICT DO NOTHING",
+            values,
+        )
+    }
 
-/// Notes the commands among `events`, and counts what they led to. No relay need be running for that.
-pub fn log_commands(sql: &mut dyn Sql, events: &[RecipientEvent], is_logged: bool, now: Timestamp) -> Result<()> {
-    for events in events.chunk_by(|a, b| a.key == b.key) {
-        let [RecipientEvent { key, recipient, event: Event::Commanded(command), .. }, ..] = events else { continue };
-        let is_failure = events.iter().any(|about| about.event.counts_as() == Some(AttemptOutcome::Failed));
-        sql.run(
+    pub fn delete_history(&mut self, id: &QueueId, ordinal: u32) -> Result<()> {
+        self.sql.run("DELETE FROM spool_history WHERE id = ?1 AND ordinal = ?2", params![id, ordinal])
+    }
+
+    /// Turns the row of a deleted recipient into that of a delivered one. Gives the recipient and its attempts.
+    pub fn mark_deleted_as_delivered(
+        &mut self,
+        id: &QueueId,
+        ordinal: u32,
+        attempt: &AttemptRecord,
+    ) -> Result<Option<(Recipient, u64)>> {
+        self.sql.first(
+            "UPDATE spool_history
+             SET outcome = 'delivered', finished_at = ?3, attempts = attempts + 1, remote = ?4, tls = ?5, reply = ?6
+             WHERE id = ?1 AND ordinal = ?2 AND outcome = 'deleted'
+             RETURNING recipient, CAST(NULL AS TEXT), CAST(NULL AS TEXT), original_recipient, rule, attempts",
+            params![id, ordinal, attempt.at, attempt.remote, attempt.tls, attempt.reply],
+            |row| Ok((rows::recipient(row)?, row.get()?)),
+        )
+    }
+
+    /// Does nothing if the attempt is stored already.
+    pub fn insert_attempt(
+        &mut self,
+        message: &Message,
+        ordinal: u32,
+        to: &Address,
+        attempt: &AttemptRecord,
+    ) -> Result<()> {
+        let AttemptRecord { at, processor, remote, tls, outcome, reply, .. } = attempt;
+        let seq = sequence_number(attempt);
+        let sender = message.envelope.sender_text();
+        self.sql.run(
+            "INSERT INTO spool_attempt (id, ordinal, seq, sender, recipient, attempted_at, processor, remote, outcome, reply, tls)
+             SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11
+             WHERE NOT EXISTS (SELECT 1 FROM spool_history WHERE id = ?1 AND ordinal = ?2 AND attempt_seq = ?3)
+             ON CONFLICT DO NOTHING",
+            params![message.id, ordinal, seq, sender, to.as_str(), at, processor, remote, outcome, reply, tls],
+        )
+    }
+
+    /// Unless `is_logged`, a relay later puts the command into its log.
+    pub fn insert_command(&mut self, record: &CommandRecord, is_logged: bool, now: Timestamp) -> Result<()> {
+        let CommandRecord { key, recipient, command, is_failure } = record;
+        self.sql.run(
             "INSERT INTO spool_command (id, ordinal, seq, recipient, made_at, command, is_failure, is_logged)
              VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",
-            params![key.id, key.ordinal, Token::fresh(), recipient.as_str(), now, command, is_failure, is_logged],
-        )?;
+            params![key.id, key.ordinal, Token::fresh(), recipient, now, command, is_failure, is_logged],
+        )
     }
-    add_activity(sql, Activity::of(events), now)
+
+    pub fn add_activity(&mut self, activity: Activity, now: Timestamp) -> Result<()> {
+        add_activity(self.sql, activity, now)
+    }
+}
+
+/// Tells an attempt from all others of its recipient, and grows with time.
+fn sequence_number(attempt: &AttemptRecord) -> i64 {
+    // No attempt goes to this many hosts.
+    const HOSTS_PER_CLAIM: i64 = 16;
+    attempt.token.0.wrapping_mul(HOSTS_PER_CLAIM).wrapping_add(attempt.host as i64)
 }
 
 fn add_activity(sql: &mut dyn Sql, activity: Activity, now: Timestamp) -> Result<()> {

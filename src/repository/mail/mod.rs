@@ -1,13 +1,11 @@
 //! Storing, reading, claiming and changing messages and their recipients.
 
 pub mod bodies;
-pub mod claims;
+pub mod dead_letters;
+pub mod due;
 pub mod history;
-pub mod keeping;
-pub mod kept_mail;
-pub mod new_mail;
+pub mod kept;
+pub mod messages;
 pub mod notices;
-pub mod outcomes;
-pub mod passing;
+pub mod recipients;
 pub mod rows;
-pub mod transitions;

@@ -4,18 +4,15 @@ use std::collections::HashMap;
 
 use crate::clock::{Timestamp, earliest};
 use crate::mail::QueueId;
-use crate::queue::WaitCause;
+use crate::queue::{WaitCause, WaitClass};
 use crate::repository::Repository;
 use crate::repository::backend::error::Result;
-use crate::repository::backend::sql::{Fields, FromValue, Sql, Value, params};
+use crate::repository::backend::sql::{Fields, Sql, params};
 use crate::repository::mail::rows::{self, Key};
-use crate::repository::state::destinations::{self, DestinationState, ProcessorFacts, STATE, state};
+use crate::repository::state::destinations::{self, ProcessorFacts, STATE, StoredDestination, state};
 use crate::repository::state::processors::{self, ProcessorState};
 use crate::repository::state::unknown_replies::{self, AllUnknownReplies};
-use crate::retry::{Deferral, Destination, Name, Symptom};
-
-/// The class of kept mail is this and the reply's signature.
-const KEPT: &str = "kept ";
+use crate::retry::{Destination, Name, Symptom};
 
 #[derive(Debug, Default)]
 pub struct QueueCounts {
@@ -24,8 +21,6 @@ pub struct QueueCounts {
     pub dead_letters: u64,
     pub processors: Vec<ProcessorFacts>,
     pub processor_states: HashMap<Name, ProcessorState>,
-    /// How many recipients are kept, by processor and the reply's signature.
-    pub kept: HashMap<(Name, Name), i64>,
 }
 
 #[derive(Debug, Default)]
@@ -39,22 +34,13 @@ pub struct DestinationCounts {
 }
 
 /// Recipients that are alike in what keeps them.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Tally {
-    pub class: Class,
+    pub class: WaitClass,
     pub is_sending: bool,
     /// While the parts are being added up, these may be negative.
     recipients: i64,
     further: i64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Class {
-    Held,
-    Untried,
-    Deferred(Deferral),
-    Kept,
-    Dead,
 }
 
 /// A few columns of `stuck_mail`.
@@ -70,18 +56,6 @@ pub struct Sample {
 pub struct Oldest {
     pub of_all: Option<Timestamp>,
     pub unheld: Option<Timestamp>,
-}
-
-impl FromValue for Class {
-    fn from_value(value: Value<'_>) -> Option<Self> {
-        match value {
-            Value::Text("held") => Some(Self::Held),
-            Value::Text("untried") => Some(Self::Untried),
-            Value::Text("dead") => Some(Self::Dead),
-            Value::Text(class) if class.starts_with(KEPT) => Some(Self::Kept),
-            _ => Deferral::from_value(value).map(Self::Deferred),
-        }
-    }
 }
 
 impl Tally {
@@ -101,7 +75,7 @@ impl DestinationCounts {
     }
 
     fn add(&mut self, part: Tally) {
-        match self.tallies.iter_mut().find(|known| (known.class, known.is_sending) == (part.class, part.is_sending)) {
+        match self.tallies.iter_mut().find(|known| known.class == part.class && known.is_sending == part.is_sending) {
             Some(known) => {
                 known.recipients += part.recipients;
                 known.further += part.further;
@@ -128,20 +102,21 @@ impl Repository {
     pub async fn queue_counts(&self) -> Result<QueueCounts> {
         self.read(|sql| {
             let mut all: HashMap<Destination, DestinationCounts> = HashMap::new();
-            let mut kept = HashMap::new();
-            let tallies = "SELECT processor, domain, class, class, is_sending, recipients, further FROM spool_tallies";
+            let mut dead_letters: i64 = 0;
+            let tallies = "SELECT processor, domain, class, is_sending, recipients, further FROM spool_tallies";
             sql.each(tallies, &[], &mut |row| {
                 let at = rows::destination(row)?;
-                let class: String = row.get()?;
-                let tally =
-                    Tally { class: row.get()?, is_sending: row.get()?, recipients: row.get()?, further: row.get()? };
-                if let Some(signature) = class.strip_prefix(KEPT) {
-                    *kept.entry((at.processor.clone(), signature.into())).or_default() += tally.recipients;
+                let class = WaitClass::named(&row.get::<String>()?);
+                let tally = Tally { class, is_sending: row.get()?, recipients: row.get()?, further: row.get()? };
+                // Dead letters are counted under no processor.
+                if at.processor.is_empty() {
+                    dead_letters += tally.recipients;
+                } else {
+                    all.entry(at).or_default().add(tally);
                 }
-                all.entry(at).or_default().add(tally);
                 Ok(())
             })?;
-            let dead_letters = all.remove(&Destination::default()).map_or(0, |dead| dead.queued());
+            let dead_letters = dead_letters.max(0).unsigned_abs();
             all.retain(|_, counts| counts.queued() > 0);
             let troubles = "SELECT processor, domain, paused, symptom, failing_since, is_partial FROM spool_destination
                 WHERE paused = 1 OR fault IS NOT NULL";
@@ -155,7 +130,7 @@ impl Repository {
             spread_processors_pauses(&mut all);
             let processors = destinations::processors(sql)?;
             let processor_states = processors::processor_states(sql)?;
-            Ok(QueueCounts { destinations: all, dead_letters, processors, processor_states, kept })
+            Ok(QueueCounts { destinations: all, dead_letters, processors, processor_states })
         })
         .await
     }
@@ -164,7 +139,7 @@ impl Repository {
         self.read(unknown_replies::read_all).await
     }
 
-    pub async fn state_of(&self, at: &Destination) -> Result<DestinationState> {
+    pub async fn state_of(&self, at: &Destination) -> Result<StoredDestination> {
         let at = at.clone();
         let query = format!("SELECT {STATE} FROM spool_destination WHERE processor = ?1 AND domain = ?2");
         Ok(self.read(move |sql| sql.first(&query, params![at.processor, at.domain], state)).await?.unwrap_or_default())
@@ -173,10 +148,22 @@ impl Repository {
     /// All that wait here for `cause`. It is for a destination with little mail.
     pub async fn all_waiting(&self, at: &Destination, cause: WaitCause) -> Result<Vec<Sample>> {
         let at = at.clone();
-        let query = format!(
-            "{SAMPLE} stored_state IN ('held', 'sending', 'waiting') AND processor = ?1 AND domain = ?2 AND cause = ?3"
-        );
-        self.read(move |sql| sql.all(&query, params![at.processor, at.domain, cause], sample)).await
+        self.read(move |sql| {
+            let values = params![at.processor, at.domain, cause];
+            let here = "processor = ?1 AND domain = ?2";
+            let claimed = sql.dialect().is_among("id", &format!("SELECT id FROM spool_claimed_rows WHERE {here}"));
+            let mut found = Vec::new();
+            // One query for each state, so that each has its index.
+            for condition in [
+                format!("stored_state = 'held' AND {here}"),
+                format!("stored_state = 'waiting' AND {here}"),
+                format!("{claimed} AND CASE WHEN {here} THEN stored_state = 'sending' END"),
+            ] {
+                found.extend(sql.all(&format!("{SAMPLE} {condition} AND cause = ?3"), values, sample)?);
+            }
+            Ok(found)
+        })
+        .await
     }
 
     /// Those at the ends of a destination's queue, if they wait for `cause`.
@@ -212,7 +199,7 @@ impl Repository {
             let waiting =
                 "SELECT id FROM spool_recipient INDEXED BY spool_by_age WHERE state = 'waiting' ORDER BY id LIMIT 1";
             // Joining the empty text keeps PostgreSQL from looking for the least id along the primary key.
-            let sending = "SELECT min(id || '') FROM spool_recipient INDEXED BY spool_by_due WHERE state = 'sending'";
+            let sending = "SELECT min(id || '') FROM spool_claimed_rows";
             Ok(Oldest {
                 of_all: received(sql, "SELECT min(id) FROM spool_recipient")?,
                 unheld: earliest(received(sql, waiting)?, received(sql, sending)?),

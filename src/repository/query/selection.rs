@@ -7,9 +7,9 @@ use wildmatch::WildMatch;
 
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
+use crate::queue::HistoryOutcome;
 use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::{Owned, Sql, ToValue};
-use crate::repository::mail::outcomes::HistoryOutcome;
 use crate::repository::mail::rows::Key;
 use crate::repository::state::destinations::{self, ProcessorFacts};
 
@@ -20,8 +20,9 @@ pub enum View {
     /// All of the queue, with the columns of `stuck_mail`.
     Explained,
     Dead,
-    /// The two halves of `history`.
+    /// The three parts of `history`. The newest rows of finished mail are not in its indexes yet.
     Finished,
+    JustFinished,
     Unfinished,
 }
 
@@ -88,6 +89,7 @@ pub struct Query {
 impl Query {
     pub fn new(sql: &mut dyn Sql, view: View, selection: &Selection, now: Timestamp) -> Result<Self> {
         const QUEUE_ERRORS: &[&str] = &["reason", "original_error", "last_error"];
+        const HISTORY_ERRORS: &[&str] = &["reply", "original_recipient", "rule"];
         let (text, errors, processor) = match view {
             View::Queue | View::Explained if !selection.is_stuck => {
                 ("FROM spool_queue_rows WHERE true", QUEUE_ERRORS, "processor")
@@ -96,8 +98,9 @@ impl Query {
                 ("FROM spool_queue_rows WHERE cause IS NOT NULL", QUEUE_ERRORS, "processor")
             }
             View::Dead => ("FROM spool_dead_rows WHERE true", &QUEUE_ERRORS[1..], "source_processor"),
-            View::Finished => ("FROM spool_history WHERE true", &["reply", "original_recipient", "rule"][..], ""),
-            View::Unfinished => ("FROM spool_open_rows WHERE true", &["reply", "original_recipient", "rule"][..], ""),
+            View::Finished => ("FROM spool_indexed_history WHERE true", HISTORY_ERRORS, ""),
+            View::JustFinished => ("FROM spool_recent_history WHERE true", HISTORY_ERRORS, ""),
+            View::Unfinished => ("FROM spool_open_rows WHERE true", HISTORY_ERRORS, ""),
         };
         let mut query = Self { text: text.into(), params: Vec::new() };
         if !selection.ids.is_empty() {
@@ -133,8 +136,8 @@ impl Query {
         ];
         for (column, choices) in patterns.into_iter().filter(|(_, choices)| !choices.is_empty()) {
             let mut tests: Vec<String> = choices.iter().map(|pattern| query.matches(column, pattern)).collect();
-            // Finished mail is asked for apart, so that each question has its index.
-            if (view, column) == (View::Unfinished, "recipient") {
+            // Indexed history is asked for the original recipient apart, so that each question has its index.
+            if matches!(view, View::Unfinished | View::JustFinished) && column == "recipient" {
                 tests.extend(choices.iter().map(|pattern| query.matches("original_recipient", pattern)));
             }
             query.require(&tests.join(" OR "));

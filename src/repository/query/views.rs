@@ -135,7 +135,7 @@ impl Repository {
     pub async fn history(&self, selection: &Selection, after: Option<&Key>, limit: u32) -> Result<Vec<(Key, ViewRow)>> {
         let mut rows = Vec::new();
         // In this order, a recipient that finishes meanwhile is found twice, and not never.
-        for (view, is_final) in [(View::Unfinished, false), (View::Finished, true)] {
+        for (view, is_final) in [(View::Unfinished, false), (View::JustFinished, true), (View::Finished, true)] {
             if selection.outcome.is_none_or(|outcome| outcome.is_final() == is_final) {
                 rows.splice(..0, self.page(view, selection, after, limit).await?);
             }
@@ -162,7 +162,7 @@ impl Repository {
             View::Queue => &STUCK[..STUCK.len() - 2],
             View::Stuck | View::Explained => STUCK,
             View::Dead => DEAD,
-            View::Finished | View::Unfinished => HISTORY,
+            View::Finished | View::JustFinished | View::Unfinished => HISTORY,
         };
         let (beyond, order) = if columns == HISTORY { ("<", "DESC") } else { (">", "ASC") };
         let selection = selection.clone();
@@ -222,7 +222,7 @@ impl Repository {
 
     pub async fn attempts(&self, id: &QueueId) -> Result<Vec<ViewRow>> {
         let query = format!(
-            "SELECT {} FROM spool_attempt WHERE id = ?1 ORDER BY attempted_at, seq, ordinal",
+            "SELECT {} FROM spool_attempt_rows WHERE id = ?1 ORDER BY attempted_at, seq, ordinal",
             ATTEMPTS.join(", ")
         );
         let id = id.clone();

@@ -1,9 +1,9 @@
 //! Telling a scheduler what others have done to the queue, at a cost in proportion to that.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::destinations::{DestinationState, STATE, state};
+use super::destinations::{STATE, StoredDestination, state};
 use super::unknown_replies::{self, AllUnknownReplies};
 use crate::clock::{Timestamp, earliest};
 use crate::repository::Repository;
@@ -12,7 +12,7 @@ use crate::repository::backend::sql::{Fields, Sql, params};
 use crate::repository::mail::rows::destination;
 use crate::retry::Destination;
 
-/// A change is dated before its commit, so a survey looks back further than to the last one.
+/// A change is dated before its commit, so each look goes back further than to the last look.
 const SLOW_COMMIT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,7 +23,7 @@ pub enum Scope {
 
 #[derive(Debug, Default)]
 pub struct QueueChanges {
-    pub destinations: BTreeMap<Destination, DestinationState>,
+    pub destinations: BTreeMap<Destination, StoredDestination>,
     /// A destination that is not listed has neither mail nor a fault.
     pub is_complete: bool,
     /// In a cluster: where mail has lately fallen due that no relay has got round to.
@@ -74,24 +74,7 @@ impl Repository {
     }
 }
 
-/// Has every relay look at these destinations again.
-pub fn mark_changed<'a>(
-    sql: &mut dyn Sql,
-    destinations: impl IntoIterator<Item = &'a Destination>,
-    now: Timestamp,
-) -> Result<()> {
-    let destinations: BTreeSet<&Destination> = destinations.into_iter().collect();
-    for at in &destinations {
-        sql.run(
-            "INSERT INTO spool_destination (processor, domain, changed_at) VALUES (?1, ?2, ?3)
-             ON CONFLICT (processor, domain) DO UPDATE SET changed_at = ?3",
-            params![at.processor, at.domain, now],
-        )?;
-    }
-    if destinations.is_empty() { Ok(()) } else { sql.announce() }
-}
-
-fn changed_since(sql: &mut dyn Sql, since: Timestamp) -> Result<BTreeMap<Destination, DestinationState>> {
+fn changed_since(sql: &mut dyn Sql, since: Timestamp) -> Result<BTreeMap<Destination, StoredDestination>> {
     let query = format!(
         "SELECT processor, domain,
                 (SELECT due_at FROM spool_recipient r INDEXED BY spool_by_due
@@ -99,12 +82,13 @@ fn changed_since(sql: &mut dyn Sql, since: Timestamp) -> Result<BTreeMap<Destina
                 {STATE}
          FROM spool_destination d INDEXED BY spool_destination_by_change WHERE changed_at >= ?1"
     );
-    let read = |row: &mut Fields<'_>| Ok((destination(row)?, DestinationState { next_due: row.get()?, ..state(row)? }));
+    let read =
+        |row: &mut Fields<'_>| Ok((destination(row)?, StoredDestination { next_due: row.get()?, ..state(row)? }));
     Ok(sql.all(&query, params![since], read)?.into_iter().collect())
 }
 
 /// Goes through the index in pages, and hops from the end of each past the rest of that destination's mail.
-fn add_all_with_mail(sql: &mut dyn Sql, found: &mut BTreeMap<Destination, DestinationState>) -> Result<()> {
+fn add_all_with_mail(sql: &mut dyn Sql, found: &mut BTreeMap<Destination, StoredDestination>) -> Result<()> {
     let page = "SELECT processor, domain, due_at FROM spool_recipient INDEXED BY spool_by_due
                 WHERE state = 'waiting' AND (processor, domain, due_at) > (?1, ?2, ?3)
                 ORDER BY processor, domain, due_at LIMIT 50";

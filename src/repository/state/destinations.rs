@@ -1,27 +1,27 @@
 //! The state of each destination, and what the repository keeps of the config.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use super::changes::mark_changed;
 use super::processors;
 use super::unknown_replies;
 use crate::clock::Timestamp;
 use crate::repository::Repository;
 use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::{Fields, Sql, params};
-use crate::repository::mail::rows::{self, destination};
+use crate::repository::backend::transaction::Transaction;
+use crate::repository::mail::recipients;
+use crate::repository::mail::rows::{Delivery, destination};
 use crate::retry::{Destination, FailureTimer, Health, Name};
 
 pub const STATE: &str = "paused, version, symptom, failures, failing_since, next_probe_at, last_error, refused_mail";
 
 #[derive(Debug, Default)]
-pub struct DestinationState {
+pub struct StoredDestination {
     pub is_paused: bool,
     pub health: Health,
-    /// Only a survey fills this in.
+    /// Only `changes` fills this in.
     pub next_due: Option<Timestamp>,
 }
 
@@ -84,17 +84,63 @@ impl Repository {
         .await
     }
 
+    /// How many recipients of a delivery may still be sent: claimed, not held, and not at a paused destination.
+    pub async fn count_sendable(&self, delivery: &Delivery) -> Result<u64> {
+        let id = delivery.message.id.clone();
+        let at = delivery.destination.clone();
+        let token = delivery.claim.token;
+        self.read(move |sql| {
+            if is_paused(sql, &at)? {
+                return Ok(0);
+            }
+            let query = "SELECT count(*) FROM spool_recipient WHERE id = ?1
+                AND CASE WHEN claim = ?2 AND processor = ?3 AND domain = ?4 THEN hold IS NULL END";
+            Ok(sql.value(query, params![id, token, at.processor, at.domain])?.unwrap_or(0))
+        })
+        .await
+    }
+
     /// Those that a relay has had in force.
     pub async fn processors(&self) -> Result<Vec<ProcessorFacts>> {
         self.read(processors).await
     }
+}
 
-    pub async fn setting(&self, name: &'static str) -> Result<Option<String>> {
-        self.read(move |sql| sql.value("SELECT value FROM spool_setting WHERE name = ?1", params![name])).await
+impl Transaction<'_> {
+    /// Reads a destination's health, and keeps other relays from changing it until the commit.
+    pub fn lock_health(&mut self, at: &Destination) -> Result<Health> {
+        Ok(read_state(self.sql, at)?.health)
     }
 
-    pub async fn set(&self, name: &'static str, value: String) -> Result<()> {
-        self.write(move |sql| set(sql, name, &value)).await
+    /// Does nothing if the stored health is newer.
+    pub fn store_health(&mut self, at: &Destination, health: &Health, now: Timestamp) -> Result<()> {
+        write_health(self.sql, at, health, now)
+    }
+
+    pub fn is_paused(&mut self, at: &Destination) -> Result<bool> {
+        is_paused(self.sql, at)
+    }
+
+    pub fn make_probe_due(&mut self, at: &Destination, now: Timestamp) -> Result<()> {
+        end_pause(self.sql, at, now)
+    }
+
+    pub fn mark_changed(&mut self, destinations: &[Destination], now: Timestamp) -> Result<()> {
+        mark_changed(self.sql, destinations, now)
+    }
+
+    /// Tells the other relays of a cluster which message is the destination's probe.
+    pub fn store_probe(&mut self, Delivery { message, destination: at, .. }: &Delivery) -> Result<()> {
+        let update = "UPDATE spool_destination SET probe_id = ?3 WHERE processor = ?1 AND domain = ?2";
+        self.sql.run(update, params![at.processor, at.domain, message.id])
+    }
+
+    /// Whether the message that `store_probe` named is still being sent.
+    pub fn is_being_probed(&mut self, at: &Destination) -> Result<bool> {
+        let query = "SELECT 1 FROM spool_recipient
+            WHERE id = (SELECT probe_id FROM spool_destination WHERE processor = ?1 AND domain = ?2)
+                AND CASE WHEN processor = ?1 AND domain = ?2 THEN state = 'sending' END LIMIT 1";
+        Ok(self.sql.value::<i64>(query, params![at.processor, at.domain])?.is_some())
     }
 }
 
@@ -104,15 +150,7 @@ pub fn processors(sql: &mut dyn Sql) -> Result<Vec<ProcessorFacts>> {
     })
 }
 
-pub fn set(sql: &mut dyn Sql, name: &str, value: &str) -> Result<()> {
-    sql.run(
-        "INSERT INTO spool_setting AS s (name, value) VALUES (?1, ?2)
-         ON CONFLICT (name) DO UPDATE SET value = ?2 WHERE s.value <> ?2",
-        params![name, value],
-    )
-}
-
-pub fn state(row: &mut Fields<'_>) -> Result<DestinationState> {
+pub fn state(row: &mut Fields<'_>) -> Result<StoredDestination> {
     let is_paused = row.get()?;
     let version = row.get()?;
     let timer = match row.get()? {
@@ -122,16 +160,11 @@ pub fn state(row: &mut Fields<'_>) -> Result<DestinationState> {
             since: row.get()?,
             next_probe_at: row.get()?,
             last_error: row.get()?,
-            refused_mail: from_json(row.get()?),
+            refused_mail: row.json()?,
         }),
         None => None,
     };
-    Ok(DestinationState { is_paused, health: Health { timer, version }, next_due: None })
-}
-
-/// What cannot be read is forgotten, which costs only a few more tries.
-pub fn from_json<T: DeserializeOwned>(text: Option<String>) -> Option<Arc<T>> {
-    serde_json::from_str(&text?).ok()
+    Ok(StoredDestination { is_paused, health: Health { timer, version }, next_due: None })
 }
 
 fn to_json(value: Option<&impl Serialize>) -> Option<String> {
@@ -139,19 +172,19 @@ fn to_json(value: Option<&impl Serialize>) -> Option<String> {
 }
 
 /// Whether the operator has paused this destination, or its processor as a whole.
-pub fn is_paused(sql: &mut dyn Sql, at: &Destination) -> Result<bool> {
+fn is_paused(sql: &mut dyn Sql, at: &Destination) -> Result<bool> {
     let query = "SELECT 1 FROM spool_destination WHERE processor = ?1 AND domain IN (?2, '') AND paused = 1 LIMIT 1";
     Ok(sql.value::<i64>(query, params![at.processor, at.domain])?.is_some())
 }
 
 /// Locks the row, if there is one.
-pub fn read_state(sql: &mut dyn Sql, at: &Destination) -> Result<DestinationState> {
-    let query =
-        format!("SELECT {STATE} FROM spool_destination WHERE processor = ?1 AND domain = ?2 /*pg FOR UPDATE */");
+fn read_state(sql: &mut dyn Sql, at: &Destination) -> Result<StoredDestination> {
+    let lock = sql.dialect().for_update();
+    let query = format!("SELECT {STATE} FROM spool_destination WHERE processor = ?1 AND domain = ?2 {lock}");
     Ok(sql.first(&query, params![at.processor, at.domain], state)?.unwrap_or_default())
 }
 
-pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: Timestamp) -> Result<()> {
+fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: Timestamp) -> Result<()> {
     let timer = health.timer.as_ref();
     sql.run(
         "INSERT INTO spool_destination AS d
@@ -185,18 +218,18 @@ pub fn write_health(sql: &mut dyn Sql, at: &Destination, health: &Health, now: T
 
 /// Makes due the mail whose last failure was the destination's fault.
 fn free_backlog(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<()> {
-    let rest = "INDEXED BY spool_by_blame WHERE deferral IN ('destination', 'refused')
-                AND processor = ?1 AND domain = ?2 AND due_at > ?3 /*pg FOR UPDATE */";
-    for (id, row) in rows::all_queued(sql, rest, params![at.processor, at.domain, now])? {
+    let blamed_on_it = "spool_recipient r INDEXED BY spool_by_blame
+        WHERE deferral IN ('destination', 'refused') AND processor = ?1 AND domain = ?2 AND due_at > ?3";
+    for (id, row) in recipients::lock_all(sql, blamed_on_it, params![at.processor, at.domain, now])? {
         if let Some(freed) = row.freed(now) {
-            rows::update_queued(sql, &id, &row, &freed)?;
+            recipients::update(sql, &id, &row, &freed)?;
         }
     }
     Ok(())
 }
 
 /// Lets the next probe go at once. If it is refused, the list of refused mail begins anew, so every sender gets a try.
-pub fn end_pause(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<()> {
+fn end_pause(sql: &mut dyn Sql, at: &Destination, now: Timestamp) -> Result<()> {
     sql.run(
         "UPDATE spool_destination SET next_probe_at = ?3, refused_mail = NULL, version = version + 1
          WHERE processor = ?1 AND domain = ?2 AND next_probe_at > ?3",
@@ -219,4 +252,21 @@ fn retry_refused_mail(sql: &mut dyn Sql, processor: &Name, now: Timestamp) -> Re
     let has_kept_mail = unknown_replies::follow(sql, processor, now)?;
     // Kept mail is about to show whether the refusals go on. With none, nothing would.
     if has_kept_mail { Ok(()) } else { processors::forget(sql, processor) }
+}
+
+/// Has every relay look at these destinations again.
+pub fn mark_changed<'a>(
+    sql: &mut dyn Sql,
+    destinations: impl IntoIterator<Item = &'a Destination>,
+    now: Timestamp,
+) -> Result<()> {
+    let destinations: BTreeSet<&Destination> = destinations.into_iter().collect();
+    for at in &destinations {
+        sql.run(
+            "INSERT INTO spool_destination (processor, domain, changed_at) VALUES (?1, ?2, ?3)
+             ON CONFLICT (processor, domain) DO UPDATE SET changed_at = ?3",
+            params![at.processor, at.domain, now],
+        )?;
+    }
+    if destinations.is_empty() { Ok(()) } else { sql.announce() }
 }

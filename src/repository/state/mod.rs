@@ -9,5 +9,6 @@ pub mod policies;
 pub mod processors;
 pub mod rates;
 pub mod rule_counts;
+pub mod settings;
 pub mod tokens;
 pub mod unknown_replies;

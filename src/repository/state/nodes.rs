@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::changes;
+use super::destinations;
 use super::rates;
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
@@ -11,7 +11,7 @@ use crate::repository::Repository;
 use crate::repository::backend::error::{Result, blocking};
 use crate::repository::backend::sql::{Sql, Value, params};
 use crate::repository::mail::bodies;
-use crate::repository::mail::rows;
+use crate::repository::mail::recipients;
 
 impl Repository {
     /// A relay that has not been heard from for this long is dead to the others.
@@ -19,10 +19,8 @@ impl Repository {
 
     /// Enters this process as a relay.
     pub async fn join(&self) -> Result<()> {
-        self.refuse_if_moved().await?;
-        self.review_damage().await?;
         // A file has one relay, so any other that it names is dead.
-        self.beat((!self.is_shared()).then_some(Timestamp::MAX)).await
+        self.beat(if self.is_shared() { None } else { Some(Timestamp::MAX) }).await
     }
 
     /// Says that this relay is alive, and buries the others that were last seen before `dead_before`.
@@ -37,11 +35,9 @@ impl Repository {
                 params![node, now],
             )?;
             let Some(before) = dead_before else { return Ok(()) };
-            sql.run(
-                "DELETE FROM spool_node
-                 WHERE id IN (SELECT id FROM spool_node WHERE id <> ?1 AND seen_at < ?2 /*pg FOR UPDATE SKIP LOCKED */)",
-                params![node, before],
-            )?;
+            let lock = sql.dialect().for_update_if_free();
+            let dead = format!("SELECT id FROM spool_node WHERE id <> ?1 AND seen_at < ?2 {lock}");
+            sql.run(&format!("DELETE FROM spool_node WHERE id IN ({dead})"), params![node, before])?;
             release_orphans(sql, &exclusion, now)
         })
         .await
@@ -114,10 +110,9 @@ fn release_orphans(sql: &mut dyn Sql, exclusion: &str, now: Timestamp) -> Result
 
 /// Ends the claims that meet `condition`.
 fn abandon(sql: &mut dyn Sql, condition: &str, params: &[Value<'_>], now: Timestamp) -> Result<()> {
-    let rest = format!("INDEXED BY spool_by_due WHERE state = 'sending' AND {condition} /*pg FOR UPDATE */");
-    let claimed = rows::all_queued(sql, &rest, params)?;
+    let claimed = recipients::lock_all(sql, &format!("spool_claimed_rows r WHERE {condition}"), params)?;
     for (id, row) in &claimed {
-        rows::update_queued(sql, id, row, &row.abandoned())?;
+        recipients::update(sql, id, row, &row.abandoned())?;
     }
-    changes::mark_changed(sql, claimed.iter().map(|(_, row)| &row.progress.destination), now)
+    destinations::mark_changed(sql, claimed.iter().map(|(_, row)| &row.progress.destination), now)
 }

@@ -11,6 +11,7 @@ use crate::queue::Token;
 use crate::repository::Repository;
 use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::{Fields, Sql, params};
+use crate::repository::backend::transaction::Transaction;
 use crate::retry::Name;
 
 /// An event that has been failing for this long is dropped and counted.
@@ -55,11 +56,14 @@ pub fn body(event: HookEvent, text: &str, data: &impl Serialize, now: Timestamp)
     serde_json::json!({ "type": event, "timestamp": now.iso8601(), "text": text, "data": data }).to_string()
 }
 
-pub fn add(sql: &mut dyn Sql, hook: &Name, id: &QueueId, body: &str, now: Timestamp) -> Result<()> {
-    sql.run(
-        "INSERT INTO spool_event (hook, due_at, seq, id, made_at, failures, body) VALUES (?1, ?2, ?3, ?4, ?2, 0, ?5)",
-        params![hook, now, Token::fresh(), id, body],
-    )
+impl Transaction<'_> {
+    /// Puts an event about the message `id` into a hook's outbox.
+    pub fn insert_event(&mut self, hook: &Name, id: &QueueId, body: &str, now: Timestamp) -> Result<()> {
+        self.sql.run(
+            "INSERT INTO spool_event (hook, due_at, seq, id, made_at, failures, body) VALUES (?1, ?2, ?3, ?4, ?2, 0, ?5)",
+            params![hook, now, Token::fresh(), id, body],
+        )
+    }
 }
 
 impl Repository {
@@ -108,6 +112,12 @@ impl Repository {
         };
         let since = self.clock.now() - DROPS_TOLD_FOR;
         self.read(move |sql| sql.all(query, params![since], read)).await
+    }
+
+    #[cfg(test)]
+    pub async fn run_for_test(&self, statement: &str) -> Result<()> {
+        let statement = statement.to_owned();
+        self.write(move |sql| sql.run(&statement, &[])).await
     }
 
     #[cfg(test)]

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::destinations::from_json;
 use crate::clock::{Timestamp, as_millis};
 use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::{Fields, Sql, params};
+use crate::repository::backend::transaction::Transaction;
 use crate::retry::Name;
 
 #[derive(Clone, Debug)]
@@ -41,17 +41,19 @@ pub enum ProcessorChange {
     Refusing(Box<RefusalRun>),
 }
 
-pub fn write(sql: &mut dyn Sql, processor: &Name, change: &ProcessorChange, now: Timestamp) -> Result<()> {
-    match change {
-        ProcessorChange::Delivered => sql.run(
-            "UPDATE spool_processor SET delivered_at = ?2, streak = NULL WHERE name = ?1",
-            params![processor, now],
-        ),
-        // Another relay may have got mail through meanwhile.
-        ProcessorChange::Refusing(refusal_run) => sql.run(
-            "UPDATE spool_processor SET streak = ?2 WHERE name = ?1 AND delivered_at <= ?3",
-            params![processor, serde_json::to_string(refusal_run).ok(), refusal_run.since],
-        ),
+impl Transaction<'_> {
+    pub fn store_processor_change(&mut self, processor: &Name, change: &ProcessorChange, now: Timestamp) -> Result<()> {
+        match change {
+            ProcessorChange::Delivered => self.sql.run(
+                "UPDATE spool_processor SET delivered_at = ?2, streak = NULL WHERE name = ?1",
+                params![processor, now],
+            ),
+            // Another relay may have got mail through meanwhile.
+            ProcessorChange::Refusing(run) => self.sql.run(
+                "UPDATE spool_processor SET streak = ?2 WHERE name = ?1 AND delivered_at <= ?3",
+                params![processor, serde_json::to_string(run).ok(), run.since],
+            ),
+        }
     }
 }
 
@@ -61,10 +63,7 @@ pub fn forget(sql: &mut dyn Sql, processor: &Name) -> Result<()> {
 
 pub fn processor_states(sql: &mut dyn Sql) -> Result<HashMap<Name, ProcessorState>> {
     let read = |row: &mut Fields<'_>| {
-        Ok((
-            row.get()?,
-            ProcessorState { delivered_at: row.get()?, refusal_run: from_json(row.get()?), rate_until: row.get()? },
-        ))
+        Ok((row.get()?, ProcessorState { delivered_at: row.get()?, refusal_run: row.json()?, rate_until: row.get()? }))
     };
     Ok(sql.all("SELECT name, delivered_at, streak, rate_until FROM spool_processor", &[], read)?.into_iter().collect())
 }

@@ -10,6 +10,7 @@ use crate::mail::QueueId;
 use crate::queue::Token;
 use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::{Sql, params};
+use crate::repository::backend::transaction::Transaction;
 use crate::repository::mail::rows::Delivery;
 use crate::retry::{Destination, Name, Rate, RateUnit};
 
@@ -45,7 +46,13 @@ pub struct Allowance<'a> {
 }
 
 impl<'a> Allowance<'a> {
-    pub fn read(sql: &mut dyn Sql, processor: &'a Name, rates: &'a [Rate], now: Timestamp) -> Result<Self> {
+    pub fn read(
+        transaction: &mut Transaction<'_>,
+        processor: &'a Name,
+        rates: &'a [Rate],
+        now: Timestamp,
+    ) -> Result<Self> {
+        let sql = &mut *transaction.sql;
         if !rates.is_empty() {
             lock(sql, processor)?;
         }
@@ -71,7 +78,8 @@ impl<'a> Allowance<'a> {
     }
 
     /// If nothing is left, finds when the rates next allow a send, and notes that for the views.
-    pub fn room(&self, sql: &mut dyn Sql, now: Timestamp) -> Result<RateRoom> {
+    pub fn room(&self, transaction: &mut Transaction<'_>, now: Timestamp) -> Result<RateRoom> {
+        let sql = &mut *transaction.sql;
         let processor = self.processor;
         if self.rates.is_empty() {
             return Ok(RateRoom::Plenty);
@@ -96,14 +104,15 @@ impl<'a> Allowance<'a> {
 }
 
 fn lock(sql: &mut dyn Sql, processor: &Name) -> Result<()> {
-    sql.run("SELECT 1 FROM spool_processor WHERE name = ?1 /*pg FOR UPDATE */", params![processor])
+    sql.lock("spool_processor WHERE name = ?1", params![processor])
 }
 
 /// Moves a rate's window up to now, and gives how much of it is in use.
 fn advance(sql: &mut dyn Sql, processor: &Name, rate: &Rate, now: Timestamp) -> Result<u32> {
     let name = rate.to_string();
     let start = now - rate.window;
-    let query = "SELECT since, used FROM spool_rate WHERE processor = ?1 AND rate = ?2 /*pg FOR UPDATE */";
+    let lock = sql.dialect().for_update();
+    let query = &format!("SELECT since, used FROM spool_rate WHERE processor = ?1 AND rate = ?2 {lock}");
     let stored = sql.first(query, params![processor, name], |row| Ok((row.get::<Timestamp>()?, row.get::<u32>()?)))?;
     let used = match stored {
         Some((since, used)) if since <= start => used.saturating_sub(total(sql, processor, rate, since, Some(start))?),
@@ -135,53 +144,57 @@ fn send_key(id: &QueueId, destination: &Destination) -> String {
     format!("{id}{} {}", destination.processor, destination.domain)
 }
 
-/// The caller has made sure that there is room.
-pub fn begin(sql: &mut dyn Sql, id: &QueueId, token: Token, to: &Destination, recipients: usize) -> Result<()> {
-    let recipients = recipients as u64;
-    sql.run(
-        "INSERT INTO spool_send (id, token, processor, sent_at, recipients) VALUES (?1, ?2, ?3, ?4, ?5)",
-        params![send_key(id, to), token, to.processor, IN_FLIGHT, recipients],
-    )?;
-    sql.run(
-        "UPDATE spool_rate SET used = used + CASE counts_recipients WHEN 1 THEN ?2 ELSE 1 END WHERE processor = ?1",
-        params![to.processor, recipients],
-    )
-}
+impl Transaction<'_> {
+    /// Counts a send against its processor's rates. The caller has made sure that there is room.
+    pub fn begin_send(&mut self, id: &QueueId, token: Token, to: &Destination, recipients: usize) -> Result<()> {
+        let recipients = recipients as u64;
+        self.sql.run(
+            "INSERT INTO spool_send (id, token, processor, sent_at, recipients) VALUES (?1, ?2, ?3, ?4, ?5)",
+            params![send_key(id, to), token, to.processor, IN_FLIGHT, recipients],
+        )?;
+        self.sql.run(
+            "UPDATE spool_rate SET used = used + CASE counts_recipients WHEN 1 THEN ?2 ELSE 1 END WHERE processor = ?1",
+            params![to.processor, recipients],
+        )
+    }
 
-/// Fails as `Overtaken` unless the totals have room. It asks nothing, so it costs no round trip.
-pub fn begin_if_allowed(sql: &mut dyn Sql, id: &QueueId, token: Token, to: &Destination, count: usize) -> Result<()> {
-    lock(sql, &to.processor)?;
-    begin(sql, id, token, to, count)?;
-    sql.run_on_one(
-        "UPDATE spool_processor SET rate_until = NULL
+    /// Fails as `Overtaken` unless the totals have room. It asks nothing, so it costs no round trip.
+    pub fn begin_send_if_allowed(&mut self, id: &QueueId, token: Token, to: &Destination, count: usize) -> Result<()> {
+        lock(self.sql, &to.processor)?;
+        self.begin_send(id, token, to, count)?;
+        self.sql.run_on_one(
+            "UPDATE spool_processor SET rate_until = NULL
          WHERE name = ?1 AND (SELECT min(allowed - used) FROM spool_rate WHERE processor = ?1) >= 0",
-        params![to.processor],
-    )
-}
+            params![to.processor],
+        )
+    }
 
-pub fn settle(sql: &mut dyn Sql, delivery: &Delivery, used: RateUse, now: Timestamp) -> Result<()> {
-    const THIS_SEND: &str = "id = ?1 AND token = ?2 AND sent_at + 0 = ?3";
-    let key = send_key(&delivery.message.id, &delivery.destination);
-    let token = delivery.claim.token;
-    let (messages, recipients) = match used {
-        RateUse::Message { recipients } => (1_u32, recipients),
-        RateUse::Nothing => (0, 0),
-    };
-    let unused = format!(
-        "(SELECT CASE counts_recipients WHEN 1 THEN recipients - ?6 ELSE 1 - CAST(?5 AS BIGINT) END
+    /// Dates a send that has ended, and gives back the share of it that was not used.
+    pub fn settle_send(&mut self, delivery: &Delivery, used: RateUse, now: Timestamp) -> Result<()> {
+        // `+ 0` keeps SQLite on the primary key, and off the index of all sends in flight.
+        const THIS_SEND: &str = "id = ?1 AND token = ?2 AND sent_at + 0 = ?3";
+        let key = send_key(&delivery.message.id, &delivery.destination);
+        let token = delivery.claim.token;
+        let (messages, recipients) = match used {
+            RateUse::Message { recipients } => (1_u32, recipients),
+            RateUse::Nothing => (0, 0),
+        };
+        let unused = format!(
+            "(SELECT CASE counts_recipients WHEN 1 THEN recipients - ?6 ELSE 1 - CAST(?5 AS BIGINT) END
           FROM spool_send WHERE {THIS_SEND})"
-    );
-    sql.run(
-        &format!("UPDATE spool_rate SET used = used - {unused} WHERE processor = ?4 AND {unused} > 0"),
-        params![key, token, IN_FLIGHT, delivery.destination.processor, messages, recipients],
-    )?;
-    match used {
-        RateUse::Message { .. } => sql.run(
-            &format!("UPDATE spool_send SET sent_at = ?4, recipients = ?5 WHERE {THIS_SEND}"),
-            params![key, token, IN_FLIGHT, now, recipients],
-        ),
-        RateUse::Nothing => {
-            sql.run(&format!("DELETE FROM spool_send WHERE {THIS_SEND}"), params![key, token, IN_FLIGHT])
+        );
+        self.sql.run(
+            &format!("UPDATE spool_rate SET used = used - {unused} WHERE processor = ?4 AND {unused} > 0"),
+            params![key, token, IN_FLIGHT, delivery.destination.processor, messages, recipients],
+        )?;
+        match used {
+            RateUse::Message { .. } => self.sql.run(
+                &format!("UPDATE spool_send SET sent_at = ?4, recipients = ?5 WHERE {THIS_SEND}"),
+                params![key, token, IN_FLIGHT, now, recipients],
+            ),
+            RateUse::Nothing => {
+                self.sql.run(&format!("DELETE FROM spool_send WHERE {THIS_SEND}"), params![key, token, IN_FLIGHT])
+            }
         }
     }
 }

@@ -49,8 +49,12 @@ impl Repository {
         self.write(move |sql| {
             let now = clock.now();
             start_from(sql, &processor, &origin)?;
-            let query = "SELECT refresh_token, is_public, access_token, renew_at, refreshing_until FROM spool_oauth WHERE processor = ?1 /*pg FOR UPDATE */";
-            let saved = sql.first(query, params![processor], |row| {
+            let query = format!(
+                "SELECT refresh_token, is_public, access_token, renew_at, refreshing_until FROM spool_oauth
+                 WHERE processor = ?1 {}",
+                sql.dialect().for_update()
+            );
+            let saved = sql.first(&query, params![processor], |row| {
                 let token = row.get::<Option<String>>()?;
                 let is_public = row.get::<Option<i64>>()?.map(|flag| flag != 0);
                 let refresh = token.map(|token| RefreshToken { token: Secret::new(token), is_public });
@@ -58,12 +62,17 @@ impl Repository {
                 Ok((Tokens { refresh, access, renew_at: row.get()? }, row.get::<Timestamp>()?))
             })?;
             match saved {
-                Some((Tokens { access: Some(access), renew_at, .. }, _)) if renew_at > now && Some(&access) != refused.as_ref() => {
+                Some((Tokens { access: Some(access), renew_at, .. }, _))
+                    if renew_at > now && Some(&access) != refused.as_ref() =>
+                {
                     Ok(Grant::Access(access, renew_at))
                 }
                 Some((_, refreshing_until)) if refreshing_until > now => Ok(Grant::Wait),
                 saved => {
-                    sql.run("UPDATE spool_oauth SET refreshing_until = ?2 WHERE processor = ?1", params![processor, now + lease])?;
+                    sql.run(
+                        "UPDATE spool_oauth SET refreshing_until = ?2 WHERE processor = ?1",
+                        params![processor, now + lease],
+                    )?;
                     Ok(Grant::Refresh(saved.and_then(|(tokens, _)| tokens.refresh)))
                 }
             }

@@ -5,12 +5,46 @@
 use std::collections::HashMap;
 
 use crate::clock::Timestamp;
+use crate::repository::Repository;
 use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::{Fields, Sql, params};
+use crate::repository::backend::transaction::Transaction;
+use crate::repository::mail::kept::KeptFor;
 use crate::retry::{Name, UnknownReplies, UnknownReply};
 
 /// By processor.
 pub type AllUnknownReplies = HashMap<Name, UnknownReplies>;
+
+impl Repository {
+    /// The replies whose kept mail is due a look.
+    pub async fn unknown_replies_due(&self) -> Result<Vec<KeptFor>> {
+        let now = self.clock.now();
+        let query = "SELECT processor, signature FROM spool_unknown_reply WHERE wake_at <= ?1 ORDER BY 1, 2";
+        let read = |row: &mut Fields<'_>| Ok(KeptFor { processor: row.get()?, signature: row.get()? });
+        self.read(move |sql| sql.all(query, params![now], read)).await
+    }
+}
+
+impl Transaction<'_> {
+    pub fn lock_unknown_replies(&mut self, processor: &Name) -> Result<UnknownReplies> {
+        lock_and_read(self.sql, processor)
+    }
+
+    /// A relay looks at the reply's kept mail at `wake_at`.
+    pub fn store_unknown_reply(
+        &mut self,
+        name: &KeptFor,
+        reply: &UnknownReply,
+        wake_at: Option<Timestamp>,
+    ) -> Result<()> {
+        write(self.sql, &name.processor, &name.signature, reply, wake_at)
+    }
+
+    pub fn delete_unknown_reply(&mut self, name: &KeptFor) -> Result<()> {
+        let delete = "DELETE FROM spool_unknown_reply WHERE processor = ?1 AND signature = ?2";
+        self.sql.run(delete, params![name.processor, name.signature])
+    }
+}
 
 /// What cannot be read starts afresh.
 fn reply(row: &mut Fields<'_>) -> Result<(Name, UnknownReply)> {
@@ -26,14 +60,13 @@ pub fn read_all(sql: &mut dyn Sql) -> Result<AllUnknownReplies> {
     Ok(all)
 }
 
-pub fn lock_and_read(sql: &mut dyn Sql, processor: &Name) -> Result<UnknownReplies> {
-    sql.run("SELECT 1 FROM spool_processor WHERE name = ?1 /*pg FOR UPDATE */", params![processor])?;
+fn lock_and_read(sql: &mut dyn Sql, processor: &Name) -> Result<UnknownReplies> {
+    sql.lock("spool_processor WHERE name = ?1", params![processor])?;
     let query = "SELECT signature, state FROM spool_unknown_reply WHERE processor = ?1";
     Ok(UnknownReplies(sql.all(query, params![processor], reply)?.into_iter().collect()))
 }
 
-/// A relay looks at the reply's kept mail at `wake_at`.
-pub fn write(
+fn write(
     sql: &mut dyn Sql,
     processor: &Name,
     signature: &Name,
@@ -46,10 +79,6 @@ pub fn write(
         params![processor, signature, serde_json::to_string(reply).ok(), reply.next_probe_at(), wake_at],
     )?;
     sql.announce()
-}
-
-pub fn delete(sql: &mut dyn Sql, processor: &Name, signature: &Name) -> Result<()> {
-    sql.run("DELETE FROM spool_unknown_reply WHERE processor = ?1 AND signature = ?2", params![processor, signature])
 }
 
 pub fn next_wake(sql: &mut dyn Sql) -> Result<Option<Timestamp>> {

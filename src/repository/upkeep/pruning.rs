@@ -7,7 +7,7 @@ use crate::mail::QueueId;
 use crate::repository::Repository;
 use crate::repository::backend::error::{Result, blocking};
 use crate::repository::backend::sql::{Disk, Sql, params};
-use crate::repository::mail::rows;
+use crate::repository::mail::{dead_letters, messages, rows};
 use crate::retry::Name;
 
 const BATCH: u32 = 500;
@@ -93,14 +93,15 @@ impl Repository {
     }
 
     async fn prune_dead_batch(&self, processor: Name, before: Timestamp) -> Result<bool> {
-        let query = "SELECT id, ordinal FROM spool_dead WHERE processor = ?1 AND failed_at < ?2
-                     ORDER BY failed_at LIMIT 100 /*pg FOR UPDATE SKIP LOCKED */";
         self.write(move |sql| {
-            let keys = sql.all(query, params![processor, before], rows::key)?;
+            let query = format!(
+                "SELECT id, ordinal FROM spool_dead WHERE processor = ?1 AND failed_at < ?2 ORDER BY failed_at LIMIT 100 {}",
+                sql.dialect().for_update_if_free()
+            );
+            let keys = sql.all(&query, params![processor, before], rows::key)?;
             for key in &keys {
-                rows::delete_dead(sql, &key.id, key.ordinal)?;
-                rows::lock_message(sql, &key.id)?;
-                rows::delete_message_if_finished(sql, &key.id)?;
+                dead_letters::delete(sql, &key.id, key.ordinal)?;
+                messages::delete_by_id_if_finished(sql, &key.id)?;
             }
             Ok(!keys.is_empty())
         })
@@ -118,7 +119,7 @@ impl Repository {
             sql.run(
                 "DELETE FROM spool_destination AS d WHERE changed_at < ?1 AND paused = 0
                  AND coalesce(next_probe_at, version) < ?1 AND NOT EXISTS
-                 (SELECT 1 FROM spool_recipient r WHERE state IN ('waiting', 'sending') AND r.processor = d.processor AND r.domain = d.domain)",
+                 (SELECT 1 FROM spool_tally t WHERE t.processor = d.processor AND t.domain = d.domain AND recipients > 0)",
                 params![now - DAY],
             )
         })

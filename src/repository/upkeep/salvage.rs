@@ -14,6 +14,8 @@ use crate::repository::backend::damage::DamageReport;
 use crate::repository::backend::sql::Backend;
 use crate::repository::backend::sqlite::{self, MIGRATIONS, Sqlite};
 
+/// Its rowid is a column of its own, with wide gaps between the values.
+const BODIES: &str = "spool_body";
 /// These are made anew, since they may no longer match the rest.
 const DERIVED: [&str; 3] = ["spool_rate", "spool_node", "spool_tally"];
 
@@ -73,10 +75,13 @@ fn copy(old: &Connection, to: &Path, format: usize, report: &DamageReport) -> an
         table.copy_between_the_damage()?;
     }
     let damaged_tables: Vec<String> = damaged.into_iter().map(|table| table.name).collect();
-    let lost = drop_fragments(&filling, report, &damaged_tables)?;
-    let messages = filling.query_row("SELECT count(*) FROM spool_message", [], |row| row.get::<_, i64>(0))?;
     filling.commit()?;
     migrations.to_latest(&mut new)?;
+
+    let tidying = new.transaction()?;
+    let lost = drop_fragments(&tidying, report, &damaged_tables)?;
+    let messages = tidying.query_row("SELECT count(*) FROM spool_message", [], |row| row.get::<_, i64>(0))?;
+    tidying.commit()?;
     Ok(Salvage { messages: messages.unsigned_abs(), lost, damaged_tables })
 }
 
@@ -97,7 +102,7 @@ impl<'a> TableCopy<'a> {
     fn describe(old: &'a Connection, new: &'a Connection, name: String) -> rusqlite::Result<Self> {
         let mut columns = texts(new, "SELECT name FROM pragma_table_info(?1)", [&name])?;
         let mut key = texts(new, "SELECT name FROM pragma_table_info(?1) WHERE pk > 0 ORDER BY pk", [&name])?;
-        if new.query_row("SELECT NOT wr FROM pragma_table_list(?1)", [&name], |row| row.get(0))? {
+        if name != BODIES && new.query_row("SELECT NOT wr FROM pragma_table_list(?1)", [&name], |row| row.get(0))? {
             key = vec!["rowid".into()];
             columns.push("rowid".into());
         }
@@ -116,6 +121,12 @@ impl<'a> TableCopy<'a> {
     /// Asks for rows one by one, by every key that the rest of the file suggests.
     fn copy_between_the_damage(&self) -> rusqlite::Result<()> {
         let name = &self.name;
+        if name == BODIES {
+            let mut query = self.new.prepare("SELECT body_key FROM spool_message WHERE body_key IS NOT NULL")?;
+            for key in query.query_map([], |row| row.get::<_, i64>(0))? {
+                self.copy("WHERE body_key = ?1", [key?])?;
+            }
+        }
         if self.key[0] == "rowid" {
             let ends = format!("SELECT coalesce(min(rowid), 1), coalesce(max(rowid), 0) FROM {name}");
             let (first, last): (i64, i64) = self.new.query_row(&ends, [], |row| row.try_into())?;
@@ -127,7 +138,7 @@ impl<'a> TableCopy<'a> {
             return rowids.into_iter().try_for_each(|rowid| self.copy("WHERE rowid = ?1", [rowid]).map(drop));
         }
         if self.key[0] == "id" {
-            for id in texts(self.new, ALL_IDS, [])? {
+            for id in texts(self.new, &all_ids(self.new)?, [])? {
                 if !self.copy("WHERE id = ?1", [&id])? {
                     self.copy(&format!("WHERE id = ?1 ORDER BY {} DESC", self.key.join(" DESC, ")), [&id])?;
                 }
@@ -156,12 +167,18 @@ impl<'a> TableCopy<'a> {
     }
 }
 
-const ALL_IDS: &str = "SELECT id FROM spool_message UNION SELECT id FROM spool_chunk
-                       UNION SELECT id FROM spool_recipient UNION SELECT id FROM spool_dead";
+/// The query for every id that a table of mail names. Older formats lack one of those tables.
+fn all_ids(new: &Connection) -> rusqlite::Result<String> {
+    let tables = "SELECT name FROM sqlite_schema
+        WHERE name IN ('spool_message', 'spool_body', 'spool_chunk', 'spool_recipient', 'spool_dead')";
+    let selects: Vec<String> = texts(new, tables, [])?.iter().map(|table| format!("SELECT id FROM {table}")).collect();
+    Ok(selects.join(" UNION "))
+}
 
 /// Removes what cannot be sent, and what must not be sent again.
 fn drop_fragments(new: &Connection, report: &DamageReport, damaged_tables: &[String]) -> rusqlite::Result<Vec<Loss>> {
     let may_lack_recipients = damaged_tables.iter().any(|name| name == "spool_recipient" || name == "spool_dead");
+    let all_ids = all_ids(new)?;
     let query = format!(
         "WITH owed AS NOT MATERIALIZED
               (SELECT id, ordinal, address FROM spool_recipient UNION ALL SELECT id, ordinal, address FROM spool_dead)
@@ -169,14 +186,17 @@ fn drop_fragments(new: &Connection, report: &DamageReport, damaged_tables: &[Str
              SELECT i.id,
                     CASE WHEN m.id IS NULL THEN 'envelope'
                          WHEN m.chunks <> (SELECT count(*) FROM spool_chunk c WHERE c.id = i.id
-                                           AND (length(data) = 0 OR substr(data, -2) = x'0d0a')) THEN 'text'
+                                           AND (length(data) = 0 OR substr(data, -2) = x'0d0a'))
+                                        + (SELECT count(*) FROM spool_body b WHERE b.body_key = m.body_key
+                                           AND substr(header, -2) = x'0d0a'
+                                           AND (length(lines) = 0 OR substr(lines, -2) = x'0d0a')) THEN 'text'
                          WHEN NOT EXISTS (SELECT 1 FROM owed WHERE owed.id = i.id) THEN 'recipients'
                          WHEN ?1 AND m.recipients > (SELECT count(*) FROM
                               (SELECT ordinal FROM owed WHERE owed.id = i.id
-                               UNION SELECT ordinal FROM spool_attempt a WHERE a.id = i.id AND outcome <> 'deferred'))
+                               UNION SELECT ordinal FROM spool_attempt_rows a WHERE a.id = i.id AND outcome <> 'deferred'))
                               THEN 'some recipients' END AS lost,
                     m.sender, (SELECT group_concat(address, ', ') FROM owed WHERE owed.id = i.id), m.subject
-             FROM ({ALL_IDS}) AS i LEFT JOIN spool_message m ON m.id = i.id
+             FROM ({all_ids}) AS i LEFT JOIN spool_message m ON m.id = i.id
              WHERE i.id NOT IN (SELECT id FROM spool_upload))
          WHERE lost IS NOT NULL"
     );
@@ -196,6 +216,7 @@ fn drop_fragments(new: &Connection, report: &DamageReport, damaged_tables: &[Str
     new.execute_batch(
         "DELETE FROM spool_message WHERE id NOT IN (SELECT id FROM spool_recipient UNION ALL SELECT id FROM spool_dead);
          DELETE FROM spool_chunk WHERE id NOT IN (SELECT id FROM spool_message);
+         DELETE FROM spool_body WHERE id NOT IN (SELECT id FROM spool_message);
          DELETE FROM spool_upload",
     )?;
     Ok(losses)

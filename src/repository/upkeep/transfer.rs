@@ -2,11 +2,11 @@
 
 use crate::mail::QueueId;
 use crate::repository::Repository;
-use crate::repository::Scope;
 use crate::repository::backend::error::{Error, Result};
 use crate::repository::backend::sql::{Owned, Sql, Value, borrowed, params};
-use crate::repository::state::changes;
+use crate::repository::state::changes::Scope;
 use crate::repository::state::destinations;
+use crate::repository::state::settings;
 
 /// Set in the source, to a name for the move, so that no relay sends its mail a second time.
 const MOVED: &str = "moved";
@@ -112,7 +112,7 @@ impl Repository {
         target.fold_tallies().await?;
         let now = target.clock.now();
         let all: Vec<_> = target.changes(Scope::Everything).await?.destinations.into_keys().collect();
-        target.write(move |sql| changes::mark_changed(sql, &all, now)).await?;
+        target.write(move |sql| destinations::mark_changed(sql, &all, now)).await?;
         Ok(moved)
     }
 
@@ -123,7 +123,7 @@ impl Repository {
     async fn store(&self, rows: Vec<TableRows>, name: String, reached: QueueId) -> Result<()> {
         self.write_and_announce(move |sql| {
             rows.iter().try_for_each(|rows| rows.insert(sql))?;
-            destinations::set(sql, &name, reached.as_str())
+            settings::set(sql, &name, reached.as_str())
         })
         .await
     }
@@ -143,7 +143,9 @@ fn next_batch(sql: &mut dyn Sql, after: &QueueId) -> Result<Option<(QueueId, Vec
         had_room
     };
     let Some((last, _)) = sizes.into_iter().take_while(fits).last() else { return Ok(None) };
-    let rows = read_rows(sql, &BY_MESSAGE, "id > ?1 AND id <= ?2", params![after, last])?;
+    let mut rows = read_rows(sql, &BY_MESSAGE, "id > ?1 AND id <= ?2", params![after, last])?;
+    let of_batch = "body_key IN (SELECT body_key FROM spool_message WHERE id > ?1 AND id <= ?2)";
+    rows.push(TableRows::read(sql, "spool_body", of_batch, params![after, last])?);
     Ok(Some((last, rows)))
 }
 

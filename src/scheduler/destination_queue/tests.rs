@@ -1,18 +1,19 @@
 use super::*;
+use crate::config::Config;
 use crate::retry::{Deferral, Symptom};
 use crate::scheduler::dispatcher::tests::{at, case, delivery, domain};
 
 fn queue() -> DestinationQueue {
-    DestinationQueue::new(Settings { connections: 4, ..Settings::default() }, false)
+    DestinationQueue::new(DestinationSettings { connections: 4, ..DestinationSettings::default() }, false)
 }
 
 fn turn(queue: &DestinationQueue, now: Moment) -> Turn {
     queue.turn(&domain("a"), now)
 }
 
-fn observe(queue: &mut DestinationQueue, turn: &Turn, evidence: Evidence, now: Moment) -> Sequel {
+fn observe(queue: &mut DestinationQueue, turn: &Turn, evidence: Evidence, now: Moment) -> FollowUp {
     let config = Config::from_text("").unwrap();
-    queue.judge(&case(turn, &evidence, &config.outbound.policy), Duration::ZERO, now)
+    queue.judge(turn, &case(turn, &evidence, &config.outbound.policy), false, now)
 }
 
 #[test]
@@ -41,8 +42,8 @@ fn a_failure_that_began_before_the_pause_does_not_lengthen_it() {
 
     assert_eq!((late.health, late.decision.deferral), (None, Deferral::Destination));
     assert_eq!(queue.want(at(5).wall), Want::WakeAt(at(10).wall));
-    assert_eq!(queue.want(at(10).wall), Want::Take(1));
-    assert!(!queue.admit(at(10).wall));
+    assert_eq!(queue.want(at(10).wall), Want::Claim(1));
+    assert!(!queue.reserve(at(10).wall));
 }
 
 #[test]
@@ -51,10 +52,10 @@ fn fresh_mail_and_the_backlog_take_turns() {
     let turn = turn(&queue, at(0));
     observe(&mut queue, &turn, Evidence::Works, at(0));
     queue.start_claim();
-    queue.finish_claim(&turn, Taken { deliveries: vec![delivery(&domain("old")); 3], ..Taken::default() });
+    queue.finish_claim(&turn, Claimed { deliveries: vec![delivery(&domain("old")); 3], ..Claimed::default() });
     for _ in 0..2 {
-        assert!(queue.admit(at(0).wall));
-        queue.arrive(Some(delivery(&domain("new"))));
+        assert!(queue.reserve(at(0).wall));
+        queue.fill_reservation(delivery(&domain("new")), at(0).wall);
     }
 
     let order: Vec<_> = std::iter::from_fn(|| queue.start_send(&turn)).map(|next| next.destination.domain).collect();
@@ -66,15 +67,32 @@ fn fresh_mail_and_the_backlog_take_turns() {
 fn mail_that_was_claimed_before_a_pause_is_given_back() {
     let mut queue = queue();
     let turn = turn(&queue, at(0));
-    assert!(queue.admit(at(0).wall));
+    assert!(queue.reserve(at(0).wall));
     queue.start_claim();
 
-    queue.catch_up(DestinationState { is_paused: true, ..DestinationState::default() }, at(0).wall);
+    queue.catch_up(StoredDestination { is_paused: true, ..StoredDestination::default() }, at(0).wall);
 
-    assert!(queue.arrive(Some(delivery(&domain("a")))).is_some());
+    assert!(queue.fill_reservation(delivery(&domain("a")), at(0).wall).is_some());
     assert_eq!(
-        queue.finish_claim(&turn, Taken { deliveries: vec![delivery(&domain("a"))], ..Taken::default() }).len(),
+        queue.finish_claim(&turn, Claimed { deliveries: vec![delivery(&domain("a"))], ..Claimed::default() }).len(),
         1
     );
     assert_eq!((queue.want(at(0).wall), queue.claimed_ahead()), (Want::Nothing, 0));
+}
+
+#[test]
+fn a_destination_backs_off_probes_and_is_up_again() {
+    let mut queue = queue();
+    let first = turn(&queue, at(0));
+    observe(&mut queue, &first, Evidence::Fault(Symptom::Unreachable), at(0));
+    assert_eq!([queue.state(at(9).wall), queue.state(at(10).wall)], [State::BackingOff, State::ProbeDue]);
+
+    let probe = turn(&queue, at(10));
+    queue.start_claim();
+    queue.finish_claim(&probe, Claimed { deliveries: vec![delivery(&domain("a"))], ..Claimed::default() });
+    queue.start_send(&probe);
+    assert_eq!(queue.state(at(10).wall), State::Probing);
+
+    observe(&mut queue, &probe, Evidence::Works, at(11));
+    assert_eq!(queue.state(at(11).wall), State::Up);
 }

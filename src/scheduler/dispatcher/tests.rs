@@ -1,7 +1,7 @@
 use super::*;
 use crate::mail::{Envelope, Message, QueueId};
 use crate::queue::{Claim, NodeId, Token};
-use crate::repository::Body;
+use crate::repository::{MessageStart, Upload};
 use crate::retry::{Evidence, Policy, Symptom};
 
 pub fn at(seconds: u64) -> Moment {
@@ -17,7 +17,7 @@ pub fn domain(name: &str) -> Destination {
 pub fn delivery(destination: &Destination) -> Delivery {
     let message = Message::bare(QueueId::new(at(0).wall), Envelope::default(), 1, at(0).wall);
     Delivery {
-        body: Body::example(&message.id),
+        body: Upload::new(message.id.clone()).body(&MessageStart { header: "".into(), lines: "".into() }),
         message: Arc::new(message),
         destination: destination.clone(),
         claim: Claim { node: NodeId(1), token: Token::fresh() },
@@ -35,9 +35,9 @@ fn run(dispatcher: &mut Dispatcher, now: Moment) -> Vec<Turn> {
     let mut sends = Vec::new();
     while let Some(job) = dispatcher.next(now) {
         match job {
-            Job::Take { turn, count, .. } => {
+            Job::Claim { turn, count, .. } => {
                 let deliveries = (0..count).map(|_| delivery(&turn.destination)).collect();
-                dispatcher.taken(&turn, Taken { deliveries, next_due: Some(now.wall), ..Taken::default() }, now);
+                dispatcher.claimed(&turn, Claimed { deliveries, next_due: Some(now.wall), ..Claimed::default() }, now);
             }
             Job::Send(turn, _) => sends.push(turn),
             _ => {}
@@ -63,7 +63,7 @@ pub fn case<'a>(turn: &'a Turn, evidence: &'a Evidence, policy: &'a Policy) -> C
 
 fn finish(dispatcher: &mut Dispatcher, turn: &Turn, evidence: Evidence, now: Moment) {
     let config = dispatcher.config().clone();
-    dispatcher.judge(turn, &case(turn, &evidence, &config.outbound.policy), now);
+    dispatcher.judge(turn, &case(turn, &evidence, &config.outbound.policy), false, now);
     dispatcher.sent(turn, now);
 }
 
@@ -119,7 +119,7 @@ fn nothing_starts_while_a_write_is_stalled_or_the_lease_has_lapsed() {
     dispatcher.renew_lease(at(5).steady, at(0));
 
     dispatcher.stall();
-    assert!(dispatcher.next(at(0)).is_none() && !dispatcher.admit(&domain("b"), 1, at(0)));
+    assert!(dispatcher.next(at(0)).is_none() && dispatcher.reserve(&domain("b"), 1, at(0)).is_none());
     dispatcher.unstall();
     assert!(dispatcher.next(at(6)).is_none());
     dispatcher.renew_lease(at(20).steady, at(6));
@@ -129,10 +129,10 @@ fn nothing_starts_while_a_write_is_stalled_or_the_lease_has_lapsed() {
 #[test]
 fn mail_that_arrives_while_stopping_is_given_back() {
     let mut dispatcher = dispatcher(8);
-    assert!(dispatcher.admit(&domain("a"), 1, at(0)));
+    let reservation = dispatcher.reserve(&domain("a"), 1, at(0)).unwrap();
 
     dispatcher.stop(at(0));
-    dispatcher.arrived(&domain("a"), Some(delivery(&domain("a"))), at(0));
+    dispatcher.fill(reservation, delivery(&domain("a")), at(0));
 
     assert!(matches!(dispatcher.next(at(0)), Some(Job::GiveBack(deliveries)) if deliveries.len() == 1));
     assert!(dispatcher.next(at(0)).is_none());
@@ -159,9 +159,13 @@ fn a_place_in_a_rate_is_offered_to_one_destination_at_a_time_and_in_order() {
     let mut dispatcher = dispatcher(8);
     let claim_in_vain = |dispatcher: &mut Dispatcher, second: u64| {
         let mut asked = Vec::new();
-        while let Some(Job::Take { turn, .. }) = dispatcher.next(at(second)) {
+        while let Some(Job::Claim { turn, .. }) = dispatcher.next(at(second)) {
             let rate_room = RateRoom::NoneUntil(at(second + 10).wall);
-            dispatcher.taken(&turn, Taken { rate_room, next_due: Some(at(0).wall), ..Taken::default() }, at(second));
+            dispatcher.claimed(
+                &turn,
+                Claimed { rate_room, next_due: Some(at(0).wall), ..Claimed::default() },
+                at(second),
+            );
             asked.push(turn.destination);
         }
         asked
@@ -183,7 +187,7 @@ fn clients_are_held_back_for_a_quick_hop_and_not_for_a_dead_one() {
         let turn = run(&mut dispatcher, at(0)).remove(0);
         finish(&mut dispatcher, &turn, evidence, at(0));
 
-        while dispatcher.admit(&domain("a"), 1, at(0)) {}
+        while dispatcher.reserve(&domain("a"), 1, at(0)).is_some() {}
 
         assert_eq!(dispatcher.is_behind(at(0).steady), is_held_back);
         assert!(!dispatcher.is_behind(at(2).steady));

@@ -14,7 +14,7 @@ use super::Scheduler;
 use crate::config::{Config, Location};
 use crate::mail::{Address, Envelope, QueueId};
 use crate::repository::{Repository, Role, Selection, View, ViewRow};
-use crate::spool::{Handover, example_mail};
+use crate::spool::example_mail;
 use network::Network;
 
 const JAMES: &str = "[retry]\nthreads = 8\ndelay_time = '4*15 minutes, 3*1 hour, 3*4 hours'\n";

@@ -62,14 +62,17 @@ impl Postgres {
 
     /// Fills the queue with copies of its one message, faster than SMTP could.
     pub fn multiply(&self, count: usize) {
-        for table in ["spool_message", "spool_chunk", "spool_recipient"] {
+        for table in MAIL_TABLES {
             let names = format!(
                 "select column_name from information_schema.columns
-                 where table_name = '{table}' and column_name <> 'id' order by ordinal_position"
+                 where table_name = '{table}' order by ordinal_position"
             );
-            let columns = self.psql(&names).join(", ");
+            let columns = self.psql(&names);
+            let values: Vec<&str> =
+                columns.iter().map(|column| copied_value(column, "lpad(n::text, 15, '0')")).collect();
             self.psql(&format!(
-                "insert into {table} select lpad(n::text, 15, '0'), {columns} from {table}, generate_series(2, {count}) n"
+                "insert into {table} select {} from {table}, generate_series(2, {count}) n",
+                values.join(", ")
             ));
         }
     }
@@ -112,4 +115,16 @@ fn program(name: &str) -> PathBuf {
         .filter(|path| path.exists())
         .max()
         .unwrap_or(name.into())
+}
+
+/// The tables that hold a queued message, in either back end.
+pub const MAIL_TABLES: [&str; 4] = ["spool_message", "spool_body", "spool_chunk", "spool_recipient"];
+
+/// What a column holds in copy number `n` of a message.
+pub fn copied_value<'a>(column: &'a str, new_id: &'a str) -> &'a str {
+    match column {
+        "id" => new_id,
+        "body_key" => "n",
+        _ => column,
+    }
 }

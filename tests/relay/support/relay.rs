@@ -8,6 +8,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 
+use super::postgres::{MAIL_TABLES, copied_value};
 use super::{Certificate, Client, Hop, MESSAGE, Nameserver, PATIENCE, until};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_respool");
@@ -369,14 +370,19 @@ impl Relay {
     /// Fills a stopped relay's queue with copies of its one message, faster than SMTP could.
     pub fn multiply(&self, count: usize) {
         let copy = |table: &str| {
-            let columns =
-                self.sql(&format!("select name from pragma_table_info('{table}') where name <> 'id'")).join(", ");
+            let columns = self.sql(&format!("select name from pragma_table_info('{table}')"));
+            // An older format lacks one of the tables.
+            if columns.is_empty() {
+                return String::new();
+            }
+            let values: Vec<&str> = columns.iter().map(|column| copied_value(column, "printf('0%014d', n)")).collect();
             format!(
                 "with recursive copy(n) as (select 2 union all select n + 1 from copy where n < {count})
-                 insert into {table} select printf('0%014d', n), {columns} from {table}, copy;"
+                 insert into {table} select {} from {table}, copy;",
+                values.join(", ")
             )
         };
-        self.database().execute_batch(&["spool_message", "spool_chunk", "spool_recipient"].map(copy).concat()).unwrap();
+        self.database().execute_batch(&MAIL_TABLES.map(copy).concat()).unwrap();
     }
 
     pub async fn shows(&self, query: &str, rows: &[&str]) {

@@ -12,7 +12,7 @@ use crate::repository::{Repository, Role};
 const MIGRATIONS: [&str; 3] = [
     include_str!("../../../../migrations/postgres/0001_spool.sql"),
     include_str!("../../../../migrations/postgres/0002_queue_core.sql"),
-    include_str!("../../../../migrations/postgres/0003_refusals.sql"),
+    include_str!("../../../../migrations/postgres/0003_refusals_and_storage.sql"),
 ];
 
 /// For an upgrade, and for waiting behind another node's.

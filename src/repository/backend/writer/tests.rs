@@ -5,6 +5,7 @@ use futures_util::future::join_all;
 
 use super::*;
 use crate::clock::Timestamp;
+use crate::repository::backend::sql::Dialect;
 use crate::repository::backend::sql::{Fields, Value};
 
 /// The statements of each transaction that was committed.
@@ -17,6 +18,10 @@ struct Recorder {
 }
 
 impl Sql for Recorder {
+    fn dialect(&self) -> Dialect {
+        Dialect::Sqlite
+    }
+
     fn run(&mut self, sql: &str, _: &[Value<'_>]) -> Result<()> {
         self.open.push(sql.into());
         match sql {

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use std::sync::Arc;
+
 use super::*;
-use crate::clock::Timestamp;
-use crate::config::{Config, Secret};
+use crate::clock::{Clock, Timestamp};
+use crate::config::{Config, Location, Secret};
 use crate::mail::{Address, Envelope, Notify, QueueId, Return};
-use crate::queue::{AttemptResult, Command, Input, QueuedRecipient};
+use crate::queue::{AttemptResult, Command, Input, QueuedRecipient, WaitCause};
+use crate::repository::*;
 use crate::retry::{Deferral, Destination, Fault, Health, Name, Symptom, Timer, Verdict, VerdictKind};
-use crate::spool::{self, example_mail};
 
 /// Runs each case against a fresh repository of each kind.
 macro_rules! on_both {
@@ -44,6 +46,8 @@ on_both![
     a_domains_policy_is_shared_until_it_ends,
     the_counters_and_the_history_match_the_rows_whatever_happens,
     a_full_outbox_drops_its_oldest_events_and_counts_them,
+    the_view_gives_the_same_cause_of_a_wait_as_the_code,
+    rows_are_found_before_and_after_they_are_indexed,
 ];
 
 async fn join(location: &Location) -> Repository {
@@ -52,10 +56,8 @@ async fn join(location: &Location) -> Repository {
     repository
 }
 
-fn terms() -> Terms {
-    spool::terms(Arc::new(
-        Config::from_text("[retry]\ndelay_time = '9*0'\n[processor.outbound]\ngateway = 'hop.test'").unwrap(),
-    ))
+fn config() -> Arc<Config> {
+    Arc::new(Config::from_text("[retry]\ndelay_time = '9*0'\n[processor.outbound]\ngateway = 'hop.test'").unwrap())
 }
 
 fn gateway() -> Destination {
@@ -64,7 +66,7 @@ fn gateway() -> Destination {
 
 fn mail(repository: &Repository, to: &[&str]) -> NewMail {
     let address = |text: &str| Address::parse(text, "").unwrap();
-    let now = repository.clock.now();
+    let now = repository.clock().now();
     let envelope = Envelope {
         sender: Some(address("Ann@example.test")),
         eight_bit: true,
@@ -74,33 +76,33 @@ fn mail(repository: &Repository, to: &[&str]) -> NewMail {
         user: Some("ann".into()),
         ..Envelope::default()
     };
-    let mut mail = example_mail(&terms().config, envelope, to, "Subject: Grüße'; --\r\n\r\n\0\r\n", now);
+    let mut mail = example_mail(&config(), envelope, to, "Subject: Grüße'; --\r\n\r\n\0\r\n", now);
     mail.recipients.iter_mut().for_each(|row| row.recipient.notify = Notify::parse("FAILURE,DELAY"));
     mail
 }
 
 async fn enqueue(repository: &Repository, to: &[&str]) -> QueueId {
     let mail = Arc::new(mail(repository, to));
-    repository.enqueue(mail.clone()).await.unwrap();
+    store(repository, mail.clone()).await.unwrap();
     mail.message.id.clone()
 }
 
-async fn take(repository: &Repository, rates: &[&str]) -> Taken {
+async fn take(repository: &Repository, rates: &[&str]) -> Claimed {
     let rates = rates.iter().map(|rate| rate.parse().unwrap()).collect();
     let health = Health::default();
     let claim = repository.new_claim();
-    let wanted = Wanted {
+    let request = ClaimRequest {
         destination: gateway(),
         health,
         deliveries: 10,
         recipients_each: 10,
         rates,
-        is_ranked: false,
+        has_priorities: false,
         claim,
         asked_at: tokio::time::Instant::now(),
         search_from: None,
     };
-    repository.take(wanted).await.unwrap()
+    super::claim(repository, request).await.unwrap()
 }
 
 fn results(delivery: &Delivery, kinds: &[VerdictKind]) -> Results {
@@ -123,21 +125,20 @@ fn results(delivery: &Delivery, kinds: &[VerdictKind]) -> Results {
         inputs,
         at,
         health: None,
-        processor_state: None,
+        processor_change: None,
         rate_use: None,
         offered_at: None,
     }
 }
 
 async fn record(repository: &Repository, results: Results) -> Applied {
-    repository.record([results].into(), &terms()).await.unwrap()
+    super::record(repository, &config(), [results].into()).await.unwrap()
 }
 
 /// Gives the number of recipients that it applied to.
 async fn order(repository: &Repository, store: Store, command: Command, keys: &[Key]) -> usize {
     let input = std::sync::Arc::new(move |_: &_| Input::Operator { command, processor: None });
-    repository
-        .revise(Revision { store, keys: keys.into(), input, is_logged: false }, &terms())
+    revise(repository, &config(), Revision { store, keys: keys.into(), input, is_logged: false })
         .await
         .unwrap()
         .changed
@@ -152,8 +153,8 @@ async fn column(repository: &Repository, view: View, name: &str) -> Vec<String> 
 async fn mail_comes_back_as_it_went_in(location: &Location) {
     let repository = join(location).await;
     let mut sent = mail(&repository, &["b@example.test", "jörg@example.test"]);
-    repository.append(&mut sent.upload, "A: header\r\n\r\nfirst\r\n".into()).await.unwrap();
-    repository.enqueue(Arc::new(sent.clone())).await.unwrap();
+    repository.append(&mut sent.upload, vec!["Parked: header\r\n".into(), "\r\nfirst\r\n".into()]).await.unwrap();
+    store(&repository, Arc::new(sent.clone())).await.unwrap();
 
     let [taken] = &take(&repository, &[]).await.deliveries[..] else { panic!("expected one delivery") };
 
@@ -161,10 +162,9 @@ async fn mail_comes_back_as_it_went_in(location: &Location) {
     let claimed: Vec<QueuedRecipient> = sent.recipients.iter().filter_map(|row| row.claimed(taken.claim)).collect();
     assert_eq!(taken.recipients, claimed);
     let (header, mut content) = repository.open_body(&taken.body).await.unwrap();
-    assert_eq!(header, "A: header\r\n");
-    for expected in [Some("\r\nfirst\r\n".into()), Some(sent.last_lines), None] {
-        assert_eq!(content.next().await.unwrap(), expected);
-    }
+    assert_eq!(header, sent.text.header);
+    assert_eq!(content.next().await.unwrap().unwrap(), [&b"\r\nfirst\r\n"[..], &sent.text.lines].concat());
+    assert_eq!(content.next().await.unwrap(), None);
     assert!(take(&repository, &[]).await.deliveries.is_empty());
 }
 
@@ -182,14 +182,14 @@ async fn a_message_stays_until_its_last_recipient_is_done_with(location: &Locati
 
     assert_eq!(column(&repository, View::Queue, "recipient").await, ["Ann@example.test"]);
     assert_eq!(column(&repository, View::Dead, "recipient").await, ["c@example.test"]);
-    repository.prune_history(Timestamp::MAX, &mut super::HistoryCursor::default()).await.unwrap();
+    repository.prune_history(Timestamp::MAX, &mut HistoryCursor::default()).await.unwrap();
     assert_eq!(repository.attempts(&id).await.unwrap().len(), 2);
 
     assert_eq!(order(&repository, Store::DeadLetters, Command::Replay, &[Key { id: id.clone(), ordinal: 1 }]).await, 1);
     for delivery in take(&repository, &[]).await.deliveries {
         record(&repository, results(&delivery, &[VerdictKind::Delivered])).await;
     }
-    repository.prune_history(Timestamp::MAX, &mut super::HistoryCursor::default()).await.unwrap();
+    repository.prune_history(Timestamp::MAX, &mut HistoryCursor::default()).await.unwrap();
     assert!(repository.body(&id).await.unwrap().is_none() && repository.attempts(&id).await.unwrap().is_empty());
 }
 
@@ -197,20 +197,20 @@ async fn a_dead_relays_claims_are_taken_over_and_its_results_are_void(location: 
     let stalled = join(location).await;
     let other = join(location).await;
     enqueue(&stalled, &["b@example.test"]).await;
-    let mut upload = Upload::new(QueueId::new(stalled.clock.now()));
-    stalled.append(&mut upload, "half".into()).await.unwrap();
+    let mut upload = Upload::new(QueueId::new(stalled.clock().now()));
+    stalled.append(&mut upload, vec!["half".into()]).await.unwrap();
     let old_claim = take(&stalled, &[]).await.deliveries.remove(0);
 
-    other.beat(Some(other.clock.now() - Repository::LEASE)).await.unwrap();
+    other.beat(Some(other.clock().now() - Repository::LEASE)).await.unwrap();
     assert!(take(&other, &[]).await.deliveries.is_empty());
     other.beat(Some(Timestamp::MAX)).await.unwrap();
     assert_eq!(take(&other, &[]).await.deliveries.len(), 1);
 
     let void = record(&stalled, results(&old_claim, &[VerdictKind::Rejected])).await;
-    assert_eq!(Activity::of(&void.events), Activity::default());
+    assert_eq!(void.activity(), Activity::default());
     assert_eq!(column(&other, View::Queue, "state").await, ["sending"]);
     assert!(column(&other, View::Dead, "id").await.is_empty());
-    assert!(stalled.append(&mut upload, "rest".into()).await.is_err());
+    assert!(stalled.append(&mut upload, vec!["rest".into()]).await.is_err());
 }
 
 async fn a_failing_destination_gives_out_one_probe(location: &Location) {
@@ -220,11 +220,11 @@ async fn a_failing_destination_gives_out_one_probe(location: &Location) {
     let delivery = take(&first, &[]).await.deliveries.remove(0);
     enqueue(&first, &["c@example.test"]).await;
     let mut health = Health::default();
-    health.fail(Symptom::QuotaUsed, "no credit", Timer::built_in(Fault::Quota), None, first.clock.now());
+    health.fail(Symptom::QuotaUsed, "no credit", Timer::built_in(Fault::Quota), None, first.clock().now());
 
     record(&first, Results { health: Some(health.clone()), ..results(&delivery, &[VerdictKind::Deferred]) }).await;
 
-    assert_eq!(second.changes(super::Scope::Everything).await.unwrap().destinations[&gateway()].health, health);
+    assert_eq!(second.changes(Scope::Everything).await.unwrap().destinations[&gateway()].health, health);
     assert_eq!(column(&second, View::Stuck, "reason").await, ["destination failing (quota): no credit"; 2]);
     assert!(take(&second, &[]).await.deliveries.is_empty());
     first.change_destinations(DestinationChange::Retry, vec![gateway()]).await.unwrap();
@@ -298,7 +298,7 @@ async fn one_relay_refreshes_a_token_for_all(location: &Location) {
     let name = gateway().processor;
     let lease = Duration::from_mins(1);
     let access = Some(Secret::new("a"));
-    let refresh = Some(super::RefreshToken { token: Secret::new("r"), is_public: Some(true) });
+    let refresh = Some(RefreshToken { token: Secret::new("r"), is_public: Some(true) });
 
     assert!(matches!(first.grant(&name, "one", None, lease).await.unwrap(), Grant::Refresh(None)));
     assert!(matches!(second.grant(&name, "one", None, lease).await.unwrap(), Grant::Wait));
@@ -317,7 +317,7 @@ async fn a_domains_policy_is_shared_until_it_ends(location: &Location) {
     let first = join(location).await;
     let second = join(location).await;
     let domain = "a.test".into();
-    let policy = |id: &str, expires_at: Timestamp| super::StoredPolicy {
+    let policy = |id: &str, expires_at: Timestamp| StoredPolicy {
         id: id.into(),
         text: "text".into(),
         fetched_at: Timestamp::MIN,
@@ -350,7 +350,10 @@ async fn the_counters_and_the_history_match_the_rows_whatever_happens(location: 
                 let ends = [(); 3].map(|()| random.choice([Deferred, Delivered, Rejected, Untried]).unwrap());
                 record(&repository, results(&delivery, &ends)).await;
             }
-            5 => repository.fold_tallies().await.unwrap(),
+            5 => {
+                repository.fold_tallies().await.unwrap();
+                repository.index_new_rows().await.unwrap();
+            }
             _ => {
                 let (view, store) =
                     random.choice([(View::Queue, Store::Queue), (View::Dead, Store::DeadLetters)]).unwrap();
@@ -362,7 +365,8 @@ async fn the_counters_and_the_history_match_the_rows_whatever_happens(location: 
         let queue_counts = repository.queue_counts().await.unwrap();
         let count = async |view: View| repository.count(view, &Selection::default()).await.unwrap();
         let tallies = queue_counts.destinations.values().flat_map(|counts| &counts.tallies);
-        let stuck: u64 = tallies.filter(|tally| tally.class != Class::Untried).map(Tally::recipients).sum();
+        let stuck: u64 =
+            tallies.filter(|tally| WaitCause::of(&tally.class, None).is_some()).map(Tally::recipients).sum();
         let counted = [count(View::Queue).await, count(View::Stuck).await, count(View::Dead).await];
         assert_eq!([queue_counts.queued(), stuck, queue_counts.dead_letters], counted);
     }
@@ -378,11 +382,59 @@ async fn a_full_outbox_drops_its_oldest_events_and_counts_them(location: &Locati
     repository.register_hooks(mistyped.clone()).await.unwrap();
     let fill = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 50003)
         INSERT INTO spool_event SELECT hook, i, i, 'ID', i, 0, CAST(i AS TEXT) FROM n, spool_hook";
-    repository.write(|sql| sql.run(fill, &[])).await.unwrap();
+    repository.run_for_test(fill).await.unwrap();
 
     assert_eq!(repository.trim_outbox(&mistyped[0].key, 50_000).await.unwrap(), 3);
     repository.register_hooks(corrected.clone()).await.unwrap();
 
     assert_eq!(repository.hook_states().await.unwrap()[0].dropped, 3);
-    assert_eq!(repository.due_events(&corrected[0].key, super::DueEvents::All, 1).await.unwrap()[0].body, "4");
+    assert_eq!(repository.due_events(&corrected[0].key, DueEvents::All, 1).await.unwrap()[0].body, "4");
+}
+
+async fn the_view_gives_the_same_cause_of_a_wait_as_the_code(location: &Location) {
+    use crate::queue::{Stoppage, WaitClass};
+    let repository = join(location).await;
+    enqueue(&repository, &["b@example.test"]).await;
+    let facts = ProcessorFacts { name: gateway().processor, gateway: None, signature: String::new() };
+    repository.register(vec![facts]).await.unwrap();
+    repository.change_destinations(DestinationChange::Resume, vec![gateway()]).await.unwrap();
+    // Each adds to those before it.
+    let stoppages = [
+        (None, "SELECT 1"),
+        (Some(Stoppage::Rate), "UPDATE spool_processor SET rate_until = 99999999999999"),
+        (Some(Stoppage::Failing), "UPDATE spool_destination SET fault = 'network'"),
+        (Some(Stoppage::Paused), "UPDATE spool_destination SET paused = 1"),
+    ];
+    let mut classes = vec![WaitClass::Held, WaitClass::Kept("DOT 554".into()), WaitClass::Untried];
+    classes.extend(Deferral::ALL.map(WaitClass::Deferred));
+    for (stoppage, change) in stoppages {
+        repository.run_for_test(change).await.unwrap();
+        for class in &classes {
+            repository.run_for_test(&format!("UPDATE spool_recipient SET class = '{class}'")).await.unwrap();
+            for cause in WaitCause::ALL {
+                let is_shown = !repository.all_waiting(&gateway(), cause).await.unwrap().is_empty();
+                assert_eq!(is_shown, WaitCause::of(class, stoppage) == Some(cause), "{class} {stoppage:?} {cause:?}");
+            }
+        }
+    }
+}
+
+async fn rows_are_found_before_and_after_they_are_indexed(location: &Location) {
+    let repository = join(location).await;
+    let id = enqueue(&repository, &["done@example.test"]).await;
+    let delivery = take(&repository, &[]).await.deliveries.remove(0);
+    record(&repository, results(&delivery, &[VerdictKind::Delivered])).await;
+    let mut claimed = mail(&repository, &["sending@example.test"]);
+    claimed.recipients[0] = claimed.recipients[0].claimed(repository.new_claim()).unwrap();
+    store(&repository, Arc::new(claimed)).await.unwrap();
+    let done = Selection { recipient: Some("Done@example.test".into()), ..Selection::default() };
+
+    for _ in 0..2 {
+        assert_eq!(repository.history(&done, None, 10).await.unwrap().len(), 1);
+        assert_eq!(repository.attempts(&id).await.unwrap().len(), 1);
+        assert_eq!(repository.queue_counts().await.unwrap().queued(), 1);
+        repository.index_new_rows().await.unwrap();
+    }
+    repository.leave().await.unwrap();
+    assert_eq!(column(&repository, View::Queue, "state").await, ["waiting"]);
 }

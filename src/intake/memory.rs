@@ -14,7 +14,9 @@ pub const OWN_SHARE: usize = 8 * 1024;
 const BUFFERS: usize = 32;
 /// A header is stored whole, so a long one has to wait for one of these.
 const HEADER_BUFFERS: usize = 16;
+/// A client waits three minutes for us to read its data (RFC 5321 §4.5.3.2), so we give up first.
 const MAX_WAIT_FOR_HEADER: Duration = Duration::from_mins(1);
+/// That is 8 MB for all envelopes together.
 const ENVELOPE_SHARES: usize = 1024;
 
 pub struct Memory {
@@ -23,15 +25,21 @@ pub struct Memory {
     envelope_shares: Arc<Semaphore>,
 }
 
-/// What one envelope holds beyond its own share.
+/// The memory that one envelope holds.
 #[derive(Default)]
-pub struct EnvelopeRoom(Vec<OwnedSemaphorePermit>);
+pub struct EnvelopeRoom {
+    bytes: usize,
+    /// One for each `OWN_SHARE` beyond the first.
+    shares: Vec<OwnedSemaphorePermit>,
+}
 
 impl Memory {
     pub(super) fn new() -> Self {
-        let [buffers, header_buffers, envelope_shares] =
-            [BUFFERS, HEADER_BUFFERS, ENVELOPE_SHARES].map(|count| Arc::new(Semaphore::new(count)));
-        Self { buffers, header_buffers, envelope_shares }
+        Self {
+            buffers: Arc::new(Semaphore::new(BUFFERS)),
+            header_buffers: Arc::new(Semaphore::new(HEADER_BUFFERS)),
+            envelope_shares: Arc::new(Semaphore::new(ENVELOPE_SHARES)),
+        }
     }
 
     pub(super) fn buffer(&self) -> Option<OwnedSemaphorePermit> {
@@ -42,13 +50,13 @@ impl Memory {
         tokio::time::timeout(MAX_WAIT_FOR_HEADER, self.header_buffers.clone().acquire_owned()).await.ok()?.ok()
     }
 
-    /// Whether an envelope that has this many bytes may grow.
-    pub fn fit_envelope(&self, room: &mut EnvelopeRoom, bytes: usize) -> bool {
-        let needed = bytes / OWN_SHARE;
-        room.0.truncate(needed);
-        if room.0.len() < needed {
-            room.0.extend(self.envelope_shares.clone().try_acquire_owned());
+    /// False if there is no memory for `bytes` more. They are fewer than one share.
+    pub(super) fn grow_envelope(&self, room: &mut EnvelopeRoom, bytes: usize) -> bool {
+        if (room.bytes + bytes) / OWN_SHARE > room.shares.len() {
+            let Ok(share) = self.envelope_shares.clone().try_acquire_owned() else { return false };
+            room.shares.push(share);
         }
-        room.0.len() == needed
+        room.bytes += bytes;
+        true
     }
 }

@@ -42,39 +42,119 @@ WHERE deferral IN ('suspected', 'sender', 'domain');
 DROP INDEX spool_by_blame;
 CREATE INDEX spool_by_blame ON spool_recipient (processor, domain) WHERE deferral IN ('destination', 'refused');
 
--- Kept recipients are counted in the class `kept` and their reply's signature.
+-- `class` is the recipient's own reason to wait: `held`, `kept` and a reply's signature, a deferral, or `untried`.
+-- `hold` is `operator`, `rule` or `processor`, and `held_by` names the rule or processor. The counts stay as they are.
 DROP TRIGGER spool_count_inserted;
 DROP TRIGGER spool_count_updated_to;
 DROP TRIGGER spool_count_updated_from;
 DROP TRIGGER spool_count_deleted;
+ALTER TABLE spool_recipient ADD COLUMN class TEXT NOT NULL DEFAULT 'untried';
+ALTER TABLE spool_recipient ADD COLUMN hold TEXT;
+UPDATE spool_recipient SET class = deferral WHERE deferral IS NOT NULL AND held_by IS NULL;
+UPDATE spool_recipient
+SET class = 'held',
+    hold = CASE substr(held_by, 1, 1) WHEN '' THEN 'operator' WHEN '#' THEN 'rule' ELSE 'processor' END,
+    held_by = CASE substr(held_by, 1, 1) WHEN '' THEN NULL WHEN '#' THEN substr(held_by, 2) ELSE held_by END
+WHERE held_by IS NOT NULL;
 CREATE TRIGGER spool_count_inserted AFTER INSERT ON spool_recipient WHEN new.state <> 'sending' BEGIN
     INSERT INTO spool_tally (processor, domain, class, recipients, further)
-    VALUES (new.processor, new.domain, CASE WHEN new.held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || new.kept_for, new.deferral, 'untried') END, 1, new.ordinal > 0)
+    VALUES (new.processor, new.domain, new.class, 1, new.ordinal > 0)
     ON CONFLICT DO UPDATE SET recipients = recipients + 1, further = further + excluded.further;
 END;
 CREATE TRIGGER spool_count_updated_to AFTER UPDATE ON spool_recipient WHEN new.state <> 'sending' BEGIN
     INSERT INTO spool_tally (processor, domain, class, recipients, further)
-    VALUES (new.processor, new.domain, CASE WHEN new.held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || new.kept_for, new.deferral, 'untried') END, 1, new.ordinal > 0)
+    VALUES (new.processor, new.domain, new.class, 1, new.ordinal > 0)
     ON CONFLICT DO UPDATE SET recipients = recipients + 1, further = further + excluded.further;
 END;
 CREATE TRIGGER spool_count_updated_from AFTER UPDATE ON spool_recipient WHEN old.state <> 'sending' BEGIN
     UPDATE spool_tally SET recipients = recipients - 1, further = further - (old.ordinal > 0)
-    WHERE processor = old.processor AND domain = old.domain
-      AND class = CASE WHEN old.held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || old.kept_for, old.deferral, 'untried') END;
+    WHERE processor = old.processor AND domain = old.domain AND class = old.class;
 END;
 CREATE TRIGGER spool_count_deleted AFTER DELETE ON spool_recipient WHEN old.state <> 'sending' BEGIN
     UPDATE spool_tally SET recipients = recipients - 1, further = further - (old.ordinal > 0)
-    WHERE processor = old.processor AND domain = old.domain
-      AND class = CASE WHEN old.held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || old.kept_for, old.deferral, 'untried') END;
+    WHERE processor = old.processor AND domain = old.domain AND class = old.class;
 END;
+
+-- How a message came: `smtp`, `sendmail` or `bounce`.
+ALTER TABLE spool_message ADD COLUMN source TEXT NOT NULL DEFAULT 'smtp';
+UPDATE spool_message SET source = CASE WHEN login IS NULL THEN 'bounce' ELSE 'sendmail' END
+WHERE client IS NULL AND (login IS NOT NULL OR sender = '');
+
+-- A message's header, and for a small message its body. Older mail has no such row, and begins in its chunk 0.
+ALTER TABLE spool_message ADD COLUMN body_key BIGINT;
+CREATE TABLE spool_body (
+    body_key INTEGER PRIMARY KEY,
+    id       TEXT NOT NULL,
+    header   BLOB NOT NULL,
+    lines    BLOB NOT NULL
+);
+
+-- The history row of delivered mail carries the attempt that delivered it.
+ALTER TABLE spool_history ADD COLUMN attempt_seq BIGINT;
+ALTER TABLE spool_history ADD COLUMN processor TEXT;
+CREATE VIEW spool_attempt_rows AS
+SELECT id, ordinal, seq, sender, recipient, attempted_at, processor, remote, outcome, reply FROM spool_attempt
+UNION ALL
+SELECT id, ordinal, attempt_seq, sender, recipient, finished_at, processor, remote, outcome, reply
+FROM spool_history WHERE attempt_seq IS NOT NULL;
+DROP VIEW attempts;
+CREATE VIEW attempts AS
+SELECT id, sender, recipient,
+       datetime(attempted_at / 1000, 'unixepoch') AS attempted_at,
+       processor, remote, outcome, reply
+FROM spool_attempt_rows;
+
+-- A new row of history, or a new recipient that is claimed, stays out of its indexes while its id is above this mark.
+-- A relay indexes such rows in batches. Until then, the views find them by scanning the few ids above the mark.
+CREATE VIEW spool_indexed_to AS SELECT coalesce((SELECT value FROM spool_setting WHERE name = 'indexed_to'), '') AS id;
+INSERT INTO spool_setting (name, value) SELECT 'indexed_to', coalesce(max(id), '') FROM spool_history;
+ALTER TABLE spool_history ADD COLUMN is_indexed BIGINT NOT NULL DEFAULT 1;
+ALTER TABLE spool_recipient ADD COLUMN is_indexed BIGINT NOT NULL DEFAULT 1;
+
+DROP INDEX spool_history_by_recipient;
+DROP INDEX spool_history_by_message_id;
+CREATE INDEX spool_history_by_recipient ON spool_history (lower(recipient), id, ordinal) WHERE is_indexed = 1;
+CREATE INDEX spool_history_by_message_id ON spool_history (lower(message_id), id, ordinal) WHERE is_indexed = 1;
+CREATE VIEW spool_indexed_history AS
+SELECT id, ordinal, sender, recipient, subject, message_id, size, username, client, received_at, outcome, finished_at,
+       attempts, remote, tls, reply, original_recipient, rule
+FROM spool_history WHERE is_indexed = 1;
+CREATE VIEW spool_recent_history AS
+SELECT id, ordinal, sender, recipient, subject, message_id, size, username, client, received_at, outcome, finished_at,
+       attempts, remote, tls, reply, original_recipient, rule
+FROM spool_history WHERE id > (SELECT id FROM spool_indexed_to) AND is_indexed = 0;
+
+DROP INDEX spool_by_due;
+CREATE INDEX spool_by_due ON spool_recipient (state, processor, domain, due_at, id) WHERE state = 'waiting' OR state = 'held';
+CREATE INDEX spool_by_claim ON spool_recipient (id) WHERE state = 'sending' AND is_indexed = 1;
+CREATE VIEW spool_claimed_rows AS
+SELECT * FROM spool_recipient INDEXED BY spool_by_claim WHERE state = 'sending' AND is_indexed = 1
+UNION ALL
+SELECT * FROM spool_recipient WHERE id > (SELECT id FROM spool_indexed_to) AND state = 'sending' AND is_indexed = 0;
+
+DROP VIEW spool_open_rows;
+CREATE VIEW spool_open_rows AS
+SELECT r.id, r.ordinal, m.sender, r.address AS recipient, m.subject, m.message_id, m.size, m.login AS username, m.client,
+       m.received_at, CASE WHEN r.hold IS NULL THEN 'queued' ELSE 'held' END AS outcome,
+       CAST(NULL AS BIGINT) AS finished_at, r.attempts,
+       (SELECT remote FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS remote,
+       (SELECT tls FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS tls,
+       r.last_error AS reply, r.original AS original_recipient, r.rules AS rule
+FROM spool_recipient r JOIN spool_message m ON m.id = r.id;
+
+DROP VIEW history;
+CREATE VIEW history AS
+SELECT id, sender, recipient, subject, message_id, size, username, client,
+       datetime(received_at / 1000, 'unixepoch') AS received_at, outcome,
+       datetime(finished_at / 1000, 'unixepoch') AS finished_at, attempts, remote, tls, reply, original_recipient, rule
+FROM (SELECT * FROM spool_indexed_history UNION ALL SELECT * FROM spool_recent_history
+      UNION ALL SELECT * FROM spool_open_rows) AS h;
 
 DROP VIEW spool_tallies;
 CREATE VIEW spool_tallies AS
 SELECT processor, domain, class, recipients, further, 0 AS is_sending FROM spool_tally WHERE recipients <> 0 OR further <> 0
 UNION ALL
-SELECT processor, domain, CASE WHEN held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || kept_for, deferral, 'untried') END,
-       count(*), count(nullif(ordinal, 0)), 1
-FROM spool_recipient WHERE state = 'sending' GROUP BY 1, 2, 3;
+SELECT processor, domain, class, count(*), count(nullif(ordinal, 0)), 1 FROM spool_claimed_rows GROUP BY 1, 2, 3;
 
 -- A pause of the destination with no domain now holds for its whole processor.
 DROP VIEW spool_destination_rows;
@@ -92,7 +172,8 @@ LEFT JOIN spool_destination d ON d.processor = k.processor AND d.domain = k.doma
 LEFT JOIN spool_destination whole ON whole.processor = k.processor AND whole.domain = ''
 WHERE k.queued > 0 OR d.paused = 1 OR d.fault IS NOT NULL;
 
--- Each queued recipient with the cause of its wait. Mail that a rate or a pause keeps back uses
+-- Each queued recipient with the cause of its wait, as `WaitCause::of` gives it.
+-- Mail that a rate or a pause keeps back uses
 -- none of its schedule meanwhile, and mail behind a failure timer lasts until the next probe.
 DROP VIEW spool_waits;
 CREATE VIEW spool_waits AS
@@ -100,16 +181,17 @@ SELECT w.*,
        CASE WHEN w.kept_for IS NOT NULL THEN w.gives_up_at
             WHEN w.cause = 'failing' THEN max(w.gives_up_at, w.earliest_at)
             ELSE w.gives_up_at + max(0, w.earliest_at - w.scheduled_at) END AS schedule_ends_at
-FROM (SELECT r.id, r.ordinal, r.address, r.state, r.held_by, r.processor, r.domain, r.attempts, r.scheduled_at, r.gives_up_at,
+FROM (SELECT r.id, r.ordinal, r.address, r.state, r.hold, r.held_by, r.processor, r.domain, r.attempts, r.scheduled_at, r.gives_up_at,
              r.expires_at, r.original_error, r.last_error, r.kept_for,
              p.gateway, p.rate, d.fault, d.refusals, d.is_partial, d.last_error AS destination_error,
-             CASE WHEN r.held_by IS NOT NULL THEN 'held'
+             CASE WHEN r.class = 'held' THEN 'held'
                   WHEN 1 IN (d.paused, whole.paused) THEN 'paused'
-                  WHEN r.kept_for IS NOT NULL THEN 'kept'
+                  WHEN substr(r.class, 1, 5) = 'kept ' THEN 'kept'
                   WHEN d.fault IS NOT NULL THEN 'failing'
-                  WHEN r.state = 'waiting' AND p.rate_until / 1000 >= unixepoch() AND r.due_at <= p.rate_until THEN 'rate'
-                  WHEN r.deferral = 'message' THEN 'message'
-                  WHEN r.deferral IS NOT NULL THEN 'deferred' END AS cause,
+                  WHEN r.state = 'waiting' AND p.rate_until / 1000 >= unixepoch()
+                       AND r.class IN ('untried', 'destination', 'refused') THEN 'rate'
+                  WHEN r.class = 'message' THEN 'message'
+                  WHEN r.class <> 'untried' THEN 'deferred' END AS cause,
              max(CASE WHEN r.due_at = 253402000000000 THEN coalesce(u.next_probe_at, 0) ELSE r.due_at END,
                  coalesce(d.next_probe_at, 0), coalesce(p.rate_until, 0),
                  CASE WHEN 1 IN (d.paused, whole.paused) THEN unixepoch() * 1000 ELSE 0 END) AS earliest_at
@@ -124,16 +206,15 @@ CREATE VIEW spool_queue_rows AS
 SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_id, m.size,
        m.login AS username, m.client, w.state AS stored_state, w.processor, w.domain,
        coalesce(nullif(w.domain, ''), w.gateway, w.processor) AS destination,
-       CASE WHEN w.held_by IS NULL THEN w.state ELSE 'held' END AS state, w.attempts, m.received_at,
+       CASE WHEN w.hold IS NULL THEN w.state ELSE 'held' END AS state, w.attempts, m.received_at,
        CASE WHEN w.state = 'waiting' AND coalesce(w.cause, '') <> 'paused' THEN w.earliest_at END AS next_attempt_at,
-       CASE WHEN w.held_by IS NULL
+       CASE WHEN w.hold IS NULL
             THEN coalesce(min(w.schedule_ends_at, w.expires_at), w.schedule_ends_at, w.expires_at) END AS gives_up_at,
        w.original_error, w.last_error,
        max(0, unixepoch() - m.received_at / 1000) AS age_seconds,
        w.cause,
        CASE w.cause
-            WHEN 'held' THEN 'held by ' || CASE substr(w.held_by, 1, 1) WHEN '' THEN 'the operator'
-                   WHEN '#' THEN 'rule ' || substr(w.held_by, 2) ELSE 'processor ' || w.held_by END
+            WHEN 'held' THEN 'held by ' || coalesce(w.hold || ' ' || w.held_by, 'the operator')
                              || coalesce(': ' || w.last_error, '')
             WHEN 'paused' THEN 'destination paused by the operator'
             WHEN 'failing' THEN 'destination failing (' || w.fault || '): '

@@ -15,7 +15,7 @@ const SLOWEST_BYTES_PER_SECOND: u64 = 100_000;
 const REPEAT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Watch {
+pub struct ProgressWatch {
     in_flight: HashMap<Destination, InFlight>,
     processors: HashMap<Name, Recent>,
 }
@@ -33,7 +33,7 @@ struct Recent {
     stored: Option<(Timestamp, bool)>,
 }
 
-impl Watch {
+impl ProgressWatch {
     pub fn begin(&mut self, delivery: &Delivery, now: Timestamp) {
         let sent_at = now + Duration::from_secs(delivery.message.size / SLOWEST_BYTES_PER_SECOND);
         let new = InFlight { attempts: 0, quiet_since: sent_at };

@@ -1,4 +1,4 @@
-//! A delivery status notification (RFC 3464).
+//! Writing a bounce: a delivery status notification (RFC 3464). No I/O.
 
 use mail_builder::MessageBuilder;
 use mail_builder::headers::content_type::ContentType;
@@ -7,38 +7,47 @@ use mail_builder::headers::raw::Raw;
 use mail_builder::mime::MimePart;
 
 use super::draft::Draft;
+use super::new_mail::NewMail;
 use super::origin::Origin;
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::format::counted;
 use crate::mail::{Address, Envelope, LineMender, Message, QueueId, Recipient, Return, header, status_in};
 use crate::queue::{GiveUp, Notice, NoticeKind};
-use crate::repository::{NewMail, Original, Upload};
 
 /// Larger mail is returned whole only if the sender asked for that.
 const USUAL_RETURN: u64 = 64 * 1024;
 
-/// One report for each kind among `notices`, from `<>` and routed like any mail.
-pub fn drafts(config: &Config, original: &Original<'_>, notices: &[Notice], now: Timestamp) -> Vec<NewMail> {
-    let draft = |kind: NoticeKind| {
-        let notices: Vec<&Notice> = notices.iter().filter(|notice| notice.kind == kind).collect();
-        let to = original.message.envelope.sender.clone().filter(|_| !notices.is_empty())?;
-        let id = QueueId::new(now);
-        let envelope = Envelope { smtputf8: to.to_ascii().is_none(), ..Envelope::default() };
-        let mut draft = Draft::begin(id.clone(), Origin::Relay, envelope, vec![Recipient::plain(to)]);
-        draft.write(&write(&config.hostname, &id, original, kind, &notices, now));
-        draft.finish(Upload::new(id), config, now).ok()
-    };
-    NoticeKind::ALL.into_iter().filter_map(draft).collect()
+/// The message that a bounce is about.
+pub struct Original<'a> {
+    pub message: &'a Message,
+    /// All of it if it has at most `MAX_WHOLE` bytes, and otherwise at least its header.
+    pub start: &'a [u8],
+}
+
+impl Original<'_> {
+    /// A bounce is built in memory, so a larger message is never returned whole.
+    pub const MAX_WHOLE: u64 = 256 * 1024;
+}
+
+/// The bounce that tells of `notices`, which are all of one kind. It comes from `<>`, and is routed like any mail.
+/// `None` if there is nobody to tell, or nothing.
+pub fn bounce_for(config: &Config, original: &Original<'_>, notices: &[&Notice], now: Timestamp) -> Option<NewMail> {
+    let kind = notices.first()?.kind;
+    let to = original.message.envelope.sender.clone()?;
+    let id = QueueId::new(now);
+    let text = write(&config.hostname, &id, original, kind, notices, now);
+    let envelope = Envelope { smtputf8: to.to_ascii().is_none(), ..Envelope::default() };
+    Draft::new(id, Origin::Relay, envelope, vec![Recipient::plain(to)]).with_text(&text, config, now).ok()
 }
 
 /// For mail that was never queued. Each recipient comes with the reply that refused it.
-pub fn of_refusal(
+pub fn bounce_for_refusal(
     config: &Config,
     mut message: Message,
     start: &[u8],
     refused: Vec<(Recipient, String)>,
-) -> Vec<NewMail> {
+) -> Option<NewMail> {
     let mut mender = LineMender::default();
     mender.push(start);
     let mended = header::edit(&mender.finish(), &["Bcc", "Resent-Bcc"], b"");
@@ -55,7 +64,8 @@ pub fn of_refusal(
         retry_until: None,
     };
     let notices: Vec<Notice> = refused.into_iter().filter(|(to, _)| to.wants().failure).map(notice).collect();
-    drafts(config, &Original { message: &message, start: &mended }, &notices, message.received_at)
+    let notices: Vec<&Notice> = notices.iter().collect();
+    bounce_for(config, &Original { message: &message, start: &mended }, &notices, message.received_at)
 }
 
 fn write(
@@ -111,12 +121,13 @@ fn has_utf8_header(message: &[u8]) -> bool {
 
 fn returned_part(original: &Original<'_>, action: NoticeKind, notices: &[&Notice]) -> MimePart<'static> {
     let Original { message: about, start } = *original;
-    // A report goes the same way, so with the message inside it would be too large as well.
+    // A bounce goes the same way, so with the message inside it would be too large as well.
     let is_too_large = notices.iter().any(|notice| notice.reply.as_deref().and_then(status_in) == Some("5.3.4"));
     let is_wanted = about.envelope.ret.map_or(about.size <= USUAL_RETURN, |ret| ret == Return::Full);
-    let (whole, header_only) = match has_utf8_header(start) {
-        true => ("message/global", "message/global-headers"),
-        false => ("message/rfc822", "text/rfc822-headers"),
+    let (whole, header_only) = if has_utf8_header(start) {
+        ("message/global", "message/global-headers")
+    } else {
+        ("message/rfc822", "text/rfc822-headers")
     };
     if action == NoticeKind::Failed && is_wanted && !is_too_large && start.len() as u64 == about.size {
         verbatim(whole.into(), start.to_vec())

@@ -42,7 +42,17 @@ WHERE deferral IN ('suspected', 'sender', 'domain');
 DROP INDEX spool_by_blame;
 CREATE INDEX spool_by_blame ON spool_recipient (processor, domain) WHERE deferral IN ('destination', 'refused');
 
--- Kept recipients are counted in the class `kept` and their reply's signature.
+-- `class` is the recipient's own reason to wait: `held`, `kept` and a reply's signature, a deferral, or `untried`.
+-- `hold` is `operator`, `rule` or `processor`, and `held_by` names the rule or processor. The counts stay as they are.
+ALTER TABLE spool_recipient DISABLE TRIGGER USER;
+ALTER TABLE spool_recipient ADD COLUMN class TEXT NOT NULL DEFAULT 'untried';
+ALTER TABLE spool_recipient ADD COLUMN hold TEXT;
+UPDATE spool_recipient SET class = deferral WHERE deferral IS NOT NULL AND held_by IS NULL;
+UPDATE spool_recipient
+SET class = 'held',
+    hold = CASE substr(held_by, 1, 1) WHEN '' THEN 'operator' WHEN '#' THEN 'rule' ELSE 'processor' END,
+    held_by = CASE substr(held_by, 1, 1) WHEN '' THEN NULL WHEN '#' THEN substr(held_by, 2) ELSE held_by END
+WHERE held_by IS NOT NULL;
 CREATE OR REPLACE FUNCTION spool_count() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
     r spool_recipient;
@@ -50,10 +60,63 @@ DECLARE
 BEGIN
     IF step > 0 THEN r := NEW; ELSE r := OLD; END IF;
     INSERT INTO spool_tally_change (processor, domain, class, recipients, further)
-    VALUES (r.processor, r.domain, CASE WHEN r.held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || r.kept_for, r.deferral, 'untried') END,
-            step, step * least(r.ordinal, 1));
+    VALUES (r.processor, r.domain, r.class, step, step * least(r.ordinal, 1));
     RETURN NULL;
 END $$;
+ALTER TABLE spool_recipient ENABLE TRIGGER USER;
+
+-- How a message came: `smtp`, `sendmail` or `bounce`.
+ALTER TABLE spool_message ADD COLUMN source TEXT NOT NULL DEFAULT 'smtp';
+UPDATE spool_message SET source = CASE WHEN login IS NULL THEN 'bounce' ELSE 'sendmail' END
+WHERE client IS NULL AND (login IS NOT NULL OR sender = '');
+
+-- A message's header, and for a small message its body. Older mail has no such row, and begins in its chunk 0.
+ALTER TABLE spool_message ADD COLUMN body_key BIGINT;
+CREATE TABLE spool_body (
+    body_key BIGINT NOT NULL,
+    id       TEXT COLLATE "C" PRIMARY KEY,
+    header   BYTEA NOT NULL,
+    lines    BYTEA NOT NULL
+);
+ALTER TABLE spool_body ALTER COLUMN header SET STORAGE EXTERNAL, ALTER COLUMN lines SET STORAGE EXTERNAL;
+
+-- The history row of delivered mail carries the attempt that delivered it.
+ALTER TABLE spool_history ADD COLUMN attempt_seq BIGINT;
+ALTER TABLE spool_history ADD COLUMN processor TEXT;
+CREATE VIEW spool_attempt_rows AS
+SELECT id, ordinal, seq, sender, recipient, attempted_at, processor, remote, outcome, reply FROM spool_attempt
+UNION ALL
+SELECT id, ordinal, attempt_seq, sender, recipient, finished_at, processor, remote, outcome, reply
+FROM spool_history WHERE attempt_seq IS NOT NULL;
+CREATE OR REPLACE VIEW attempts AS
+SELECT id, sender, recipient,
+       to_timestamp(attempted_at / 1000) AS attempted_at,
+       processor, remote, outcome, reply
+FROM spool_attempt_rows;
+
+-- SQLite indexes some new rows late. Here every row is indexed at once, so the mark is above all ids.
+CREATE VIEW spool_indexed_to AS SELECT CAST('~' AS TEXT) COLLATE "C" AS id;
+ALTER TABLE spool_history ADD COLUMN is_indexed BIGINT NOT NULL DEFAULT 1;
+ALTER TABLE spool_recipient ADD COLUMN is_indexed BIGINT NOT NULL DEFAULT 1;
+CREATE VIEW spool_indexed_history AS
+SELECT id, ordinal, sender, recipient, subject, message_id, size, username, client, received_at, outcome, finished_at,
+       attempts, remote, tls, reply, original_recipient, rule
+FROM spool_history;
+CREATE VIEW spool_recent_history AS SELECT * FROM spool_indexed_history WHERE false;
+CREATE VIEW spool_claimed_rows AS
+SELECT id, ordinal, address, notify, orcpt, original, rules, priority, token, state, node, claim, hold, held_by, class,
+       routed_to, policy, processor, domain, attempts, started_at, failed_at, scheduled_at, due_at, gives_up_at,
+       expires_at, warn_at, is_warned, deferral, kept_for, kept_pair, kept_at, original_error, last_error
+FROM spool_recipient WHERE state = 'sending';
+
+CREATE OR REPLACE VIEW spool_open_rows AS
+SELECT r.id, r.ordinal, m.sender, r.address AS recipient, m.subject, m.message_id, m.size, m.login AS username, m.client,
+       m.received_at, CASE WHEN r.hold IS NULL THEN 'queued' ELSE 'held' END AS outcome,
+       CAST(NULL AS BIGINT) AS finished_at, r.attempts,
+       (SELECT remote FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS remote,
+       (SELECT tls FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS tls,
+       r.last_error AS reply, r.original AS original_recipient, r.rules AS rule
+FROM spool_recipient r JOIN spool_message m ON m.id = r.id;
 
 CREATE OR REPLACE VIEW spool_tallies AS
 SELECT processor, domain, class, recipients, further, 0 AS is_sending FROM spool_tally WHERE recipients <> 0 OR further <> 0
@@ -61,9 +124,7 @@ UNION ALL
 SELECT processor, domain, class, CAST(sum(recipients) AS BIGINT), CAST(sum(further) AS BIGINT), 0
 FROM spool_tally_change GROUP BY 1, 2, 3
 UNION ALL
-SELECT processor, domain, CASE WHEN held_by IS NOT NULL THEN 'held' ELSE coalesce('kept ' || kept_for, deferral, 'untried') END,
-       count(*), count(nullif(ordinal, 0)), 1
-FROM spool_recipient WHERE state = 'sending' GROUP BY 1, 2, 3;
+SELECT processor, domain, class, count(*), count(nullif(ordinal, 0)), 1 FROM spool_claimed_rows GROUP BY 1, 2, 3;
 
 -- A pause of the destination with no domain now holds for its whole processor.
 CREATE OR REPLACE VIEW spool_destination_rows AS
@@ -80,7 +141,8 @@ LEFT JOIN spool_destination d ON d.processor = k.processor AND d.domain = k.doma
 LEFT JOIN spool_destination whole ON whole.processor = k.processor AND whole.domain = ''
 WHERE k.queued > 0 OR d.paused = 1 OR d.fault IS NOT NULL;
 
--- Each queued recipient with the cause of its wait. Mail that a rate or a pause keeps back uses
+-- Each queued recipient with the cause of its wait, as `WaitCause::of` gives it.
+-- Mail that a rate or a pause keeps back uses
 -- none of its schedule meanwhile, and mail behind a failure timer lasts until the next probe.
 ALTER VIEW spool_waits RENAME TO spool_waits_2;
 CREATE VIEW spool_waits AS
@@ -88,16 +150,17 @@ SELECT w.*,
        CASE WHEN w.kept_for IS NOT NULL THEN w.gives_up_at
             WHEN w.cause = 'failing' AND w.gives_up_at IS NOT NULL THEN greatest(w.gives_up_at, w.earliest_at)
             ELSE w.gives_up_at + greatest(0, w.earliest_at - w.scheduled_at) END AS schedule_ends_at
-FROM (SELECT r.id, r.ordinal, r.address, r.state, r.held_by, r.processor, r.domain, r.attempts, r.scheduled_at, r.gives_up_at,
+FROM (SELECT r.id, r.ordinal, r.address, r.state, r.hold, r.held_by, r.processor, r.domain, r.attempts, r.scheduled_at, r.gives_up_at,
              r.expires_at, r.original_error, r.last_error, r.kept_for,
              p.gateway, p.rate, d.fault, d.refusals, d.is_partial, d.last_error AS destination_error,
-             CASE WHEN r.held_by IS NOT NULL THEN 'held'
+             CASE WHEN r.class = 'held' THEN 'held'
                   WHEN 1 IN (d.paused, whole.paused) THEN 'paused'
-                  WHEN r.kept_for IS NOT NULL THEN 'kept'
+                  WHEN substr(r.class, 1, 5) = 'kept ' THEN 'kept'
                   WHEN d.fault IS NOT NULL THEN 'failing'
-                  WHEN r.state = 'waiting' AND p.rate_until / 1000 >= CAST(floor(extract(epoch FROM now())) AS BIGINT) AND r.due_at <= p.rate_until THEN 'rate'
-                  WHEN r.deferral = 'message' THEN 'message'
-                  WHEN r.deferral IS NOT NULL THEN 'deferred' END AS cause,
+                  WHEN r.state = 'waiting' AND p.rate_until / 1000 >= CAST(floor(extract(epoch FROM now())) AS BIGINT)
+                       AND r.class IN ('untried', 'destination', 'refused') THEN 'rate'
+                  WHEN r.class = 'message' THEN 'message'
+                  WHEN r.class <> 'untried' THEN 'deferred' END AS cause,
              greatest(CASE WHEN r.due_at = 253402000000000 THEN coalesce(u.next_probe_at, 0) ELSE r.due_at END,
                  coalesce(d.next_probe_at, 0), coalesce(p.rate_until, 0),
                  CASE WHEN 1 IN (d.paused, whole.paused) THEN CAST(floor(extract(epoch FROM now())) AS BIGINT) * 1000 ELSE 0 END) AS earliest_at
@@ -111,16 +174,15 @@ CREATE OR REPLACE VIEW spool_queue_rows AS
 SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_id, m.size,
        m.login AS username, m.client, w.state AS stored_state, w.processor, w.domain,
        coalesce(nullif(w.domain, ''), w.gateway, w.processor) AS destination,
-       CASE WHEN w.held_by IS NULL THEN w.state ELSE 'held' END AS state, w.attempts, m.received_at,
+       CASE WHEN w.hold IS NULL THEN w.state ELSE 'held' END AS state, w.attempts, m.received_at,
        CASE WHEN w.state = 'waiting' AND coalesce(w.cause, '') <> 'paused' THEN w.earliest_at END AS next_attempt_at,
-       CASE WHEN w.held_by IS NULL
+       CASE WHEN w.hold IS NULL
             THEN least(w.schedule_ends_at, w.expires_at) END AS gives_up_at,
        w.original_error, w.last_error,
        greatest(0, CAST(floor(extract(epoch FROM now())) AS BIGINT) - m.received_at / 1000) AS age_seconds,
        w.cause,
        CASE w.cause
-            WHEN 'held' THEN 'held by ' || CASE substr(w.held_by, 1, 1) WHEN '' THEN 'the operator'
-                   WHEN '#' THEN 'rule ' || substr(w.held_by, 2) ELSE 'processor ' || w.held_by END
+            WHEN 'held' THEN 'held by ' || coalesce(w.hold || ' ' || w.held_by, 'the operator')
                              || coalesce(': ' || w.last_error, '')
             WHEN 'paused' THEN 'destination paused by the operator'
             WHEN 'failing' THEN 'destination failing (' || w.fault || '): '

@@ -8,14 +8,16 @@ use std::time::Duration;
 use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Scheduler, WRITE_AGAIN};
+use super::Scheduler;
+use super::dispatcher::Reservation;
+use super::recording::WRITE_AGAIN;
 use crate::mail::Priority;
 use crate::queue::Claim;
-use crate::repository::{self, Delivery, NewMail};
+use crate::repository::{self, Delivery};
 use crate::retry::Destination;
-use crate::spool::Handover;
+use crate::spool::{self, NewMail};
 
-/// The most destinations of one message that may skip the queue.
+/// The most destinations of one message that may skip the queue. It keeps the dispatcher's lock short.
 const MAX_ADMITTED: usize = 16;
 
 /// A commit serves each connection once, in or out. While delivery is behind, no more clients than
@@ -23,11 +25,12 @@ const MAX_ADMITTED: usize = 16;
 pub const GATE_WIDTH: usize = 16;
 /// Mail that has to queue costs half as much again, so a client in the gate waits this long for a connection to catch up.
 const WAIT_FOR_ROOM: Duration = Duration::from_millis(10);
+/// A client goes on without a place in the gate after this long, far within its own time-out.
 const MAX_WAIT_AT_GATE: Duration = Duration::from_secs(10);
 
-#[async_trait::async_trait]
-impl Handover for Arc<Scheduler> {
-    async fn enqueue(&self, mail: NewMail) -> repository::Result<()> {
+impl Scheduler {
+    /// Stores new mail, and sees that it is sent. Returns once the message is on disk.
+    pub async fn enqueue(self: &Arc<Self>, mail: NewMail) -> repository::Result<()> {
         self.refuse_if_stalled().await?;
         let _passage = self.pass_gate(&mail).await;
         let mut mail = Arc::new(mail);
@@ -38,9 +41,7 @@ impl Handover for Arc<Scheduler> {
             stored => stored,
         }
     }
-}
 
-impl Scheduler {
     async fn refuse_if_stalled(&self) -> repository::Result<()> {
         if self.is_stalled() {
             // The next try at recording may end the stall.
@@ -71,7 +72,7 @@ struct Admission<'a> {
     claim: Claim,
     /// How recent the dispatcher's knowledge of pauses was.
     checked_at: Instant,
-    destinations: Vec<Destination>,
+    reservations: Vec<Reservation>,
     /// The message may be stored although we have not heard so: the commit's answer was lost, or
     /// our caller was cancelled.
     is_in_doubt: bool,
@@ -84,42 +85,45 @@ impl<'a> Admission<'a> {
             *counts.entry(&row.progress.destination).or_default() += 1;
         }
         let checked_at = *scheduler.caught_up_at.lock();
-        let (config, destinations): (_, Vec<Destination>) = scheduler.update(|dispatcher, now| {
-            let config = dispatcher.config().clone();
+        let (config, reservations) = scheduler.update(|dispatcher, now| {
             // Where rules set priorities, only high mail may pass what is queued.
-            for row in
-                mail.recipients.iter().filter(|row| row.priority.is_some_and(|priority| priority != Priority::High))
-            {
-                if !dispatcher.is_clear(&row.progress.destination, now.wall) {
+            for row in &mail.recipients {
+                let must_keep_order = row.priority.is_some_and(|priority| priority != Priority::High);
+                if must_keep_order && !dispatcher.is_clear(&row.progress.destination, now.wall) {
                     counts.remove(&row.progress.destination);
                 }
             }
-            let admitted =
-                counts.into_iter().take(MAX_ADMITTED).filter(|(to, count)| dispatcher.admit(to, *count, now));
-            (config, admitted.map(|(to, _)| to.clone()).collect())
+            let first_few = counts.into_iter().take(MAX_ADMITTED);
+            let reservations: Vec<Reservation> =
+                first_few.filter_map(|(to, count)| dispatcher.reserve(to, count, now)).collect();
+            (dispatcher.config().clone(), reservations)
         });
-        let has_rate = |to: &Destination| !config.smtp_or_outbound(&to.processor).rates.is_empty();
-        mail.metered = destinations.iter().filter(|to| has_rate(to)).cloned().collect();
         let claim = scheduler.repository.new_claim();
-        for row in mail.recipients.iter_mut().filter(|row| destinations.contains(&row.progress.destination)) {
-            if let Some(claimed) = row.claimed(claim) {
-                *row = claimed;
+        for destination in reservations.iter().map(Reservation::destination) {
+            if !config.smtp_or_outbound(&destination.processor).rates.is_empty() {
+                mail.metered.push(destination.clone());
+            }
+            for row in mail.recipients.iter_mut().filter(|row| row.progress.destination == *destination) {
+                if let Some(claimed) = row.claimed(claim) {
+                    *row = claimed;
+                }
             }
         }
-        Self { scheduler, claim, checked_at, destinations, is_in_doubt: true }
+        Self { scheduler, claim, checked_at, reservations, is_in_doubt: true }
     }
 
+    /// Takes back the claims of an admission that could not be stored.
     fn withdraw(scheduler: &'a Arc<Scheduler>, mail: &mut NewMail) -> Self {
         mail.metered.clear();
         for row in mail.recipients.iter_mut().filter(|row| row.claim.is_some()) {
             *row = row.abandoned();
         }
         let claim = scheduler.repository.new_claim();
-        Self { scheduler, claim, checked_at: Instant::now(), destinations: Vec::new(), is_in_doubt: true }
+        Self { scheduler, claim, checked_at: Instant::now(), reservations: Vec::new(), is_in_doubt: true }
     }
 
     async fn store(mut self, mail: &Arc<NewMail>) -> repository::Result<()> {
-        let stored = self.scheduler.repository.enqueue(mail.clone()).await;
+        let stored = spool::store(&self.scheduler.repository, mail.clone()).await;
         match &stored {
             Ok(()) => {
                 self.scheduler.journal.note_accepted(mail);
@@ -135,17 +139,16 @@ impl<'a> Admission<'a> {
     fn complete(&mut self, mail: &NewMail) {
         self.is_in_doubt = false;
         self.scheduler.update(|dispatcher, now| {
-            for destination in self.destinations.drain(..) {
-                let claimed = mail.recipients.iter().filter(|row| row.claim.is_some());
+            for reservation in self.reservations.drain(..) {
                 let delivery = Delivery {
                     message: mail.message.clone(),
                     body: mail.body(),
-                    destination: destination.clone(),
+                    destination: reservation.destination().clone(),
                     claim: self.claim,
                     checked_at: self.checked_at,
-                    recipients: claimed.filter(|row| row.progress.destination == destination).cloned().collect(),
+                    recipients: mail.claimed_at(reservation.destination()).cloned().collect(),
                 };
-                dispatcher.arrived(&destination, Some(delivery), now);
+                dispatcher.fill(reservation, delivery, now);
             }
             let bounced = mail.bounces.iter().flat_map(|bounce| &bounce.recipients);
             for row in mail.recipients.iter().chain(bounced).filter(|row| row.is_waiting()) {
@@ -157,10 +160,11 @@ impl<'a> Admission<'a> {
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
-        for destination in &self.destinations {
-            self.scheduler.update(|dispatcher, now| dispatcher.arrived(destination, None, now));
+        let has_claims = !self.reservations.is_empty();
+        for reservation in self.reservations.drain(..) {
+            self.scheduler.update(|dispatcher, now| dispatcher.cancel(reservation, now));
         }
-        if self.is_in_doubt && !self.destinations.is_empty() {
+        if self.is_in_doubt && has_claims {
             self.scheduler.undo_claim(self.claim);
         } else if self.is_in_doubt {
             self.scheduler.repository.note_doubt();

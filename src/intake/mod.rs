@@ -1,0 +1,17 @@
+//! The one way in for clients' mail, whether it comes by SMTP or by `sendmail`.
+//!
+//! Each way in calls the same stages, and each stage may wait:
+//!
+//! 1. `Intake::check_sender` opens a `Submission`.
+//! 2. `Submission::check_recipient` takes each recipient.
+//! 3. `Submission::write` and `flush` receive the text.
+//! 4. `Submission::finish` checks the message, and commits it.
+//!
+//! Our own bounces have no client to wait for. They take the same checks in `spool::Draft::with_text`.
+
+mod memory;
+mod services;
+mod submission;
+
+pub use services::Intake;
+pub use submission::Submission;

@@ -1,0 +1,238 @@
+//! One message's way through the stages of intake.
+//!
+//! Only a piece of a message is ever in memory. A large message is stored piece by piece as it
+//! arrives, its header too, and none of it counts as mail before the commit. If a submission is
+//! dropped before its commit, what it has stored is removed.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+
+use super::memory::{EnvelopeRoom, OWN_SHARE};
+use super::services::{Intake, compute};
+use crate::config::{Config, Facts};
+use crate::mail::{Envelope, MailSource, QueueId, Recipient};
+use crate::repository::{Repository, Upload};
+use crate::rules::{self, Charges};
+use crate::spool::{Draft, IncomingText, NewMail, Origin, Refusal};
+
+/// The work on a larger header, or on more recipients, may take so long that other clients would notice.
+const ORDINARY_HEADER: usize = 16 * 1024;
+const ORDINARY_RECIPIENTS: usize = 50;
+/// How much is read from a client at a time, for a message that has a buffer.
+const LARGE_READ: usize = 64 * 1024;
+
+pub struct Submission<'a> {
+    intake: &'a Intake,
+    /// The config that was in force when the sender was accepted. Its limits hold for this message.
+    config: Arc<Config>,
+    draft: Draft,
+    addresses: HashSet<String>,
+    /// What the recipients count for rules with `over`.
+    charges: Charges,
+    envelope_room: EnvelopeRoom,
+    /// Once the message is refused, the rest of its text is dropped as it comes.
+    text: Result<IncomingText, Refusal>,
+    received: u64,
+    stored: StoredPieces<'a>,
+    buffer: Option<OwnedSemaphorePermit>,
+    header_buffer: Option<OwnedSemaphorePermit>,
+    bounces: Vec<NewMail>,
+}
+
+/// Dropping this removes the pieces from the repository, unless their message has been committed.
+struct StoredPieces<'a> {
+    repository: &'a Arc<Repository>,
+    upload: Upload,
+    header_size: usize,
+    is_committed: bool,
+}
+
+impl Intake {
+    /// The first stage.
+    pub async fn check_sender(&self, origin: Origin, envelope: Envelope) -> Result<Submission<'_>, Refusal> {
+        if !self.has_space() {
+            return Err(Refusal::DiskFull);
+        }
+        let id = QueueId::new(self.repository.clock().now());
+        let upload = Upload::new(id.clone());
+        Ok(Submission {
+            intake: self,
+            config: self.config.borrow().clone(),
+            draft: Draft::new(id, origin, envelope, Vec::new()),
+            addresses: HashSet::new(),
+            charges: Charges::default(),
+            envelope_room: EnvelopeRoom::default(),
+            text: Ok(IncomingText::default()),
+            received: 0,
+            stored: StoredPieces { repository: &self.repository, upload, header_size: 0, is_committed: false },
+            buffer: None,
+            header_buffer: None,
+            bounces: Vec::new(),
+        })
+    }
+}
+
+impl Submission<'_> {
+    /// The second stage. A refusal concerns only this recipient.
+    pub async fn check_recipient(&mut self, recipient: Recipient) -> Result<(), Refusal> {
+        // Naming a recipient twice gets them one copy.
+        if self.addresses.contains(recipient.address.as_str()) {
+            return Ok(());
+        }
+        if self.addresses.len() >= self.config.limits.recipients || !self.make_room_for(&recipient) {
+            return Err(Refusal::TooManyRecipients);
+        }
+        self.screen(&recipient)?;
+        self.addresses.insert(recipient.address.to_string());
+        self.draft.recipients.push(recipient);
+        Ok(())
+    }
+
+    /// Only SMTP clients share a bound. The relay itself reads just a few dropped files at a time.
+    fn make_room_for(&mut self, recipient: &Recipient) -> bool {
+        let texts = 2 * recipient.address.as_str().len() + recipient.orcpt.as_ref().map_or(0, String::len);
+        self.draft.envelope.source != MailSource::Smtp
+            || self.intake.memory.grow_envelope(&mut self.envelope_room, size_of::<Recipient>() + texts)
+    }
+
+    /// Refuses a recipient that a rule is sure to reject, whatever the message turns out to say.
+    fn screen(&mut self, recipient: &Recipient) -> Result<(), Refusal> {
+        if !self.config.rules.has_rejections {
+            return Ok(());
+        }
+        let facts = Facts::new(&self.draft.envelope, None);
+        let matches = rules::match_all(&self.config.rules, &facts, std::slice::from_ref(recipient));
+        let now = self.intake.repository.clock().now();
+        for matched in matches {
+            if let Some(rejection) = rules::screen(matched, &facts, &mut self.charges, &self.intake.counts.lock(), now)
+            {
+                return Err(Refusal::Rule(rejection));
+            }
+        }
+        Ok(())
+    }
+
+    /// The third stage. Call `flush` between writes, or the whole message stays in memory.
+    pub fn write(&mut self, bytes: &[u8]) {
+        self.expect(bytes.len() as u64);
+        self.received += bytes.len() as u64;
+        if let Ok(text) = &mut self.text {
+            text.write(bytes);
+        }
+    }
+
+    /// Refuses the message if `size` more bytes would be too many.
+    pub fn expect(&mut self, size: u64) {
+        if self.text.is_ok() && self.received.saturating_add(size) > self.config.limits.message_size {
+            self.text = Err(Refusal::TooLarge);
+        }
+    }
+
+    /// The most to write before the next `flush`.
+    pub fn room(&self) -> usize {
+        if self.buffer.is_some() { LARGE_READ } else { OWN_SHARE }
+    }
+
+    /// Why the message will be refused, if that is known while it still arrives.
+    pub fn refusal(&self) -> Option<&Refusal> {
+        self.text.as_ref().err()
+    }
+
+    /// Stores what has been written, if that is enough to be worth it.
+    pub async fn flush(&mut self) {
+        if let Err(refusal) = self.store_piece().await {
+            self.text = Err(refusal);
+        }
+    }
+
+    async fn store_piece(&mut self) -> Result<(), Refusal> {
+        let intake = self.intake;
+        let Ok(text) = &mut self.text else { return Ok(()) };
+        // The other half of its own share is for the next read.
+        if text.pending() < OWN_SHARE / 2 {
+            return Ok(());
+        }
+        if self.buffer.is_none() {
+            self.buffer = intake.memory.buffer();
+        }
+        if self.buffer.is_some() && text.pending() < Upload::PIECE {
+            return Ok(());
+        }
+        if text.is_in_header() {
+            return self.wait_for_header_buffer().await;
+        }
+        if !intake.has_space() {
+            return Err(Refusal::DiskFull);
+        }
+        let piece = text.take_piece()?;
+        self.stored.header_size += piece.header.as_ref().map_or(0, Bytes::len);
+        let pieces = piece.header.into_iter().chain([piece.lines]).collect();
+        let appended = intake.repository.append(&mut self.stored.upload, pieces).await;
+        self.header_buffer = None;
+        appended.map_err(|error| intake.refusal_for(&self.draft.id, &error))
+    }
+
+    async fn wait_for_header_buffer(&mut self) -> Result<(), Refusal> {
+        if self.buffer.is_none() && self.header_buffer.is_none() {
+            self.header_buffer = Some(self.intake.memory.header_buffer().await.ok_or(Refusal::CannotStore)?);
+        }
+        Ok(())
+    }
+
+    /// Has a bounce for other recipients of this message stored in the same transaction.
+    pub fn add_bounce(&mut self, bounce: NewMail) {
+        self.bounces.push(bounce);
+    }
+
+    /// The last two stages: checks the message, and commits it. Gives the queue id once the message is on disk.
+    pub async fn finish(mut self) -> Result<QueueId, Refusal> {
+        let started = Instant::now();
+        if self.text.is_ok() && self.stored.header_size > OWN_SHARE {
+            self.wait_for_header_buffer().await?;
+        }
+        let Self { intake, draft, text, mut stored, bounces, .. } = self;
+        let id = draft.id.clone();
+        let mut end = text?.finish()?;
+        let header = match end.last_piece.header.take() {
+            Some(header) => header,
+            None => {
+                let read = intake.repository.uploaded_header(&stored.upload).await;
+                read.map_err(|error| intake.refusal_for(&id, &error))?
+            }
+        };
+
+        // The rules and routes are those in force now, since a reload looks only at mail that is queued.
+        let config = intake.config.borrow().clone();
+        let now = intake.repository.clock().now();
+        let is_long = header.len() > ORDINARY_HEADER || draft.recipients.len() > ORDINARY_RECIPIENTS;
+        let check = {
+            let config = config.clone();
+            let counts = intake.counts.clone();
+            move || draft.check(&header, &config, &counts, now)
+        };
+        let checked = compute(is_long, check).await?;
+
+        let is_long = checked.count_recipients() > ORDINARY_RECIPIENTS;
+        let upload = stored.upload.clone();
+        let mail = compute(is_long, move || Ok(checked.place(upload, end, &config, now))).await?;
+        intake.store(NewMail { bounces, ..mail }).await?;
+        stored.is_committed = true;
+        intake.journal.metrics.accept_seconds.observe(started.elapsed().as_secs_f64());
+        Ok(id)
+    }
+}
+
+impl Drop for StoredPieces<'_> {
+    fn drop(&mut self) {
+        if !self.is_committed && !self.upload.is_empty() {
+            let repository = self.repository.clone();
+            let upload = self.upload.clone();
+            // If this fails, the next start removes the pieces.
+            tokio::spawn(async move { repository.discard(upload).await });
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! What each event leaves in the history, and in the hooks' outboxes.
+
+use crate::clock::Timestamp;
+use crate::config::HookEvent;
+use crate::mail::{Address, Message, Recipient};
+use crate::queue::{
+    AttemptOutcome, AttemptRecord, Command, Context, Event, Handling, HistoryOutcome, QueuedRecipient, Row,
+};
+use crate::repository::{HistoryRow, Result, Transaction, event_body};
+use crate::retry::Name;
+
+/// For a new message. `hooks` are those that want to hear of accepted mail.
+pub fn note_accepted(
+    transaction: &mut Transaction<'_>,
+    message: &Message,
+    queued: &[QueuedRecipient],
+    discarded: &[Recipient],
+    hooks: &[Name],
+) -> Result<()> {
+    let now = message.received_at;
+    if !hooks.is_empty() {
+        for recipient in queued {
+            let row = history_row(message, &recipient.recipient, open_outcome(recipient), now);
+            announce(transaction, &row, HookEvent::Accepted, hooks, message, now)?;
+        }
+    }
+    for (ordinal, recipient) in (message.recipients..).zip(discarded) {
+        let row = history_row(message, recipient, HistoryOutcome::Dropped, now);
+        transaction.insert_history(&row, ordinal, None)?;
+        announce(transaction, &row, HookEvent::Accepted, hooks, message, now)?;
+    }
+    Ok(())
+}
+
+/// For one event of the recipient whose row was `old`.
+pub fn note_event(
+    transaction: &mut Transaction<'_>,
+    context: Context<'_>,
+    (ordinal, address): (u32, &Address),
+    old: &Row,
+    event: &Event,
+) -> Result<()> {
+    let Context { config, message, now } = context;
+    // The history row of delivered mail carries the attempt that delivered it.
+    let delivery = if let Event::Delivered { attempt, .. } = event { Some(attempt) } else { None };
+    if let (Some(attempt), None) = (event.attempt(), delivery) {
+        transaction.insert_attempt(message, ordinal, address, attempt)?;
+    }
+    match (event, old) {
+        (Event::Commanded(Command::Replay), _) => transaction.delete_history(&message.id, ordinal),
+        (Event::Void { attempt }, _) if attempt.outcome == AttemptOutcome::Delivered => {
+            note_delivered_though_deleted(transaction, context, ordinal, attempt)
+        }
+        (_, Row::Queued(old)) => {
+            let Some(row) = row_after(event, old, context) else { return Ok(()) };
+            if row.outcome.is_final() {
+                transaction.insert_history(&row, ordinal, delivery)?;
+            }
+            let Some(event) = event.counts_as().map(hook_event) else { return Ok(()) };
+            announce(transaction, &row, event, config.hooks_for(event), message, now)
+        }
+        (_, Row::Dead(_) | Row::Gone) => Ok(()),
+    }
+}
+
+/// `None` if the event does not show in the history.
+fn row_after<'a>(event: &'a Event, old: &'a QueuedRecipient, context: Context<'a>) -> Option<HistoryRow<'a>> {
+    let (outcome, attempts, last_error) = match event {
+        Event::Delivered { .. } => (HistoryOutcome::Delivered, old.progress.attempts + 1, &None),
+        Event::Deferred { attempts, .. } | Event::Kept { attempts, .. } => (open_outcome(old), *attempts, &None),
+        Event::GivenUp { handling, attempts, last_error, .. } => match handling {
+            Handling::Fallback => (open_outcome(old), *attempts, last_error),
+            Handling::Held => (HistoryOutcome::Held, *attempts, last_error),
+            Handling::DeadLetter => (HistoryOutcome::Failed, *attempts, last_error),
+            Handling::Dropped => (HistoryOutcome::Dropped, *attempts, last_error),
+        },
+        Event::Commanded(Command::Delete) => (HistoryOutcome::Deleted, old.progress.attempts, &old.progress.last_error),
+        _ => return None,
+    };
+    let row = history_row(context.message, &old.recipient, outcome, context.now);
+    let row = HistoryRow { attempts, reply: last_error.as_deref(), ..row };
+    Some(match event.attempt() {
+        Some(attempt) => with_answer(row, attempt),
+        None => row,
+    })
+}
+
+/// The operator deleted the recipient while it was being sent.
+fn note_delivered_though_deleted(
+    transaction: &mut Transaction<'_>,
+    Context { config, message, now }: Context<'_>,
+    ordinal: u32,
+    attempt: &AttemptRecord,
+) -> Result<()> {
+    let marked = transaction.mark_deleted_as_delivered(&message.id, ordinal, attempt)?;
+    let Some((recipient, attempts)) = marked else { return Ok(()) };
+    let row = HistoryRow { attempts, ..history_row(message, &recipient, HistoryOutcome::Delivered, attempt.at) };
+    let hooks = config.hooks_for(HookEvent::Delivered);
+    announce(transaction, &with_answer(row, attempt), HookEvent::Delivered, hooks, message, now)
+}
+
+fn open_outcome(recipient: &QueuedRecipient) -> HistoryOutcome {
+    if recipient.hold.is_some() { HistoryOutcome::Held } else { HistoryOutcome::Queued }
+}
+
+fn hook_event(outcome: AttemptOutcome) -> HookEvent {
+    match outcome {
+        AttemptOutcome::Delivered => HookEvent::Delivered,
+        AttemptOutcome::Deferred => HookEvent::Deferred,
+        AttemptOutcome::Failed => HookEvent::Failed,
+    }
+}
+
+fn history_row<'a>(
+    message: &'a Message,
+    recipient: &'a Recipient,
+    outcome: HistoryOutcome,
+    now: Timestamp,
+) -> HistoryRow<'a> {
+    HistoryRow {
+        id: message.id.as_str(),
+        sender: message.envelope.sender_text(),
+        recipient: recipient.address.as_str(),
+        subject: message.subject.as_deref(),
+        message_id: message.message_id.as_deref(),
+        size: message.size,
+        username: message.envelope.user.as_deref(),
+        client: message.envelope.client.map(|ip| ip.to_string()),
+        received_at: message.received_at,
+        outcome,
+        finished_at: outcome.is_final().then_some(now),
+        attempts: 0,
+        remote: None,
+        tls: None,
+        reply: None,
+        original_recipient: recipient.original.as_deref(),
+        rule: recipient.rules.as_deref(),
+    }
+}
+
+fn with_answer<'a>(row: HistoryRow<'a>, attempt: &'a AttemptRecord) -> HistoryRow<'a> {
+    HistoryRow { remote: attempt.remote.as_deref(), tls: attempt.tls, reply: Some(&attempt.reply), ..row }
+}
+
+/// Puts the event into the outbox of each of `hooks`. Hooks do not hear of our own bounces.
+fn announce<'h>(
+    transaction: &mut Transaction<'_>,
+    row: &HistoryRow<'_>,
+    event: HookEvent,
+    hooks: impl IntoIterator<Item = &'h Name>,
+    message: &Message,
+    now: Timestamp,
+) -> Result<()> {
+    if message.envelope.is_bounce() {
+        return Ok(());
+    }
+    for hook in hooks {
+        let reply = row.reply.map(|reply| format!(": {reply}")).unwrap_or_default();
+        let sender = if row.sender.is_empty() { "nobody" } else { row.sender };
+        let text = format!("Mail {} from {sender} to {} {}{reply}", row.id, row.recipient, event.as_str());
+        transaction.insert_event(hook, &message.id, &event_body(event, &text, row, now), now)?;
+    }
+    Ok(())
+}
