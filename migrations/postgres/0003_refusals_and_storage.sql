@@ -126,20 +126,67 @@ FROM spool_tally_change GROUP BY 1, 2, 3
 UNION ALL
 SELECT processor, domain, class, count(*), count(nullif(ordinal, 0)), 1 FROM spool_claimed_rows GROUP BY 1, 2, 3;
 
+-- Mail stands still if it has been due for a minute and `progress_at` is a minute old. That is when the processor last
+-- finished an attempt, or had a reason not to. `worked_at` is its last success that was not a client's delivery.
+ALTER TABLE spool_processor ADD COLUMN progress_at BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE spool_processor ADD COLUMN worked_at BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE spool_processor ADD COLUMN silent_since BIGINT;
+ALTER TABLE spool_processor ADD COLUMN is_tried BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE spool_processor ADD COLUMN is_try_asked BIGINT NOT NULL DEFAULT 0;
+UPDATE spool_processor SET is_tried = 1, progress_at = CAST(floor(extract(epoch FROM now())) AS BIGINT) * 1000;
+
+-- `sender_news` is `untold` for a dead letter whose sender could not be told, and `hook` once a hook has taken its event.
+-- A bounce names the message that it is about, if that message's sender must not go untold.
+ALTER TABLE spool_dead ADD COLUMN sender_news TEXT;
+CREATE INDEX spool_dead_untold ON spool_dead (failed_at) WHERE sender_news = 'untold';
+ALTER TABLE spool_message ADD COLUMN about TEXT;
+
+-- As JSON: the trouble that a hook was alerted to, until it has had the all-clear.
+ALTER TABLE spool_hook ADD COLUMN alert TEXT;
+UPDATE spool_hook SET alert = '{"level": "stuck"}' WHERE is_alerted = 1;
+
+-- When the mail from this place in a gateway's queue on gets its turn under the rate, at the earliest.
+CREATE TABLE spool_turn (
+    processor TEXT NOT NULL,
+    due_at    BIGINT NOT NULL,
+    id        TEXT COLLATE "C" NOT NULL,
+    turn_at   BIGINT NOT NULL,
+    PRIMARY KEY (processor, due_at, id)
+);
+
+-- Each gateway that gets no mail through although no failure timer may run. Every view of the trouble comes from here.
+CREATE VIEW spool_gateway_troubles AS
+SELECT name AS processor,
+       CASE WHEN silent_since IS NOT NULL THEN 'network' WHEN streak IS NULL OR (CAST(streak AS json) ->> 'is_deferral') = 'true' THEN 'busy'
+            ELSE 'setup' END AS fault,
+       coalesce(silent_since, CAST((CAST(streak AS json) ->> 'since') AS BIGINT), progress_at) AS since,
+       CASE WHEN silent_since IS NOT NULL THEN 'the gateway is silent'
+            ELSE coalesce((CAST(streak AS json) ->> 'reply'), 'mail is due, and nothing has been sent for over a minute') END AS error
+FROM spool_processor p
+WHERE gateway IS NOT NULL AND (silent_since IS NOT NULL OR streak IS NOT NULL OR CAST(floor(extract(epoch FROM now())) AS BIGINT) * 1000 - 60000 > greatest(
+    progress_at, coalesce(rate_until, 0),
+    coalesce((SELECT min(due_at) FROM spool_recipient WHERE state = 'waiting' AND processor = p.name AND domain = ''),
+             253402000000000)));
+
 -- A pause of the destination with no domain now holds for its whole processor.
 CREATE OR REPLACE VIEW spool_destination_rows AS
 SELECT k.processor, k.domain, coalesce(nullif(k.domain, ''), p.gateway, k.processor) AS destination,
-       CASE WHEN 1 IN (d.paused, whole.paused) THEN 'paused' WHEN d.fault IS NOT NULL THEN 'failing' ELSE 'up' END AS state,
-       k.queued, d.fault, coalesce(d.failures, 0) AS failures, d.failing_since, d.next_probe_at, d.last_error
+       CASE WHEN 1 IN (d.paused, whole.paused) THEN 'paused'
+            WHEN coalesce(d.fault, g.fault) IS NOT NULL THEN 'failing' ELSE 'up' END AS state,
+       k.queued, coalesce(d.fault, g.fault) AS fault, coalesce(d.failures, 0) AS failures,
+       coalesce(d.failing_since, g.since) AS failing_since, d.next_probe_at, coalesce(d.last_error, g.error) AS last_error
 FROM (SELECT processor, domain, CAST(sum(recipients) AS BIGINT) AS queued
       FROM (SELECT processor, domain, recipients FROM spool_tallies WHERE processor <> ''
             UNION ALL
-            SELECT processor, domain, 0 FROM spool_destination WHERE paused = 1 OR fault IS NOT NULL) AS parts
+            SELECT processor, domain, 0 FROM spool_destination WHERE paused = 1 OR fault IS NOT NULL
+            UNION ALL
+            SELECT processor, '', 0 FROM spool_gateway_troubles) AS parts
       GROUP BY processor, domain) AS k
 LEFT JOIN spool_processor p ON p.name = k.processor
 LEFT JOIN spool_destination d ON d.processor = k.processor AND d.domain = k.domain
 LEFT JOIN spool_destination whole ON whole.processor = k.processor AND whole.domain = ''
-WHERE k.queued > 0 OR d.paused = 1 OR d.fault IS NOT NULL;
+LEFT JOIN spool_gateway_troubles g ON g.processor = k.processor AND k.domain = '' AND coalesce(d.paused, 0) = 0
+WHERE k.queued > 0 OR d.paused = 1 OR d.fault IS NOT NULL OR g.fault IS NOT NULL;
 
 -- Each queued recipient with the cause of its wait, as `WaitCause::of` gives it.
 -- Mail that a rate or a pause keeps back uses
@@ -160,9 +207,16 @@ FROM (SELECT r.id, r.ordinal, r.address, r.state, r.hold, r.held_by, r.processor
                   WHEN r.state = 'waiting' AND p.rate_until / 1000 >= CAST(floor(extract(epoch FROM now())) AS BIGINT)
                        AND r.class IN ('untried', 'destination', 'refused') THEN 'rate'
                   WHEN r.class = 'message' THEN 'message'
-                  WHEN r.class <> 'untried' THEN 'deferred' END AS cause,
+                  WHEN r.class <> 'untried' THEN 'deferred'
+                  WHEN p.gateway IS NOT NULL AND (p.silent_since IS NOT NULL OR p.streak IS NOT NULL) THEN 'standstill'
+                  WHEN greatest(r.due_at, p.progress_at, coalesce(p.rate_until, 0)) < CAST(floor(extract(epoch FROM now())) AS BIGINT) * 1000 - 60000
+                       THEN 'standstill' END AS cause,
              greatest(CASE WHEN r.due_at = 253402000000000 THEN coalesce(u.next_probe_at, 0) ELSE r.due_at END,
                  coalesce(d.next_probe_at, 0), coalesce(p.rate_until, 0),
+                 CASE WHEN p.rate_until >= CAST(floor(extract(epoch FROM now())) AS BIGINT) * 1000 AND r.kept_for IS NULL
+                      THEN coalesce((SELECT turn_at FROM spool_turn t
+                                     WHERE t.processor = r.processor AND (t.due_at, t.id) <= (r.due_at, r.id)
+                                     ORDER BY t.due_at DESC, t.id DESC LIMIT 1), 0) ELSE 0 END,
                  CASE WHEN 1 IN (d.paused, whole.paused) THEN CAST(floor(extract(epoch FROM now())) AS BIGINT) * 1000 ELSE 0 END) AS earliest_at
       FROM spool_recipient r
       LEFT JOIN spool_processor p ON p.name = r.processor
@@ -194,6 +248,9 @@ SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_i
                               AND t.class = 'kept ' || w.kept_for AND t.recipients > 0), 1)
                  || '; wait for a probe to get through, run `respool destination retry` or `respool queue fail`,'
                  || ' or add a `reply` rule)'
+            WHEN 'standstill' THEN coalesce((SELECT 'destination failing (' || g.fault || '): ' || g.error
+                                             FROM spool_gateway_troubles g WHERE g.processor = w.processor),
+                                            'due for over a minute, while its processor has sent nothing')
             WHEN 'rate' THEN 'waiting for the rate limit of ' || w.rate
             WHEN 'deferred' THEN 'deferred: ' || w.last_error END AS reason
 FROM spool_waits w

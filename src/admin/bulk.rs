@@ -49,15 +49,31 @@ pub struct Touched {
     pub changed: u64,
     /// Selected, but in a state that the change does not apply to.
     pub skipped: u64,
+    /// What that state is.
+    pub skipped_because: &'static str,
+    /// Selected, but delivered or removed before the change reached them.
+    pub gone: u64,
     /// Changed while being sent, so they may still arrive.
     pub sending: u64,
 }
 
 impl Touched {
+    fn before(command: Command) -> Self {
+        let skipped_because = match command {
+            Command::Retry => "held or being sent",
+            Command::Hold => "already held",
+            Command::Release => "not held",
+            Command::Fail => "being sent",
+            Command::Replay | Command::Delete => "",
+        };
+        Self { skipped_because, ..Self::default() }
+    }
+
     fn add(&mut self, selected: usize, applied: &Applied) {
         self.changed += applied.changed.len() as u64;
         self.sending += applied.in_flight;
-        self.skipped += selected.saturating_sub(applied.changed.len()) as u64;
+        self.skipped += applied.found.saturating_sub(applied.changed.len() as u64);
+        self.gone += (selected as u64).saturating_sub(applied.found);
     }
 }
 
@@ -103,7 +119,7 @@ impl Admin {
     pub async fn count(&self, order: &Order, selection: &Selection) -> Result<(Touched, Counted)> {
         let input = self.input_of(order)?;
         let mut batches = Batches::begin(self, order, selection).await?;
-        let mut touched = Touched::default();
+        let mut touched = Touched::before(order.command);
         let mut counting = Counting::default();
         while let Some(keys) = batches.next().await? {
             let revision = self.revision(order.store, &input, &keys);
@@ -128,7 +144,7 @@ impl Admin {
     ) -> Result<Touched> {
         let input = self.input_of(order)?;
         let mut batches = Batches::begin(self, order, selection).await?;
-        let mut touched = Touched::default();
+        let mut touched = Touched::before(order.command);
         // No more than the relays have claimed.
         let mut to_fail_later = Vec::new();
         while let Some(keys) = batches.next().await? {
@@ -147,7 +163,7 @@ impl Admin {
         if !to_fail_later.is_empty() {
             let failed = self.fail_claimed(to_fail_later).await?;
             touched.changed += failed;
-            touched.skipped -= failed;
+            touched.skipped = touched.skipped.saturating_sub(failed);
         }
         if matches!(order.command, Command::Hold | Command::Delete) && touched.sending > 0 {
             self.wait_for_recall().await?;

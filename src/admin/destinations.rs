@@ -4,8 +4,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Admin, Error, Result};
+use crate::clock::Timestamp;
 use crate::mail::dns_name;
-use crate::repository::{DestinationChange, DestinationCounts, DestinationPattern, ProcessorFacts, ViewRow};
+use crate::repository::{
+    DestinationChange, DestinationCounts, DestinationPattern, ProcessorFacts, ProcessorState, ViewRow,
+};
 use crate::retry::{Destination, Name};
 
 /// Which destinations to list, beside those with mail, a fault or a pause.
@@ -15,6 +18,16 @@ pub struct DestinationList {
     pub search: String,
 }
 
+/// A row of `destinations`, with what the page shows beside it.
+#[derive(serde::Serialize)]
+pub struct DestinationRow {
+    #[serde(flatten)]
+    pub row: ViewRow,
+    pub next_try_at: Option<Timestamp>,
+    /// False for a gateway that has never been contacted.
+    pub is_tried: bool,
+}
+
 impl Admin {
     /// Up to `limit` rows from `start` on, and how many there are. Those in trouble come first, then the fullest.
     pub async fn destination_page(
@@ -22,7 +35,7 @@ impl Admin {
         wanted: &DestinationList,
         start: usize,
         limit: usize,
-    ) -> Result<(Vec<ViewRow>, usize)> {
+    ) -> Result<(Vec<DestinationRow>, usize)> {
         let mut queue_counts = self.repository.queue_counts().await?;
         for smtp in self.config.smtp.values().filter(|smtp| wanted.has_idle_gateways && !smtp.gateways.is_empty()) {
             queue_counts
@@ -35,16 +48,27 @@ impl Admin {
             all.retain(|(at, _)| at.processor.to_lowercase().contains(word) || queue_counts.label(at).contains(word));
         }
         let rank = |(at, counts): &(&Destination, &DestinationCounts)| {
-            let is_failing = counts.trouble.is_some() && !counts.is_paused;
+            let is_failing = queue_counts.fault(at, counts).is_some() && !counts.is_paused;
             (Reverse((is_failing, counts.is_paused, counts.queued())), (*at).clone())
         };
         all.sort_by_cached_key(rank);
         let mut rows = Vec::new();
         for (at, _) in all.iter().skip(start).take(limit) {
-            rows.push(self.repository.destination(&queue_counts, at).await?);
+            let row = self.repository.destination(&queue_counts, at).await?;
+            let was_tried = |state: &ProcessorState| state.is_tried;
+            let is_tried = !at.is_gateway() || queue_counts.processor_states.get(&at.processor).is_some_and(was_tried);
+            rows.push(DestinationRow { next_try_at: self.next_try_at(at, &row).await?, is_tried, row });
         }
         Ok((rows, all.len()))
     }
+
+    /// A probe needs mail that is due, so it may come later than the timer's end. `None` if no mail waits.
+    pub async fn next_try_at(&self, at: &Destination, row: &ViewRow) -> Result<Option<Timestamp>> {
+        let Some(timer_ends_at) = row.time("next_probe_at") else { return Ok(None) };
+        let next_due = self.repository.next_due(at).await?;
+        Ok(next_due.filter(|due| *due < Timestamp::MAX).map(|due| due.max(timer_ends_at)))
+    }
+
     /// Each name is a destination, one of its hosts, or a processor, and takes `*`. Gives the
     /// destinations that were meant, as `processor (destination)`.
     pub async fn change_destinations(

@@ -19,10 +19,10 @@ const MAX_SEARCH: usize = 500;
 /// What `queue`, `dead` and `history` have in common.
 #[derive(Clone, Default, clap::Args)]
 pub struct Filters {
-    /// The envelope's sender; takes *
+    /// The envelope's sender, or its domain; takes *
     #[arg(long, value_name = "ADDRESS")]
     pub sender: Option<String>,
-    /// The recipient; takes *
+    /// The recipient, or its domain; takes *
     #[arg(long, value_name = "ADDRESS")]
     pub recipient: Option<String>,
     /// Words that are all in the subject, in any order

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{Timestamp, earliest};
-use crate::queue::{Stoppage, WaitCause, WaitClass};
+use crate::queue::{Stoppage, WaitCause};
 use crate::repository::{DestinationCounts, QueueCounts, RefusalRun, Silence, Tally};
 use crate::retry::{Destination, Fault, Name, Symptom};
 
@@ -115,7 +115,7 @@ pub fn blockages<'a>(
 }
 
 fn has_mail_to_send(counts: &DestinationCounts) -> bool {
-    !counts.is_paused && counts.tallies.iter().any(|tally| tally.class != WaitClass::Held && tally.recipients() > 0)
+    !counts.is_paused && counts.has_unheld_mail()
 }
 
 /// The worst first.

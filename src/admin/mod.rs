@@ -11,6 +11,7 @@ mod keygen;
 mod oauth_login;
 mod problems;
 mod status;
+mod stoppages;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,12 +22,14 @@ pub use destinations::DestinationList;
 pub use health::Severity;
 pub use keygen::{KeyKind, generate_key};
 pub use oauth_login::oauth_login;
+pub use problems::Problem;
 pub use status::Status;
 
 use crate::config::Config;
 use crate::journal::Journal;
 use crate::mail::QueueId;
-use crate::repository::{self, Content, Repository, Selection, View, ViewRow};
+use crate::queue::WaitClass;
+use crate::repository::{self, Content, ProcessorState, QueueCounts, Repository, Selection, View, ViewRow};
 use crate::retry::Name;
 
 #[derive(Debug, thiserror::Error)]
@@ -95,12 +98,15 @@ impl Admin {
 
     /// How many rows a listing has, and whether that is all of them.
     pub async fn total(&self, views: &[View], selection: &Selection) -> Result<(u64, bool)> {
-        const MOST: u32 = 10_000;
         let is_unfiltered = Selection { is_stuck: false, ..selection.clone() } == Selection::default();
         if let ([view], true) = (views, is_unfiltered) {
             let queue_counts = self.repository.queue_counts().await?;
             let total = match view {
                 View::Dead => queue_counts.dead_letters,
+                // The counters do not know which mail stands still.
+                _ if selection.is_stuck && self.may_have_standstill(&queue_counts) => {
+                    return self.count_some(views, selection).await;
+                }
                 _ if selection.is_stuck => {
                     let groups = health::groups(&queue_counts, &Default::default(), self.repository.clock().now());
                     groups.iter().map(health::Group::recipients).sum()
@@ -109,6 +115,25 @@ impl Admin {
             };
             return Ok((total, true));
         }
+        self.count_some(views, selection).await
+    }
+
+    fn may_have_standstill(&self, queue_counts: &QueueCounts) -> bool {
+        let a_minute_ago = self.repository.clock().now() - ProcessorState::STANDSTILL;
+        let is_idle = |state: &ProcessorState| state.trouble.is_some() || state.progress_at < a_minute_ago;
+        queue_counts.destinations.iter().any(|(at, counts)| {
+            let has_untried_mail = counts.tallies.iter().any(|tally| tally.class == WaitClass::Untried);
+            let is_explained = counts.is_paused || counts.trouble.is_some();
+            let state = queue_counts.processor_states.get(&at.processor);
+            has_untried_mail
+                && !is_explained
+                && state.is_some_and(|state| is_idle(state) && state.rate_until < Some(a_minute_ago))
+        })
+    }
+
+    async fn count_some(&self, views: &[View], selection: &Selection) -> Result<(u64, bool)> {
+        // Counting reads each row, so it stops here.
+        const MOST: u32 = 10_000;
         let mut total = 0;
         for view in views {
             total += self.repository.count_up_to(MOST, *view, selection).await?;

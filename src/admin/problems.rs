@@ -10,8 +10,8 @@ use super::health::{Group, Severity};
 use crate::clock::Timestamp;
 use crate::format::{counted, roughly};
 use crate::queue::WaitCause;
-use crate::repository::{CertificateEnd, Downgrade, HookState, RefusalRun, Silence};
-use crate::retry::{Destination, FailureTimer};
+use crate::repository::{CertificateEnd, Downgrade, HookState, RefusalRun, Silence, Untold};
+use crate::retry::{Destination, FailureTimer, Symptom};
 use crate::sendmail::folder::Backlog;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -29,6 +29,8 @@ pub struct Problem {
     pub recipients: u64,
     pub since: Option<Timestamp>,
     pub gives_up_at: Option<Timestamp>,
+    /// Whether it raises an alert although it is only `degraded`.
+    pub is_urgent: bool,
     pub text: String,
     pub advice: String,
 }
@@ -48,6 +50,15 @@ pub struct Details {
     pub messages: Option<u64>,
     pub next_attempt_at: Option<Timestamp>,
     pub gives_up_at: Option<Timestamp>,
+    /// For mail behind a rate.
+    pub drain: Option<Drain>,
+}
+
+/// When the last of a backlog gets its turn.
+pub struct Drain {
+    pub takes: Duration,
+    /// Whether `expire_after` will end some of the mail before its turn.
+    pub outlasts_mail: bool,
 }
 
 impl Problem {
@@ -57,8 +68,16 @@ impl Problem {
 
     pub fn of_certificate(end: &CertificateEnd, now: Timestamp) -> Self {
         let severity = if end.at > now { Severity::Degraded } else { Severity::Stuck };
-        let text = format!("The certificate {}; whoever checks it then refuses it.", end.in_words(now));
-        Self::general(severity, "certificate", text, "Put a renewed one in its place; it is picked up within a second.")
+        let text = format!(
+            "The certificate {}. From then on, clients and hops that check it refuse to connect.",
+            end.in_words(now)
+        );
+        Self::general(
+            severity,
+            "certificate",
+            text,
+            "Replace the file with a renewed certificate. The relay reads it within a second.",
+        )
     }
 
     pub fn of_late_drops(backlog: &Backlog, folder: &Path, now: Timestamp) -> Option<Self> {
@@ -77,7 +96,7 @@ impl Problem {
     pub fn of_refused_drops(backlog: &Backlog, folder: &Path) -> Option<Self> {
         let text = format!("{} in {} not sent.", counted(backlog.refused, "file"), folder.display());
         let advice =
-            "They are no mail, and the log says why. Their names begin with `refused`; they go after five days.";
+            "The relay's log says why. The files' names begin with `refused`, and they are deleted after five days.";
         (backlog.refused > 0).then(|| Self::general(Severity::Ok, "sendmail", text, advice))
     }
 
@@ -109,7 +128,7 @@ impl Problem {
         let loss = if hook.dropped > 0 { format!("; {dropped}") } else { String::new() };
         let text = format!("{} has been failing for {} ({error}){loss}.", hook.name, roughly(now.since(since)));
         let advice =
-            "Mend the endpoint, or correct the hook and reload. Its events are then sent, and mail is not affected.";
+            "Mail is not affected. Mend the endpoint, or correct the hook and reload; its events are then sent.";
         Some(Self { since: Some(since), ..Self::general(Severity::Degraded, "hook", text, advice) })
     }
 
@@ -135,7 +154,7 @@ impl Problem {
     pub fn of_refusal_run(processor: &str, gateway: Option<&str>, refusal_run: &RefusalRun) -> Self {
         let text = format!("{processor} ({}): {}.", gateway.unwrap_or("by MX"), refusal_run_in_words(refusal_run));
         let advice = format!(
-            "`respool probe {processor}` tries the last one's envelope. Once the cause is mended, \
+            "`respool probe {processor}` tries the last message's envelope. Once the cause is mended, \
              `respool dead replay --destination {processor}` sends what was given up."
         );
         Self {
@@ -143,6 +162,44 @@ impl Problem {
             destination: gateway.map(str::to_owned),
             since: Some(refusal_run.since),
             ..Self::general(Severity::Stuck, "refusing", text, advice)
+        }
+    }
+
+    /// For mail that is due and does not leave, with no cause that has a name.
+    pub fn of_standstill(processor: &str, since: Timestamp, last_error: Option<&str>, now: Timestamp) -> Self {
+        let error = last_error.map(|error| format!(" The relay's last error: {error}.")).unwrap_or_default();
+        let lasted = roughly(now.since(since));
+        let text =
+            format!("{processor}: mail is due, but nothing has been sent for {lasted}. The cause is not known.{error}");
+        let advice = "No mail is lost. Read the relay's log, and restart the relay if the log does not explain it.";
+        Self {
+            processor: Some(processor.into()),
+            since: Some(since),
+            ..Self::general(Severity::Stuck, "standstill", text, advice)
+        }
+    }
+
+    pub fn of_untold(untold: &Untold) -> Self {
+        let Untold { recipients, messages, since, newest, .. } = untold;
+        let at_least = if untold.is_count_whole { "" } else { "At least " };
+        let failed = with_verb(*messages, "message", "was", "were");
+        let subject = newest.subject.as_ref().map(|subject| format!(" \"{subject}\"")).unwrap_or_default();
+        let error = newest.error.as_deref().unwrap_or("no error was given");
+        let text = format!(
+            "{at_least}{failed} given up, and no sender could be told. The last was{subject} to {} ({error}).",
+            newest.recipient
+        );
+        let advice = format!(
+            "Nobody else knows of this mail. `respool dead list` shows it all. Once the cause is mended, send the last again \
+             with `respool dead replay {id}`, or drop it with `dead delete {id}`.",
+            id = newest.id
+        );
+        Self {
+            messages: *messages,
+            recipients: *recipients,
+            since: Some(*since),
+            is_urgent: true,
+            ..Self::general(Severity::Degraded, "untold", text, advice)
         }
     }
 
@@ -166,7 +223,14 @@ impl Problem {
             (cause, _) => cause.as_str(),
         };
         let place = if group.is_every_domain() { "every domain".into() } else { place(&details.labels, destinations) };
-        let text = format!("{} ({place}): {what}; {waiting}{giving_up}.", group.processor);
+        let draining = match &details.drain {
+            Some(Drain { takes, outlasts_mail: true }) => {
+                format!("; the last would leave in {}, so some will be given up before their turn", roughly(*takes))
+            }
+            Some(Drain { takes, .. }) => format!("; the last leaves in {}", roughly(*takes)),
+            None => giving_up,
+        };
+        let text = format!("{} ({place}): {what}; {waiting}{draining}.", group.processor);
         Self {
             processor: Some(group.processor.to_string()),
             destination: details.labels.first().filter(|_| destinations == 1).cloned(),
@@ -175,6 +239,7 @@ impl Problem {
             recipients,
             since: group.failing_since,
             gives_up_at: details.gives_up_at,
+            is_urgent: details.drain.as_ref().is_some_and(|drain| drain.outlasts_mail),
             ..Self::general(group.severity, cause, text, advice)
         }
     }
@@ -207,6 +272,9 @@ fn explain(group: &Group<'_>, details: &Details, now: Timestamp) -> (String, Str
                 Some(refused) => diagnose_refusals(timer.symptom, refused),
                 None => (diagnose(timer.symptom).0.into(), diagnose(timer.symptom).1.into()),
             };
+            let has_expired =
+                timer.symptom == Symptom::UntrustedCertificate && timer.last_error.contains("it expired on");
+            let check = if has_expired { "Have the hop's operator renew its certificate".into() } else { check };
             let lasted = roughly(now.since(group.failing_since.unwrap_or(now)));
             let advice = format!(
                 "{check}, then run {}. The next try is {next_try}; `respool destination retry {selector}` tries at once.",
@@ -234,7 +302,11 @@ fn explain(group: &Group<'_>, details: &Details, now: Timestamp) -> (String, Str
             (example, advice)
         }
         (WaitCause::Rate, ..) => {
-            (example, format!("The next one goes {next_try}. Raise `rate` if the provider allows more."))
+            let advice = format!(
+                "The next message goes {next_try}. Raise `rate` if the provider allows more. If this mail is a mistake, \
+                 `queue delete` with `--sender` or `--subject` removes it."
+            );
+            (example, advice)
         }
         (WaitCause::Deferred | WaitCause::Failing, ..) => (example, retry),
     }

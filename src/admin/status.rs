@@ -2,21 +2,26 @@
 //! metrics and alerts all go by this.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::health::{self, Blockage, Group, Severity};
-use super::problems::{Details, Problem};
+use super::health::{self, Group, Severity};
+use super::problems::{Details, Drain, Problem};
+use super::stoppages;
 use super::{Admin, Result};
 use crate::clock::Timestamp;
 use crate::format::counted;
 use crate::queue::{WaitCause, WaitClass};
 use crate::repository::{self, Activity, DestinationCounts, NodeStatus, QueueCounts, Tally};
-use crate::retry::{Destination, Fault, Name};
+use crate::retry::{Fault, Rate};
 use crate::sendmail::folder;
 
+/// Where the packaged service keeps its repository.
+const PACKAGED_HOME: &str = "/var/lib/respool/";
+const SALVAGE_ADVICE: &str = "No retry can send mail that is set aside. Stop the relay, and run `respool salvage --to NEW.db`, \
+    which lists what is lost. Then set `repository` to NEW.db, and start the relay.";
 const MAX_PROBLEMS: usize = 20;
 /// How many of a group's destinations are named and looked at.
 const NAMED: usize = 3;
@@ -63,7 +68,9 @@ struct Findings {
     status: Status,
     /// Says more than the health alone would.
     headline: Option<&'static str>,
-    has_paused_gateway: bool,
+    /// Each as `processor (gateway)`.
+    paused_gateways: Vec<String>,
+    has_unpaused_processor: bool,
     has_waiting_mail: bool,
 }
 
@@ -81,15 +88,25 @@ impl Findings {
         status.problems_left_out += status.problems.len().saturating_sub(MAX_PROBLEMS) as u64;
         status.problems.truncate(MAX_PROBLEMS);
         status.health = status.problems.first().map_or(Severity::Ok, |worst| worst.severity);
-        status.flowing = status.health < Severity::Stuck && !self.has_paused_gateway;
-        let usual = match status.health {
-            Severity::Ok => "Mail is flowing.",
-            Severity::Degraded if self.has_paused_gateway => "Mail is paused by the operator.",
-            Severity::Degraded if self.has_waiting_mail => "Mail is flowing, but some of it waits.",
-            Severity::Degraded => "No mail waits, but something needs attention.",
-            Severity::Stuck | Severity::Down => "Mail is stuck.",
+        status.flowing = status.health < Severity::Stuck && self.paused_gateways.is_empty();
+        let has_untold_mail = status.problems.iter().any(|problem| problem.cause == "untold");
+        status.summary = match (self.headline, status.health, &self.paused_gateways[..]) {
+            (Some(headline), ..) => headline.into(),
+            (_, Severity::Ok, _) => "Mail is flowing.".into(),
+            (_, Severity::Stuck | Severity::Down, _) => "Mail is stuck.".into(),
+            (_, _, [_, ..]) if !self.has_unpaused_processor => "Mail is paused by the operator.".into(),
+            (_, _, [gateway]) => format!("The operator has paused {gateway}. Other mail is flowing."),
+            (_, _, [gateway, more @ ..]) => {
+                format!(
+                    "The operator has paused {gateway} and {}. Other mail is flowing.",
+                    counted(more.len() as u64, "more gateway")
+                )
+            }
+            _ if has_untold_mail => "Some mail has failed, and nobody was told.".into(),
+            _ if self.has_waiting_mail => "Mail is flowing, but some of it waits.".into(),
+            _ => "No mail waits, but something needs attention.".into(),
         };
-        Status { summary: self.headline.unwrap_or(usual).into(), ..status }
+        status
     }
 }
 
@@ -123,13 +140,19 @@ impl Admin {
                 Problem::general(Severity::Down, "repository", "New mail is refused, and queued mail waits.", advice);
             findings.add_general("Mail is not flowing: the repository cannot be written.", problem);
         }
-        if let Some(free) = repository.disk().await?.free_space.filter(|free| *free < self.config.limits.min_free_space)
-        {
+        let disk = repository.disk().await?;
+        if let Some(free) = disk.free_space.filter(|free| *free < self.config.limits.min_free_space) {
             let text = format!(
                 "New mail is refused: the disk has {} free, which is below min_free_space.",
                 bytesize::ByteSize(free)
             );
-            let advice = "Free some space; the relay then takes mail again by itself.";
+            let advice = match disk.size {
+                Some(size) if size <= self.config.limits.min_free_space => format!(
+                    "The whole disk has only {}. Set a lower `min_free_space` in [limits], and reload.",
+                    bytesize::ByteSize(size)
+                ),
+                _ => "Free some space; the relay then takes mail again by itself.".into(),
+            };
             findings.add_general(
                 "Mail is not flowing: the disk is nearly full.",
                 Problem::general(Severity::Down, "disk", text, advice),
@@ -137,7 +160,12 @@ impl Admin {
         }
         if relays == 0 {
             let text = format!("No relay is running on {}.", repository.name());
-            let problem = Problem::general(Severity::Down, "stopped", text, "Start one with `respool serve`.");
+            let advice = if repository.name().starts_with(PACKAGED_HOME) {
+                "Run `systemctl start respool`. If it stops again, `journalctl -u respool` says why."
+            } else {
+                "Start one with `respool serve`."
+            };
+            let problem = Problem::general(Severity::Down, "stopped", text, advice);
             findings.add_general("Mail is not flowing: the relay is not running.", problem);
         }
         if let Some(error) = damage.error {
@@ -146,8 +174,7 @@ impl Admin {
                 if damage.is_crippled { (Severity::Down, " New mail is refused.") } else { (Severity::Stuck, "") };
             let text =
                 format!("The repository is damaged ({error}); {} set aside.{refusing}", counted(messages, "message"));
-            let problem =
-                Problem::general(severity, "damage", text, "Stop the relay, and run `respool salvage --to NEW.db`.");
+            let problem = Problem::general(severity, "damage", text, SALVAGE_ADVICE);
             findings.add_general("Mail is stuck: the repository is damaged.", Problem { messages, ..problem });
         }
         Ok(findings.verdict())
@@ -192,7 +219,8 @@ impl Admin {
             if is_running { NodeStatus::merged(repository.node_status().await?) } else { NodeStatus::default() };
         let blockages = health::blockages(&queue_counts, &node_status.silences, now);
         let groups = health::groups(&queue_counts, &blockages, now);
-        let mut problems = unexplained_blockages(&queue_counts, &blockages, &groups, &node_status, now);
+        let mut problems = stoppages::silences_and_refusals(&queue_counts, &blockages, &groups, &node_status, now);
+        problems.extend(repository.untold().await?.as_ref().map(Problem::of_untold));
         let ending = node_status.certificates.iter().filter(|end| end.is_near(now));
         problems.extend(ending.map(|end| Problem::of_certificate(end, now)));
         problems.extend(repository.hook_states().await?.iter().filter_map(|hook| Problem::of_hook(hook, now)));
@@ -201,17 +229,24 @@ impl Admin {
         for group in groups.iter().take(MAX_PROBLEMS) {
             problems.push(Problem::of_group(group, &self.details(group, &queue_counts).await?, now));
         }
-        let stoppages = groups.iter().take(MAX_PROBLEMS).take_while(|group| group.severity == Severity::Stuck).count();
-        problems.splice(stoppages..stoppages, others);
+        let stuck = groups.iter().take(MAX_PROBLEMS).take_while(|group| group.severity == Severity::Stuck).count();
+        problems.splice(stuck..stuck, others);
+        if is_running {
+            let last_error = node_status.last_error.as_deref();
+            problems.extend(stoppages::standstills(repository, &queue_counts, &problems, last_error).await?);
+        }
         problems.extend(node_status.downgrades.iter().map(Problem::of_downgrade));
         let mut last_hour = Activity::default();
         for (_, minute) in repository.activity(now - Duration::from_hours(1)).await? {
             last_hour += minute;
         }
-        let is_gateway = |group: &Group<'_>| group.members.iter().any(|(at, _)| at.is_gateway());
+        let paused = groups.iter().filter(|group| group.cause == WaitCause::Paused);
+        let paused: Vec<_> =
+            paused.flat_map(|group| &group.members).map(|(at, _)| *at).filter(|at| at.is_gateway()).collect();
         Ok(Findings {
             headline: None,
-            has_paused_gateway: groups.iter().any(|group| group.cause == WaitCause::Paused && is_gateway(group)),
+            paused_gateways: paused.iter().map(|at| format!("{} ({})", at.processor, queue_counts.label(at))).collect(),
+            has_unpaused_processor: self.config.smtp.keys().any(|name| paused.iter().all(|at| at.processor != *name)),
             has_waiting_mail: !node_status.silences.is_empty() || groups.iter().any(|group| group.recipients() > 0),
             status: Status {
                 queued: queue_counts.queued(),
@@ -248,15 +283,39 @@ impl Admin {
             WaitCause::Failing => self.repository.state_of(named[0].0).await?.health.timer,
             _ => None,
         };
+        let next_attempt_at = samples.iter().filter_map(|sample| sample.next_attempt_at).min();
+        let newest = samples.iter().map(|sample| sample.received_at).max();
         Ok(Details {
+            drain: self.drain(group, messages, next_attempt_at, newest),
             labels: named.iter().map(|(at, _)| queue_counts.label(at)).collect(),
             timer,
             kept: self.kept_by_reply(group, queue_counts).await?,
             example: samples.iter().filter_map(|sample| sample.reason.as_ref()).min().cloned(),
             messages,
-            next_attempt_at: samples.iter().filter_map(|sample| sample.next_attempt_at).min(),
+            next_attempt_at,
             gives_up_at: samples.iter().filter_map(|sample| sample.gives_up_at).min().filter(|_| has_all_destinations),
         })
+    }
+
+    /// `None` unless the group waits for a rate. `newest` is when its last message came.
+    fn drain(
+        &self,
+        group: &Group<'_>,
+        messages: Option<u64>,
+        next_at: Option<Timestamp>,
+        newest: Option<Timestamp>,
+    ) -> Option<Drain> {
+        let smtp = self.config.smtp.get(group.processor)?;
+        if group.cause != WaitCause::Rate || smtp.rates.is_empty() {
+            return None;
+        }
+        let now = self.repository.clock().now();
+        let ahead = |count: u64| count.saturating_sub(1);
+        let recipients = group.recipients();
+        let wait = Rate::wait_behind(&smtp.rates, ahead(messages.unwrap_or(recipients)), ahead(recipients));
+        let last_turn_at = next_at.unwrap_or(now) + wait;
+        let outlasts_mail = smtp.policy.expire_after.is_some_and(|age| newest.unwrap_or(now) + age < last_turn_at);
+        Some(Drain { takes: last_turn_at.since(now), outlasts_mail })
     }
 
     async fn kept_by_reply(
@@ -283,40 +342,12 @@ impl Admin {
     }
 }
 
-/// Silences and refusals that no group of waiting mail tells of.
-fn unexplained_blockages(
-    queue_counts: &QueueCounts,
-    blockages: &BTreeMap<&Name, Blockage<'_>>,
-    groups: &[Group<'_>],
-    node_status: &NodeStatus,
-    now: Timestamp,
-) -> Vec<Problem> {
-    let mut problems = Vec::new();
-    for facts in &queue_counts.processors {
-        let blockage = blockages.get(&facts.name).copied().unwrap_or_default();
-        let is_told = groups.iter().any(|group| *group.processor == facts.name && group.refusal_run.is_some());
-        let refusal_run = blockage.refusal_run.filter(|_| !is_told);
-        problems.extend(
-            refusal_run.map(|refusal_run| Problem::of_refusal_run(&facts.name, facts.gateway.as_deref(), refusal_run)),
-        );
-        let Some(silence) = node_status.silences.iter().find(|silence| silence.processor == facts.name) else {
-            continue;
-        };
-        let at = Destination { processor: facts.name.clone(), domain: silence.domain.clone() };
-        if !(at.is_gateway() && blockage.is_failing) {
-            let severity = if blockage.is_silent { Severity::Stuck } else { Severity::Degraded };
-            problems.push(Problem::of_silence(silence, &at, &queue_counts.label(&at), severity, now));
-        }
-    }
-    problems
-}
-
 fn figures(queue_counts: &QueueCounts) -> Figures {
     let mut figures = Figures::default();
-    for counts in queue_counts.destinations.values() {
+    for (at, counts) in &queue_counts.destinations {
         figures.paused += u64::from(counts.is_paused);
-        if let Some((symptom, _)) = counts.trouble {
-            figures.failing[symptom.fault() as usize] += 1;
+        if let Some(fault) = queue_counts.fault(at, counts) {
+            figures.failing[fault as usize] += 1;
         }
     }
     figures

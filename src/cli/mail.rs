@@ -185,13 +185,6 @@ async fn change(loader: &Loader, mut order: Order, args: &ChangeArgs, is_confirm
         order.counted = Some(counted.into());
     }
     let done = order.command.as_str();
-    let skipped = match order.command {
-        Command::Retry => "held or being sent",
-        Command::Hold => "already held",
-        Command::Release => "not held",
-        Command::Fail => "being sent",
-        Command::Replay | Command::Delete => "gone meanwhile",
-    };
     let mut progress = ProgressLine::new();
     let so_far = |touched: Touched| progress.show(&format!("{} so far...", counted(touched.changed, "recipient")));
     let touched = if args.dry_run {
@@ -209,7 +202,15 @@ async fn change(loader: &Loader, mut order: Order, args: &ChangeArgs, is_confirm
     ))?;
     output.flush()?;
     if touched.skipped > 0 {
-        remark(&format!("Left alone: {} {skipped}.", touched.skipped));
+        remark(&format!("Left alone: {} {}.", touched.skipped, touched.skipped_because));
+    }
+    if touched.gone > 0 {
+        let how = match (order.store, order.command) {
+            (Store::Queue, _) => "Delivered or given up before this command reached them",
+            (_, Command::Replay) => "Bounces that were withdrawn, since their mail is being sent again",
+            _ => "Removed before this command reached them",
+        };
+        remark(&format!("{how}: {}.", touched.gone));
     }
     if touched.sending > 0 {
         remark(&format!("Being sent right now, and may still arrive: {}.", touched.sending));

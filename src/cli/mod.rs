@@ -49,7 +49,9 @@ pub fn run() -> ExitCode {
     if is_broken_pipe(&error) {
         return ExitCode::SUCCESS;
     }
-    let lines: Vec<String> = format!("error: {error:#}").lines().map(|line| printable(line, 2000)).collect();
+    let priority = if crate::daemon::is_stderr_the_journal() { "<3>" } else { "" };
+    let with_priority = |line: &str| format!("{priority}{}", printable(line, 2000));
+    let lines: Vec<String> = format!("error: {error:#}").lines().map(with_priority).collect();
     let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
     let is_usage = error.is::<ConfigError>() || matches!(error.downcast_ref(), Some(admin::Error::Usage(_)));
     ExitCode::from(if is_usage { 2 } else { 1 })

@@ -35,8 +35,12 @@ async fn list(admin: &Admin, format: Format) -> anyhow::Result<()> {
     } else if all.is_empty() {
         output.line("No destination has mail or a fault.")?;
     } else {
-        let rows: Vec<Vec<String>> =
-            all.iter().map(|(_, row)| DESTINATIONS.map(|(name, _)| shown(row, name, now)).into()).collect();
+        let mut rows: Vec<Vec<String>> = Vec::new();
+        for (at, mut row) in all {
+            // The table gives the time of the next try itself, as `status` does.
+            row.set_time("next_probe_at", admin.next_try_at(&at, &row).await?);
+            rows.push(DESTINATIONS.map(|(name, _)| shown(&row, name, now)).into());
+        }
         output.table(&DESTINATIONS.map(|(_, column)| column), &rows)?;
     }
     Ok(output.flush()?)

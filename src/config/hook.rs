@@ -24,6 +24,14 @@ string_enum! {
     }
 }
 
+string_enum! {
+    pub enum HookFormat {
+        Event = "event",
+        /// Only the text, for a chat that refuses fields which it does not know.
+        Chat = "chat",
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hook {
     /// The hook's place in the config, from 1.
@@ -35,6 +43,7 @@ pub struct Hook {
     secret: Option<Secret>,
     pub events: Vec<HookEvent>,
     pub after: Duration,
+    pub format: HookFormat,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -84,7 +93,7 @@ pub fn read_all(root: &Table<'_>) -> Result<Vec<Hook>> {
 }
 
 fn read(number: u32, table: Table<'_>) -> Result<Hook> {
-    let table = table.only("url url_file url_env command secret secret_file secret_env events after")?;
+    let table = table.only("url url_file url_env command secret secret_file secret_env events after format")?;
     let written = table.one_of(&[&URL_KEYS[..], &["command"]].concat())?;
     let written = written.ok_or_else(|| table.error("needs a url or a command"))?;
     let words = written.items().iter().map(Value::exact_text).collect::<Result<Vec<_>>>()?;
@@ -106,6 +115,7 @@ fn read(number: u32, table: Table<'_>) -> Result<Hook> {
         secret: secret::read(&table, "secret")?,
         events,
         after: table.read("after", Value::duration)?.unwrap_or(Duration::from_mins(5)),
+        format: table.read("format", format)?.unwrap_or(HookFormat::Event),
     };
     if hook.secret.is_some() && hook.signing_key().is_none() {
         return Err(
@@ -134,4 +144,8 @@ fn command(written: &Value<'_>, words: &[&str]) -> Result<Target> {
         );
     }
     Ok(Target::Command { program: path, args: args.iter().map(|arg| Secret::new(*arg)).collect() })
+}
+
+fn format(value: &Value<'_>) -> Result<HookFormat> {
+    HookFormat::named(&value.text()?.to_lowercase()).ok_or_else(|| value.error("write event or chat"))
 }

@@ -31,7 +31,7 @@ use std::time::Duration;
 pub use conditions::{Authors, Facts};
 pub use error::ConfigError;
 pub use gateway::Gateway;
-pub use hook::{Hook, HookEvent, Target};
+pub use hook::{Hook, HookEvent, HookFormat, Target};
 pub use http::Http;
 pub use listener::{Limits, Listener, ListenerTls};
 pub use load::Loader;

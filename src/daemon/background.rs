@@ -36,6 +36,9 @@ pub async fn start(daemon: &Arc<Daemon>) -> JoinSet<()> {
     tasks.spawn(daemon.clone().keep_posting_writability());
     tasks.spawn(hooks::run(daemon.config.subscribe(), daemon.repository.clone(), daemon.journal.clone()));
     tasks.spawn(daemon.clone().save_counts());
+    tasks.spawn(daemon.clone().keep_noting_attempts());
+    tasks.spawn(daemon.clone().keep_trying_idle_gateways());
+    tasks.spawn(daemon.clone().keep_marking_turns());
     tasks.spawn(daemon.clone().index_new_rows());
     tasks.spawn(daemon.clone().tidy());
     if daemon.repository.is_shared() {
@@ -127,7 +130,7 @@ impl Daemon {
     }
 
     async fn check_disk(&self, wal_limit: &mut u64) {
-        let Disk { free_space: free, wal_size: wal } = self.repository.disk().await.unwrap_or_default();
+        let Disk { free_space: free, wal_size: wal, .. } = self.repository.disk().await.unwrap_or_default();
         let has_space = free.is_none_or(|free| free >= self.config().limits.min_free_space);
         match (self.intake.has_space(), has_space) {
             (true, false) => {

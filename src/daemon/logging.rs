@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use tracing::Level;
+use tracing::{Level, Metadata};
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
 
@@ -38,7 +39,10 @@ impl Logging {
     pub fn start(settings: Log) -> anyhow::Result<Self> {
         let buffer = Arc::new(Buffer::default());
         let (filter, handle) = reload::Layer::new(only_ours(settings.level));
-        let layer = fmt::layer().with_writer(buffer.clone()).with_target(false).with_ansi(false);
+        let layer = fmt::layer()
+            .with_writer(Lines { buffer: buffer.clone(), is_for_journal: is_stderr_the_journal() })
+            .with_target(false)
+            .with_ansi(false);
         let layer = if settings.is_json { layer.json().flatten_event(true).boxed() } else { layer.boxed() };
         tracing_subscriber::registry().with(filter).with(layer).try_init()?;
         let source = buffer.clone();
@@ -86,14 +90,51 @@ impl Buffer {
     }
 }
 
+/// systemd sets `JOURNAL_STREAM` to the device and inode of the stream that it has given us (systemd.exec(5)).
+pub fn is_stderr_the_journal() -> bool {
+    let Ok(stderr) = rustix::fs::fstat(io::stderr()) else { return false };
+    std::env::var("JOURNAL_STREAM").is_ok_and(|stream| stream == format!("{}:{}", stderr.st_dev, stderr.st_ino))
+}
+
+struct Lines {
+    buffer: Arc<Buffer>,
+    is_for_journal: bool,
+}
+
+struct LineWriter<'a> {
+    buffer: &'a Buffer,
+    /// The journal reads a line's priority from its start (sd-daemon(3)).
+    prefix: &'static str,
+}
+
+impl<'a> MakeWriter<'a> for Lines {
+    type Writer = LineWriter<'a>;
+
+    fn make_writer(&'a self) -> LineWriter<'a> {
+        LineWriter { buffer: &self.buffer, prefix: "" }
+    }
+
+    fn make_writer_for(&'a self, event: &Metadata<'_>) -> LineWriter<'a> {
+        let prefix = match *event.level() {
+            _ if !self.is_for_journal => "",
+            Level::ERROR => "<3>",
+            Level::WARN => "<4>",
+            Level::INFO => "<6>",
+            _ => "<7>",
+        };
+        LineWriter { buffer: &self.buffer, prefix }
+    }
+}
+
 /// Each call brings one whole line.
-impl Write for &Buffer {
+impl Write for LineWriter<'_> {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let mut state = self.state.lock();
+        let mut state = self.buffer.state.lock();
         if state.unwritten.is_empty() {
-            self.changed.notify_all();
+            self.buffer.changed.notify_all();
         }
         if state.unwritten.len() < MAX_UNWRITTEN {
+            state.unwritten.extend_from_slice(self.prefix.as_bytes());
             state.unwritten.extend_from_slice(line)
         } else {
             state.dropped += 1

@@ -1,6 +1,7 @@
 //! The running relay: its parts wired together, started and stopped.
 
 mod background;
+mod evidence;
 mod logging;
 mod node_status;
 mod reload;
@@ -18,6 +19,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use logging::is_stderr_the_journal;
 #[cfg(test)]
 pub use reload::Cause;
 pub use reload::Prepared;

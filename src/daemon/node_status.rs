@@ -31,7 +31,7 @@ impl Daemon {
         let downgrades = self.outbound.downgrades();
         let silences = self.scheduler.silences();
         let certificates = [self.inbound.certificate_ends(), self.outbound.certificate_ends()].concat();
-        let node_status = NodeStatus { downgrades, silences, certificates };
+        let node_status = NodeStatus { downgrades, silences, certificates, last_error: self.scheduler.last_error() };
         self.warn_of_certificates(&node_status.certificates, posted);
         // A node that was taken for dead has lost its row.
         let is_fresh = |at: &Instant| !self.repository.is_shared() || at.elapsed() < Repository::LEASE;

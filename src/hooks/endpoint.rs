@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
-use crate::config::{Hook, Secret, Target};
+use crate::config::{Hook, HookFormat, Secret, Target};
 use crate::format::printable;
 use crate::queue::Token;
 use crate::repository::Repository;
@@ -29,8 +29,8 @@ pub struct Endpoint {
     pub hook: Hook,
     pub repository: Arc<Repository>,
     client: OnceCell<reqwest::Client>,
-    /// The error that `status` has been told of.
-    noted: Mutex<Option<String>>,
+    /// Whether `status` was last told that the hook fails. `None` until this run has told it anything.
+    noted: Mutex<Option<bool>>,
     /// No request is sent before this time, which comes from the endpoint's `Retry-After`.
     not_before: parking_lot::Mutex<Instant>,
     /// When the endpoint last accepted an event, or else when this value was made.
@@ -76,6 +76,10 @@ impl Endpoint {
         if self.not_before() > Instant::now() {
             tokio::time::sleep_until(self.not_before()).await;
         }
+        let body = match self.hook.format {
+            HookFormat::Event => body,
+            HookFormat::Chat => &only_text(body),
+        };
         let headers = self.headers(id, body);
         let sent = match &self.hook.target {
             Target::Url(url) => self.post(url, headers, body).await,
@@ -93,15 +97,16 @@ impl Endpoint {
     /// Tells the log and `status` when the hook begins to fail, or works again.
     pub async fn note(&self, error: Option<String>) {
         let mut noted = self.noted.lock().await;
-        if noted.is_some() == error.is_some() {
+        if *noted == Some(error.is_some()) {
             return;
         }
         match &error {
             Some(error) => tracing::warn!(hook = self.hook.name(), error, "a hook is failing; it is tried again"),
-            None => tracing::info!(hook = self.hook.name(), "a hook works again"),
+            None if noted.is_some() => tracing::info!(hook = self.hook.name(), "a hook works again"),
+            None => {}
         }
         if self.repository.note_hook_error(&self.hook.key, error.clone()).await.is_ok() {
-            *noted = error;
+            *noted = Some(error.is_some());
         }
     }
 
@@ -137,6 +142,11 @@ impl Endpoint {
         ensure!(status.is_success(), Refused(text));
         Ok(())
     }
+}
+
+fn only_text(event: &str) -> String {
+    let event: serde_json::Value = serde_json::from_str(event).unwrap_or_default();
+    serde_json::json!({ "text": event["text"] }).to_string()
 }
 
 async fn run(program: &Path, args: &[Secret], headers: Vec<(&str, String)>, body: &str) -> anyhow::Result<()> {

@@ -28,6 +28,7 @@ use crate::retry::delay_time::parse_duration;
 pub struct MailRequest {
     ids: Vec<String>,
     keys: Vec<String>,
+    except: Vec<String>,
     sender: Option<String>,
     recipient: Option<String>,
     destination: Option<String>,
@@ -70,7 +71,9 @@ impl MailRequest {
             parse_duration(text).map_err(|error| bad(format!("older_than: {}; {}", error.problem, error.advice)))
         };
         let keys: Option<Vec<Key>> = self.keys.iter().map(|text| key(text)).collect();
+        let except: Option<Vec<Key>> = self.except.iter().map(|text| key(text)).collect();
         Ok(Selection {
+            except: except.ok_or_else(|| bad("each of except must be the `key` of a listed row"))?,
             ids: self.ids.iter().map(|id| queue_id(id)).collect(),
             keys: keys.ok_or_else(|| bad("each of keys must be the `key` of a listed row"))?,
             destination: self.destination.clone(),
@@ -118,11 +121,13 @@ pub async fn list(
     let is_empty = total.is_some_and(|(total, _)| total == 0);
     let page =
         if is_empty { Vec::new() } else { admin.repository.page(view, &selection, cursor.as_ref(), limit + 1).await? };
-    Ok(listing(page, limit, total))
+    let before = if request.detail { rows_before(&site, &[view], &selection, cursor).await? } else { None };
+    Ok(listing(page, limit, total, before))
 }
 
 pub async fn history(State(site): State<Arc<Site>>, query: Result<Query<MailRequest>, QueryRejection>) -> ApiResult {
     let Query(request) = query?;
+    let views = [View::Finished, View::JustFinished, View::Unfinished];
     if request.destination.is_some() || request.stuck {
         return Err(bad("history takes no destination or stuck"));
     }
@@ -132,14 +137,31 @@ pub async fn history(State(site): State<Arc<Site>>, query: Result<Query<MailRequ
     let page = admin.repository.history(&selection, request.cursor()?.as_ref(), limit + 1).await?;
     let total = match request.detail {
         true if request.after.is_none() && page.len() <= limit as usize => Some((page.len() as u64, true)),
-        true => Some(admin.total(&[View::Finished, View::Unfinished], &selection).await?),
+        true => Some(admin.total(&views, &selection).await?),
         false => None,
     };
-    Ok(listing(page, limit, total))
+    let before = if request.detail { rows_before(&site, &views, &selection, request.cursor()?).await? } else { None };
+    Ok(listing(page, limit, total, before))
+}
+
+/// How many rows come before the page that follows `cursor`, or `None` if they are too many to count.
+async fn rows_before(
+    site: &Site,
+    views: &[View],
+    selection: &Selection,
+    cursor: Option<Key>,
+) -> Result<Option<u64>, ApiError> {
+    if cursor.is_none() {
+        return Ok(Some(0));
+    }
+    let earlier = Selection { up_to: cursor, ..selection.clone() };
+    let admin = site.admin();
+    let (count, is_whole) = admin.total(views, &earlier).await?;
+    Ok(is_whole.then_some(count))
 }
 
 /// `page` has one row more than `limit` if there is a next page. With a total, each row gets its key too.
-fn listing(mut page: Vec<(Key, ViewRow)>, limit: u32, total: Option<(u64, bool)>) -> Json<Value> {
+fn listing(mut page: Vec<(Key, ViewRow)>, limit: u32, total: Option<(u64, bool)>, before: Option<u64>) -> Json<Value> {
     let has_more = page.len() > limit as usize;
     page.truncate(limit as usize);
     let item = |(key, row): &(Key, ViewRow)| {
@@ -154,6 +176,7 @@ fn listing(mut page: Vec<(Key, ViewRow)>, limit: u32, total: Option<(u64, bool)>
     if let Some((total, is_whole)) = total {
         answer["total"] = total.into();
         answer["total_is_whole"] = is_whole.into();
+        answer["before"] = json!(before);
     }
     Json(answer)
 }
@@ -197,7 +220,8 @@ pub async fn change(
     if request.limit.is_some() || request.after.is_some() || request.detail || has_stray_processor {
         return Err(bad("a change takes no limit, after or detail, and only replay takes a processor"));
     }
-    if (Selection { as_of: None, ..selection.clone() }) == Selection::default() && !request.all {
+    // Neither `as_of` nor `except` says which mail is meant.
+    if (Selection { as_of: None, except: Vec::new(), ..selection.clone() }) == Selection::default() && !request.all {
         return Err(bad("say which mail: give ids, a filter, or \"all\": true"));
     }
     let mut order = Order { processor: request.processor, ..Order::new(store, command) };

@@ -48,6 +48,19 @@ impl Outbound {
         old
     }
 
+    /// Goes through the steps of a delivery to a gateway, up to the login. Gives the words of the step that fails.
+    pub async fn try_without_mail(&self, processor: &Name) -> Result<(), String> {
+        let setup = self.current.read().0.clone();
+        let error = parking_lot::Mutex::new(String::new());
+        let keep_error = |step: ProbeStep<'_>| {
+            if !step.is_ok {
+                *error.lock() = step.text.to_owned();
+            }
+        };
+        let tried = probe(&setup, processor, Some(&self.repository), (None, None), &keep_error).await;
+        tried.map_err(|_| error.lock().clone())
+    }
+
     pub fn downgrades(&self) -> Vec<Downgrade> {
         self.current.read().0.cleartext.recent()
     }

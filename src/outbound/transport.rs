@@ -22,6 +22,9 @@ pub trait Receipts: Send + Sync {
 
     /// Returns once the mail is recalled. Use this to cut short a wait before a transaction.
     async fn recalled(&self);
+
+    /// The hop has taken a piece of a large message, so a slow transfer is not taken for silence.
+    fn piece_sent(&self);
 }
 
 /// One step that a probe took.

@@ -3,6 +3,7 @@
 //! The reason has two parts. The recipient's own part is its `WaitClass`, which its row stores. Its
 //! destination's part is a `Stoppage`. `WaitCause::of` combines them, and so does the view
 //! `spool_waits`, for those who read the repository with SQL. A test holds the two together.
+//! The view has one more cause, `standstill`, for untried mail that is not leaving for no reason here.
 
 use std::fmt;
 

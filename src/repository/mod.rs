@@ -28,6 +28,7 @@ pub use mail::history::{Activity, CommandRecord, HistoryRow};
 pub use mail::kept::KeptFor;
 pub use mail::recipients::Store;
 pub use mail::rows::{Delivery, Key};
+pub use mail::untold::Untold;
 pub use query::queue_counts::{DestinationCounts, QueueCounts, Tally};
 pub use query::selection::{DestinationPattern, Selection, View};
 pub use query::views::{Cell, ViewRow};
@@ -36,7 +37,7 @@ pub use state::destinations::{DestinationChange, ProcessorFacts, StoredDestinati
 pub use state::node_status::{CertificateEnd, Downgrade, NodeStatus, Silence};
 pub use state::outbox::{DueEvents, HookState, OwedEvent, body as event_body};
 pub use state::policies::StoredPolicy;
-pub use state::processors::{ProcessorChange, RefusalRun};
+pub use state::processors::{ProcessorChange, ProcessorState, RefusalRun};
 pub use state::rates::{Allowance, RateRoom, RateUse};
 pub use state::tokens::{Grant, RefreshToken, Tokens};
 pub use state::unknown_replies::AllUnknownReplies;

@@ -21,6 +21,18 @@ pub struct Rate {
     pub window: Duration,
 }
 
+impl Rate {
+    /// How long mail waits behind this much other mail, once the rates next allow a send. A backlog
+    /// leaves in bursts of `limit`, a window apart.
+    pub fn wait_behind(rates: &[Self], messages: u64, recipients: u64) -> Duration {
+        let wait = |rate: &Self| {
+            let ahead = if rate.unit == RateUnit::Messages { messages } else { recipients };
+            rate.window.saturating_mul(u32::try_from(ahead / u64::from(rate.limit.max(1))).unwrap_or(u32::MAX))
+        };
+        rates.iter().map(wait).max().unwrap_or_default()
+    }
+}
+
 impl FromStr for Rate {
     type Err = &'static str;
 

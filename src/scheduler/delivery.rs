@@ -55,6 +55,7 @@ impl Scheduler {
         };
         let claimed = spool::claim(&self.repository, request).await.unwrap_or_else(|error| {
             tracing::error!(processor = &*turn.destination.processor, %error, "cannot take mail from the queue");
+            self.note_own_error(&format!("cannot take mail from the queue: {error}"));
             if let repository::Error::Unavailable(_) = error {
                 self.undo_claim(claim);
             }
@@ -69,6 +70,7 @@ impl Scheduler {
         let id = delivery.message.id.clone();
         if AssertUnwindSafe(self.deliver(&config, &turn, delivery)).catch_unwind().await.is_err() {
             tracing::error!(%id, "an internal error interrupted this message; it goes again after a restart");
+            self.note_own_error(&format!("an internal error interrupted the message {id}"));
         }
         self.update(|dispatcher, now| dispatcher.sent(&turn, now));
     }

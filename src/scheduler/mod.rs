@@ -23,6 +23,7 @@ mod threads;
 mod turn;
 mod waiting_list;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,6 +39,7 @@ use crate::config::Config;
 use crate::journal::Journal;
 use crate::outbound::Transport;
 use crate::repository::{self, AllUnknownReplies, ProcessorFacts, Repository, Scope, Silence};
+use crate::retry::Name;
 use dispatcher::{Dispatcher, Job};
 use progress_watch::ProgressWatch;
 use receipts::ChangeSignals;
@@ -51,6 +53,7 @@ const MAX_OVERDUE: u64 = 16_384;
 pub struct Scheduler {
     state: Mutex<Dispatching>,
     watch: Mutex<ProgressWatch>,
+    last_error: Mutex<Option<String>>,
     timer: Notify,
     change_signals: ChangeSignals,
     /// As the repository last had them. They tell which deliveries it must hear of when it records them.
@@ -85,12 +88,14 @@ impl Scheduler {
         repository.refuse_if_moved().await?;
         repository.review_damage().await?;
         repository.join().await?;
+        repository.excuse_all_processors().await?;
         let max_overdue = getrlimit(Resource::Nofile).current.map_or(MAX_OVERDUE, |files| MAX_OVERDUE.min(files / 4));
         let dispatcher = Dispatcher::new(config.clone(), max_overdue as usize);
         let scheduler = Arc::new(Self {
             state: Mutex::new(Dispatching { dispatcher, timer_at: Timestamp::MIN }),
             gate: Semaphore::new(admission::GATE_WIDTH),
             watch: Mutex::default(),
+            last_error: Mutex::default(),
             timer: Notify::new(),
             change_signals: ChangeSignals::default(),
             unknown_replies: Mutex::default(),
@@ -148,6 +153,20 @@ impl Scheduler {
 
     pub fn silences(&self) -> Vec<Silence> {
         self.watch.lock().silences(self.clock.now())
+    }
+
+    /// Each processor that is sending a large message, with the time until which that counts as progress.
+    pub fn transfers(&self) -> BTreeMap<Name, Timestamp> {
+        self.watch.lock().transfers(self.clock.now())
+    }
+
+    /// The last error that kept the relay itself from sending mail, with its time.
+    pub fn last_error(&self) -> Option<String> {
+        self.last_error.lock().clone()
+    }
+
+    fn note_own_error(&self, text: &str) {
+        *self.last_error.lock() = Some(format!("{text}, at {} UTC", self.clock.now()));
     }
 
     /// Waits until no mail is in flight or due. Mail behind a failure timer or a pause is not due.

@@ -98,6 +98,10 @@ impl Receipts for AttemptReceipts<'_> {
         self.scheduler.record_offer(self.config, results, self.began_at).await;
     }
 
+    fn piece_sent(&self) {
+        self.scheduler.watch.lock().note_piece_sent(self.delivery, self.scheduler.clock.now());
+    }
+
     async fn is_recalled(&self) -> bool {
         Instant::now() >= self.check_ends_at() && !self.may_still_be_sent().await
     }

@@ -91,6 +91,7 @@ impl Scheduler {
             Err(error) => error,
         };
         let is_first = self.update(|dispatcher, _| dispatcher.stall());
+        self.note_own_error(&format!("cannot record results: {error}"));
         if is_first {
             tracing::error!(%error, "cannot record results; sending stops until that is mended");
         }

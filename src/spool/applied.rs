@@ -19,6 +19,8 @@ pub struct Applied {
     pub alarm_at: Option<Timestamp>,
     /// The unknown replies of each processor for which they were looked at.
     pub unknown_replies: Vec<(Name, UnknownReplies)>,
+    /// How many of the recipients were still there to be given their input.
+    pub found: u64,
     pub changed: Vec<Key>,
     /// How many of the changed recipients were being sent.
     pub in_flight: u64,
@@ -54,11 +56,13 @@ impl Applied {
         self.bounces.extend(more.bounces);
         self.alarm_at = earliest(self.alarm_at, more.alarm_at);
         self.unknown_replies.extend(more.unknown_replies);
+        self.found += more.found;
         self.changed.extend(more.changed);
         self.in_flight += more.in_flight;
     }
 
     pub(super) fn count(&mut self, key: &Key, old: &Row, transition: &Transition) {
+        self.found += 1;
         if transition.row.is_some() {
             self.changed.push(key.clone());
             self.in_flight += u64::from(matches!(old, Row::Queued(QueuedRecipient { claim: Some(_), .. })));

@@ -9,10 +9,10 @@ use bytes::Bytes;
 
 use super::applied::Applied;
 use super::bounce_text::{Original, bounce_for};
-use super::new_mail;
+use super::{new_mail, untold};
 use crate::clock::earliest;
 use crate::config::Config;
-use crate::queue::{Context, Notice, NoticeKind};
+use crate::queue::{Context, GiveUp, Notice, NoticeKind};
 use crate::repository::{Body, Error, Repository, Result, Transaction, Urgency};
 
 /// The longest that a notice waits for those of the message's other recipients.
@@ -97,7 +97,10 @@ impl Bouncer<'_> {
             let Some(bounce) = bounce_for(config, &original, &notices, now) else { continue };
             new_mail::insert(transaction, &bounce)?;
             if kind == NoticeKind::Failed {
-                transaction.link_bounce(&bounce.message.id, &message.id, &ordinals)?;
+                let is_kept = transaction.link_bounce(&bounce.message.id, &message.id, &ordinals)?;
+                if notices.iter().any(|notice| notice.cause != Some(GiveUp::Operator)) {
+                    untold::note_bounce(transaction, self.context, &bounce.message.id, is_kept)?;
+                }
             }
             for row in bounce.recipients {
                 applied.bounces.push((message.id.clone(), bounce.message.clone(), row.recipient.address.clone()));

@@ -3,7 +3,7 @@
 
 use super::applied::{Applied, RecipientEvent};
 use super::bounces::Bouncer;
-use super::history;
+use super::{history, untold};
 use crate::mail::{Address, QueueId};
 use crate::queue::{Command, Context, Event, Input, Notice, Row, transition};
 use crate::repository::{Body, Key, Result, Store, Transaction};
@@ -47,6 +47,9 @@ impl<'a> MessageChange<'a> {
         }
         if let Some(new) = &transition.row {
             transaction.replace_row(&message.id, old, new)?;
+        }
+        if let Some(Row::Dead(letter)) = &transition.row {
+            untold::note_dead_letter(transaction, self.context, letter)?;
         }
         for event in transition.events {
             history::note_event(transaction, self.context, (ordinal, recipient), old, &event)?;

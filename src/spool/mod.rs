@@ -19,6 +19,7 @@ mod origin;
 mod record;
 mod revise;
 mod text;
+mod untold;
 
 pub use applied::{Applied, RecipientEvent};
 pub use bounce_text::bounce_for_refusal;

@@ -1,13 +1,15 @@
 //! Changing recipients without an attempt: the operator's commands, expiry, and a changed config.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::applied::{Applied, RecipientEvent};
 use super::message_change::MessageChange;
 use crate::clock::Timestamp;
 use crate::config::Config;
-use crate::queue::{AttemptOutcome, Context, Event, Input, QueuedRecipient, Row, transition};
+use crate::queue::{AttemptOutcome, Command, Context, Event, Input, QueuedRecipient, Row, transition};
 use crate::repository::{CommandRecord, Error, Key, Repository, Result, Store, Transaction, Urgency};
+use crate::retry::Name;
 
 /// PostgreSQL may break a deadlock at our cost. It seldom does so twice in a row.
 const RETRIES_AFTER_DEADLOCK: u32 = 3;
@@ -113,6 +115,10 @@ pub fn apply(
         store_commands(transaction, &applied, revision.is_logged, now)?;
         touched.extend(applied.waiting.iter().map(|row| row.progress.destination.clone()));
         transaction.mark_changed(&touched, now)?;
+        if applied.events.iter().any(|about| about.event == Event::Commanded(Command::Release)) {
+            let processors: BTreeSet<&Name> = touched.iter().map(|at| &at.processor).collect();
+            processors.into_iter().try_for_each(|processor| transaction.excuse_processor(processor, now))?;
+        }
     }
     Ok(applied)
 }

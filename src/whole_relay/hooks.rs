@@ -16,7 +16,8 @@ pub async fn serve(listener: TcpListener, observer: Observer) {
     let requests = Arc::new(AtomicU32::new(0));
     let take_event = async move |Json(event): Json<Value>| {
         tokio::time::sleep(Duration::from_millis(1)).await;
-        if requests.fetch_add(1, Ordering::Relaxed) % 20 == 7 && observer.now() < STORM {
+        let is_unlucky = requests.fetch_add(1, Ordering::Relaxed) % 20 == 7 && observer.now() < STORM;
+        if is_unlucky || observer.ledger().is_hook_down {
             return StatusCode::INTERNAL_SERVER_ERROR;
         }
         if event["type"] == "delivered" {

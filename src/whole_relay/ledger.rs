@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 #[derive(Default)]
 pub struct Ledger {
+    pub is_hook_down: bool,
     pub acknowledged: Vec<Acknowledged>,
     pub transactions: Vec<Transaction>,
     pub embargoes: Vec<Embargo>,

@@ -20,6 +20,7 @@ mod nameserver;
 mod operator;
 mod refusals;
 mod scenario;
+mod truth;
 mod world;
 
 use std::ops::RangeInclusive;

@@ -17,6 +17,7 @@ use super::ledger::{Ledger, Observer};
 use super::nameserver::Nameserver;
 use super::operator::Operator;
 use super::scenario::{Filter, Letter, Scenario, Step, Tool};
+use super::truth::Examination;
 use super::{clients, hooks, log};
 use crate::clock::{Clock, Timestamp};
 use crate::config::Loader;
@@ -205,7 +206,13 @@ impl<'a> Run<'a> {
         }
         tracing::info!("TEST at {:?}: the end", self.observer.now());
         self.compare_views().await;
-        invariants::check(&admin, &self.world.scenario, &self.observer).await
+        let mut breaches = invariants::check(&admin, &self.world.scenario, &self.observer).await;
+        // It takes over a minute of simulated time, and depends little on the storm.
+        if breaches.is_empty() && self.world.seed % 4 == 1 {
+            let examination = Examination { admin: &admin, observer: &self.observer, relay: self.daemon.addresses[0] };
+            breaches.extend(examination.run().await.err());
+        }
+        breaches
     }
 }
 

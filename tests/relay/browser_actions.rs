@@ -96,3 +96,53 @@ async fn a_double_click_acts_once_on_the_row_meant() {
     browser.sees("#notice", &format!("1 recipient replayed. The message {id}.")).await;
     assert_eq!(relay.sql("select destination from destinations where state = 'paused'"), ["b.test"]);
 }
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn unticking_one_row_after_select_all_leaves_out_only_that_row() {
+    let relay = Relay::to(&Hop::down()).http().start().await;
+    relay.submit(&["first@example.test", "sibling@example.test"]).await;
+    relay.submit_many(60, "example.test").await;
+    let browser = opened(&relay, "/#view=queue").await;
+    browser.sees("#pages", "1–50 of 62").await;
+    browser.click("//button[.='Select all that match']").await;
+    browser.click("//tr[contains(., 'first@')]//input").await;
+    browser.sees("#actions", "except 1 unticked").await;
+
+    browser.click("//button[.='Delete']").await;
+    assert_has(browser.question().await, "except the unticked mail to first@example.test");
+    browser.answer("accept").await;
+
+    relay.shows("select recipient from queue", &["first@example.test"]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_story_has_its_buttons_before_its_recipients() {
+    let relay = Relay::to(&Hop::down()).http().start().await;
+    let id = relay.submit(&["a@example.test", "b@example.test"]).await;
+    let browser = opened(&relay, &format!("/#{id}")).await;
+    browser.sees("#standing", "b@example.test").await;
+    browser.sees("#story-body > :first-child", "Delete").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn signing_out_leaves_no_notice_search_or_tick() {
+    let relay = Relay::to(&Hop::down()).http().more("token = 'sesame'").start().await;
+    relay.submit(&["first@example.test"]).await;
+    let browser = opened(&relay, "/#view=queue&search=first").await;
+    browser.sees("body", "Enter the token").await;
+    browser.press(&["sesame", Browser::ENTER]).await;
+    browser.click("//tr[contains(., 'first@')]//input").await;
+    browser.click("//button[.='Pause']").await;
+    browser.sees("#notice", "paused.").await;
+
+    browser.click("//button[.='Sign out']").await;
+
+    browser.sees("body", "Enter the token").await;
+    assert_eq!(browser.evaluate("document.querySelector('#notice').textContent + location.hash").await, "");
+    browser.press(&["sesame", Browser::ENTER]).await;
+    browser.click("//input[@value='queue']").await;
+    browser.sees("#actions", "Tick rows first.").await;
+}

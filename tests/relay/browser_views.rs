@@ -98,3 +98,97 @@ async fn many_problems_are_counted_and_every_destination_can_be_reached() {
 
     browser.sees("#problem-count", "29 problems").await;
 }
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn the_list_is_current_soon_after_a_freeze() {
+    let relay = Relay::to(&Hop::down()).http().start().await;
+    relay.submit_many(1, "example.test").await;
+    let browser = Browser::start().await;
+    browser.open(&relay.url("/#view=queue")).await;
+    browser.sees("#pages", "1–1 of 1").await;
+
+    relay.signal(Signal::STOP);
+    tokio::time::sleep(std::time::Duration::from_secs(16)).await;
+    browser.sees("#list", "Stale: from").await;
+    browser.sees("#hops", "Stale: from").await;
+    relay.signal(Signal::CONT);
+    browser.finds("!document.body.innerText.includes('Stale: from')").await;
+
+    relay.submit(&["more@example.test"]).await;
+    browser.sees("#pages", "1–2 of 2").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn positions_stay_true_while_mail_leaves() {
+    let relay = Relay::to(&Hop::down()).http().start().await;
+    let first = relay.submit(&["a@example.test", "b@example.test"]).await;
+    relay.submit_many(49, "example.test").await;
+    let browser = Browser::start().await;
+    browser.open(&relay.url("/#view=queue")).await;
+    browser.sees("#pages", "1–50 of 51").await;
+    browser.click("//*[@id='pages']/button[.='Next']").await;
+    browser.sees("#pages", "51–51 of 51").await;
+
+    relay.run(&format!("queue delete {first} --yes")).await.ok();
+    browser.sees("#pages", "49–49 of 49").await;
+
+    browser.click("//table[@id='mail']//input").await;
+    browser.click("//button[.='Delete']").await;
+    browser.answer("accept").await;
+    browser.sees("#pages", "1–48 of 48").await;
+    browser.click("//input[@value='history']").await;
+    browser.sees("#pages", "1–50 of 51").await;
+    browser.click("//*[@id='pages']/button[.='Next']").await;
+    browser.sees("#pages", "51–51 of 51").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn next_lands_at_the_top_of_the_list_and_a_reload_keeps_the_place() {
+    let relay = Relay::to(&Hop::down()).http().start().await;
+    relay.submit_many(100, "example.test").await;
+    let browser = Browser::start().await;
+    browser.open(&relay.url("/#view=queue")).await;
+    browser.sees("#pages", "1–50 of 100").await;
+    browser.click("//*[@id='pages']/button[.='Next']").await;
+    browser.sees("#pages", "51–100 of 100").await;
+    browser.finds("Math.abs(document.querySelector('#list').getBoundingClientRect().top) < 100").await;
+
+    browser.evaluate("scrollTo(0, 1500)").await;
+    browser.navigate("refresh").await;
+
+    browser.sees("#pages", "51–100 of 100").await;
+    browser.finds("Math.abs(scrollY - 1500) < 100").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_bad_age_is_explained_at_its_field() {
+    let relay = Relay::to(&Hop::down()).http().start().await;
+    relay.submit_many(1, "example.test").await;
+    let browser = Browser::start().await;
+    browser.open(&relay.url("/#view=queue&older_than=soon")).await;
+    browser.sees("#filters #filter-error", "Older than:").await;
+    browser.finds("document.querySelector('[aria-invalid]').name === 'older_than'").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn pasted_patterns_headers_domains_and_names_match_only_their_mail() {
+    let relay = Relay::to(&Hop::down()).http().start().await;
+    let message = "Subject: Paid\r\nMessage-ID: <pay@shop.test>\r\n\r\ntext\r\n";
+    relay.send("shop@a.test", &["wanted@b.test"], message).await;
+    relay.send("other@c.test", &["other@b.test.example"], MESSAGE).await;
+    let browser = Browser::start().await;
+    for filter in
+        ["search=*@b.test", "search=Message-ID:+<pay@shop.test>", "recipient=b.test", "sender=Shop+<shop@a.test>"]
+    {
+        browser.open(&relay.url("/#view=queue&search=*")).await;
+        browser.sees("#pages", "Nothing matches.").await;
+        browser.open(&relay.url(&format!("/#view=queue&{filter}"))).await;
+        browser.sees("#pages", "1–1 of 1").await;
+        browser.sees("#mail", "wanted@b.test").await;
+    }
+}

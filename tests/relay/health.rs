@@ -129,6 +129,8 @@ async fn a_gateway_that_is_silent_for_thirty_seconds_is_stuck() {
     hop.hears("DOT", 1).await;
     reaches(&relay, "ok", "").await;
     reaches(&relay, "stuck", "silent").await;
+    relay.shows("select state, last_error from destinations", &["failing|the gateway is silent"]).await;
+    assert_eq!(relay.sql("select reason from stuck_mail"), ["destination failing (network): the gateway is silent"]);
     hop.behave();
     reaches(&relay, "ok", "").await;
 }

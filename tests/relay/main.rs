@@ -47,6 +47,7 @@ mod secure_outbound;
 mod sendmail;
 mod sloppy_clients;
 mod stalls;
+mod truth;
 mod upgrades;
 
 // These need other programs, and run with `cargo test -- --ignored`.

@@ -61,10 +61,12 @@ export function changeMail(store, verb, scope) {
       body.as_of = preview.as_of;
     }
     tell("Working…", { lasts: true });
-    const { changed, skipped, sending } = await ask(path, { body });
+    const { changed, skipped, skipped_because, gone, sending } = await ask(path, { body });
     scope.done?.();
+    const because = [skipped_because ?? []].flat().join(", ");
     const rest =
-      (skipped ? ` ${number(skipped)} left alone.` : "") +
+      (skipped ? ` ${number(skipped)} left alone${because ? `: ${because}` : ""}.` : "") +
+      (gone ? ` ${number(gone)} had left the queue meanwhile.` : "") +
       (sending ? ` ${number(sending)} being sent may still arrive.` : "");
     return `${counted(changed, "recipient")} ${DONE[verb]}. ${scope.words}.${rest}`;
   });

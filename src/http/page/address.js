@@ -15,6 +15,12 @@ export function link(changes) {
   return `#${new URLSearchParams(parts)}`;
 }
 
+/** Corrects the address without adding a step for Back. */
+export function redirect(changes) {
+  history.replaceState(history.state, "", link(changes));
+  dispatchEvent(new CustomEvent("moved"));
+}
+
 /** All the keystrokes in one field are one step for Back. */
 export function go(changes, typedIn = null) {
   const isSameStep = typedIn !== null && history.state?.typedIn === typedIn;

@@ -5,7 +5,7 @@ import { go, place } from "./address.js";
 import { ask } from "./api.js";
 import { h } from "./dom.js";
 import { filterBy } from "./filters.js";
-import { bar, button, number, pager, quiet, table, when, word } from "./parts.js";
+import { bar, button, number, pager, quiet, staleMark, table, when, word } from "./parts.js";
 import { Feed } from "./store.js";
 
 const PAGE = 10;
@@ -23,12 +23,17 @@ function controls(row) {
   return bar({}, toggle, row.state === "failing" && button("Retry now", changeDestination("retry", row)));
 }
 
+function state(row) {
+  const isUntried = row.state === "up" && row.is_tried === false;
+  return isUntried ? quiet("Not tried yet") : word(row.state);
+}
+
 const COLUMNS = [
   ["Destination", "", (row) => h("div", {}, filterBy("destination", row.destination), quiet(row.processor))],
-  ["State", "short", (row) => h("div", {}, word(row.state), row.fault && quiet(row.fault))],
+  ["State", "short", (row) => h("div", {}, state(row), row.fault && quiet(row.fault))],
   ["Queued", "short", (row) => number(row.queued)],
   ["Since", "short", (row) => when(row.failing_since)],
-  ["Next probe", "short", (row) => when(row.next_probe_at, true)],
+  ["Next try", "short", (row) => when(row.next_try_at, true)],
   ["Last error", "wide", (row) => row.last_error],
   ["", "short", controls],
 ];
@@ -57,7 +62,7 @@ export function destinationsView() {
   return h(
     "section",
     { id: "hops", class: "card" },
-    bar({}, h("h2", {}, "Destinations"), (search || total > PAGE) && field),
+    bar({}, h("h2", {}, "Destinations"), staleMark(destinations), (search || total > PAGE) && field),
     table("destinations", COLUMNS, items, (row) => `${row.processor} ${row.destination}`),
     destinations.value && total === 0 && quiet(search ? "Nothing matches." : "No domain has mail or a fault."),
     (total > PAGE || from > 0) && bar({ id: "hop-pages" }, pages),

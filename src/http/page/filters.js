@@ -47,14 +47,17 @@ export function filterBy(name, value, text = value) {
   return h("span", { class: "value", title: "Show only such mail", onclick }, text);
 }
 
-export function filtersView() {
+/** `error` is why the listing failed, if it did. The relay begins a complaint about a filter with the filter's name. */
+export function filtersView(error) {
+  const [faultyName, faultyLabel] = FIELDS.find(([name]) => error?.message.startsWith(`${name}:`)) ?? [];
   const field = ([name, label, placeholder]) => {
     const oninput = ({ target }) => go({ [name]: target.value, after: "" }, name);
+    const fault = name === faultyName && { "aria-invalid": "true", "aria-describedby": "filter-error" };
     return h(
       "label",
       { key: name },
       label,
-      h("input", { type: "search", name, value: place()[name] ?? "", placeholder, oninput }),
+      h("input", { type: "search", name, value: place()[name] ?? "", placeholder, oninput, ...fault }),
     );
   };
   const hasAny = Object.keys(filtersFor(tab())).length > 0;
@@ -62,5 +65,6 @@ export function filtersView() {
     { id: "filters" },
     fieldsOf(tab()).map(field),
     button("Clear", hasAny && (() => go(NO_FILTERS)), { key: "clear" }),
+    faultyName && h("p", { id: "filter-error", role: "alert" }, error.message.replace(faultyName, faultyLabel)),
   );
 }

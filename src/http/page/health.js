@@ -80,15 +80,23 @@ function problems({ problems, problems_left_out }) {
 }
 
 function remedy(problem) {
-  const show = (view) => () => {
-    go({ ...NO_FILTERS, view, destination: problem.destination ?? problem.processor });
+  const show = (view, destination = problem.destination ?? problem.processor) => () => {
+    go({ ...NO_FILTERS, view, destination });
     document.getElementById("search").focus();
   };
   if (problem.cause === "paused") return button("Resume", changeDestination("resume", problem));
   if (FAULTS.includes(problem.cause)) return button("Retry now", changeDestination("retry", problem));
   if (problem.cause === "kept") return button("Retry now", changeDestination("retry", problem));
-  if (problem.cause === "refusing") return button("Show mail", show("dead"));
-  if (problem.cause === "silent") return button("Show mail", show("queue"));
+  if (problem.cause === "untold") return button("Show mail", show("dead", ""));
+  const retryOrShow = (view) =>
+    bar(
+      {},
+      problem.processor ? button("Retry now", changeDestination("retry", problem)) : null,
+      button("Show mail", show(view)),
+    );
+  if (problem.cause === "refusing") return retryOrShow("dead");
+  if (problem.cause === "silent" || problem.cause === "standstill") return retryOrShow("queue");
+  if (problem.cause === "deferred" && problem.severity === "stuck") return retryOrShow("stuck");
   return problem.recipients > 0 && button("Show mail", show("stuck"));
 }
 

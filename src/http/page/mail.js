@@ -1,10 +1,10 @@
 // The list of stuck mail, queued mail, dead letters or history.
 
-import { go, link, place } from "./address.js";
+import { go, link, place, redirect } from "./address.js";
 import { ask } from "./api.js";
 import { h } from "./dom.js";
 import { filterBy, filtersFor, filtersView, tab, TABS } from "./filters.js";
-import { bar, choice, counted, number, pager, quiet, table, when, word } from "./parts.js";
+import { bar, choice, counted, number, pager, quiet, staleMark, table, when, word } from "./parts.js";
 import { actionsView, tickBox, toActions } from "./selection.js";
 import { Feed } from "./store.js";
 
@@ -22,8 +22,14 @@ const mail = new Feed(
       detail: true,
       ...(cursors.length > 0 && { after: cursors.at(-1) }),
     });
+    const hasEmptied = list.items.length === 0 && cursors.length > 0;
+    if (hasEmptied && question === mail.wanted()) redirect({ after: cursors.slice(0, -1).join(",") });
+    // The relay gives no `before` when the earlier rows are too many to count.
+    const start = list.before ?? cursors.length * PAGE;
+    // Mail may come or go between the relay's counting and its listing.
+    const total = list.items.length > 0 ? Math.max(list.total, start + list.items.length) : list.total;
     const isFruitless = list.total === 0 && Object.keys(filters).length > 0;
-    return { ...list, view, start: cursors.length * PAGE, elsewhere: isFruitless ? await tabsWithAMatch(view) : [] };
+    return { ...list, view, start, total, elsewhere: isFruitless ? await tabsWithAMatch(view) : [] };
   },
 );
 
@@ -103,8 +109,8 @@ export function mailView() {
   return h(
     "section",
     { id: "list", class: "card" },
-    bar({}, h("h2", {}, "Mail"), search, tabs),
-    filtersView(),
+    bar({}, h("h2", {}, "Mail"), staleMark(mail), search, tabs),
+    filtersView(mail.error),
     list && actionsView(list, mail.isCurrent),
     h("div", { key: "rows", class: !mail.isCurrent && "outdated", onkeydown: toActions }, rows),
     bar({ id: "pages" }, mail.error ? quiet(mail.error.message) : list ? footer(view, list) : quiet("Looking…")),
@@ -112,7 +118,10 @@ export function mailView() {
 }
 
 function footer(view, { items, start, total, total_is_whole, next, elsewhere }) {
-  const turnTo = (trail) => () => go({ after: trail.join(",") });
+  const turnTo = (trail) => () => {
+    go({ after: trail.join(",") });
+    document.getElementById("list").scrollIntoView();
+  };
   if (total > 0 || start > 0) {
     const [back, forward] = [
       start > 0 && turnTo(cursors().slice(0, -1)),

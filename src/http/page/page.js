@@ -7,11 +7,21 @@ import { h, patch } from "./dom.js";
 import { healthView, status, summary, welcomeView } from "./health.js";
 import { mailView } from "./mail.js";
 import { bar, button, quiet } from "./parts.js";
-import { refreshAll, refreshOutdated, session, signIn, signOut } from "./store.js";
+import { isLoaded, refreshAll, refreshOutdated, session, signIn, signOut } from "./store.js";
 import { storyView } from "./story.js";
 
 const TYPING_PAUSE = 250;
 const [page, dialog] = ["page", "story"].map((id) => document.getElementById(id));
+
+/** After a reload the page is empty at first, so the browser cannot restore the scroll position by itself. */
+let scrollToRestore = takeSavedScroll();
+
+function takeSavedScroll() {
+  const saved = sessionStorage.getItem("scroll");
+  sessionStorage.removeItem("scroll");
+  const isReload = performance.getEntriesByType("navigation")[0]?.type === "reload";
+  return isReload && saved !== null ? Number(saved) : null;
+}
 
 function loginView() {
   const onsubmit = (event) => {
@@ -61,6 +71,10 @@ function draw() {
   ]);
   if (session.needsToken && !wasAsking) document.getElementById("token").focus();
   drawDialog(isOpen, notice);
+  if (scrollToRestore !== null && isLoaded()) {
+    scrollTo(0, scrollToRestore);
+    scrollToRestore = null;
+  }
 }
 
 /** An open dialog covers everything outside it, so the notice moves in. */
@@ -95,6 +109,8 @@ dialog.addEventListener("cancel", (event) => {
   event.preventDefault();
   go({ id: "" });
 });
+addEventListener("pagehide", () => sessionStorage.setItem("scroll", scrollToRestore ?? scrollY));
+for (const input of ["wheel", "pointerdown", "keydown"]) addEventListener(input, () => (scrollToRestore = null));
 addEventListener("moved", follow);
 addEventListener("popstate", follow);
 addEventListener("redraw", draw);

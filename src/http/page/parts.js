@@ -28,6 +28,9 @@ export function when(text, isDue = false) {
 }
 
 export const quiet = (...text) => h("div", { class: "quiet" }, text);
+export const staleMark = (feed) =>
+  feed.isStale &&
+  h("span", { key: "stale", class: "word waiting" }, `Stale: from ${feed.answeredAt.toLocaleTimeString()}`);
 export const word = (text) => h("span", { class: `word ${text}` }, text);
 export const bar = (props, ...children) => h("div", { class: "bar", ...props }, children);
 export const terms = (pairs) =>

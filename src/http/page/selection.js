@@ -14,18 +14,28 @@ const MAX_TICKS = 2000;
 const ticks = { queue: new Map(), dead: new Map() };
 /** The listing whose every row is chosen. Any other listing is not. */
 let wholeListing = null;
+/** The rows of `wholeListing` that were unticked afterwards, by key. */
+const leftOut = new Map();
 let lastRow = null;
+
+addEventListener("signedout", () => {
+  [ticks.queue, ticks.dead, leftOut].forEach((rows) => rows.clear());
+  wholeListing = null;
+});
 
 const listing = () => JSON.stringify([tab(), filtersFor(tab())]);
 
 export function tickBox(row) {
   const own = ticks[TABS[tab()].store];
   const onchange = ({ target }) => {
-    wholeListing = null;
-    target.checked && own.size < MAX_TICKS ? own.set(row.key, row) : own.delete(row.key);
+    if (wholeListing === listing()) {
+      !target.checked && leftOut.size < MAX_TICKS ? leftOut.set(row.key, row) : leftOut.delete(row.key);
+    } else {
+      target.checked && own.size < MAX_TICKS ? own.set(row.key, row) : own.delete(row.key);
+    }
     redraw();
   };
-  const checked = own.has(row.key) || wholeListing === listing();
+  const checked = wholeListing === listing() ? !leftOut.has(row.key) : own.has(row.key);
   return h("input", { type: "checkbox", checked, onchange, "aria-label": `Select the mail to ${row.recipient}` });
 }
 
@@ -44,6 +54,7 @@ export function actionsView(list, isCurrent) {
   const act = (verb) => button(verb, scope && changeMail(store, verb.toLowerCase(), { ...scope, done }), { key: verb });
   const chooseAll = () => {
     own.clear();
+    leftOut.clear();
     wholeListing = listing();
     redraw();
   };
@@ -51,8 +62,9 @@ export function actionsView(list, isCurrent) {
     ? button("Select none", done, { key: "all" })
     : button("Select all that match", isCurrent && chooseAll, { key: "all" });
   const total = `${number(list.total)}${list.total_is_whole ? "" : " or more"}`;
+  const exception = leftOut.size > 0 ? `, except ${number(leftOut.size)} unticked` : "";
   const state = wholeListing
-    ? `All ${total} that match are selected, on every page.`
+    ? `All ${total} that match are selected, on every page${exception}.`
     : scope
       ? scope.state
       : "Tick rows first.";
@@ -67,17 +79,24 @@ export function actionsView(list, isCurrent) {
 
 function wholeScope(view) {
   const filters = filtersFor(view);
-  return { body: { ...filters, stuck: view === "stuck", all: true }, words: inWords(view, filters), isWide: true };
+  const body = { ...filters, stuck: view === "stuck", all: true };
+  let words = inWords(view, filters);
+  if (leftOut.size > 0) {
+    body.except = [...leftOut.keys()];
+    words += `, except the unticked mail to ${recipientsOf([...leftOut.values()])}`;
+  }
+  return { body, words, isWide: true };
+}
+
+function recipientsOf(rows) {
+  const first = rows.slice(0, 3).map((row) => row.recipient);
+  return first.join(", ") + (rows.length > 3 ? ` and ${number(rows.length - 3)} more` : "");
 }
 
 function tickedScope(own, list) {
   const rows = [...own.values()];
   const unseen = rows.filter((row) => !list.items.some((item) => item.key === row.key)).length;
-  const named =
-    rows
-      .slice(0, 3)
-      .map((row) => row.recipient)
-      .join(", ") + (rows.length > 3 ? ` and ${number(rows.length - 3)} more` : "");
+  const named = recipientsOf(rows);
   const state = `${counted(rows.length, "row")} ticked${unseen > 0 ? `, ${number(unseen)} not on this page` : ""}.`;
   return { body: { keys: [...own.keys()] }, words: `The ticked mail to ${named}`, isWide: unseen > 0, state };
 }

@@ -4,6 +4,7 @@
 import { NeedsToken } from "./api.js";
 
 const REFRESH = 2000;
+const STALE_AFTER = 15e3;
 
 export const session = { needsToken: false, notice: "" };
 const feeds = [];
@@ -19,6 +20,7 @@ export class Feed {
   error;
   #turn = 0;
   #timer;
+  #lastCost = 0;
 
   /** `wanted` gives the question as text, or null if there is none now. `load` answers it. */
   constructor(wanted, load) {
@@ -29,6 +31,10 @@ export class Feed {
 
   get isCurrent() {
     return this.question === this.wanted();
+  }
+
+  get isStale() {
+    return this.value !== undefined && Date.now() - this.answeredAt > STALE_AFTER;
   }
 
   async refresh() {
@@ -42,8 +48,10 @@ export class Feed {
     if (turn !== this.#turn) return;
     Object.assign(this, result);
     if (result.error instanceof NeedsToken) return signOut(false);
-    // A dear question is asked less often.
-    const cost = result.error || this.isUrgent ? 0 : performance.now() - started;
+    // A dear question is asked less often. One slow answer may only mean that the relay froze, so it takes two.
+    const latestCost = result.error || this.isUrgent ? 0 : performance.now() - started;
+    const cost = Math.min(latestCost, this.#lastCost);
+    this.#lastCost = latestCost;
     this.#timer = setTimeout(() => (this.isUrgent || !document.hidden) && this.refresh(), Math.max(REFRESH, 10 * cost));
     redraw();
   }
@@ -55,6 +63,7 @@ export class Feed {
   }
 }
 
+export const isLoaded = () => feeds.every((feed) => feed.isCurrent || feed.error);
 export const refreshAll = () => Promise.all(feeds.map((feed) => session.needsToken || feed.refresh()));
 export const refreshOutdated = () => feeds.forEach((feed) => session.needsToken || feed.isCurrent || feed.refresh());
 
@@ -65,16 +74,20 @@ export function signIn(token) {
 }
 
 export function signOut(isAsked) {
-  if (isAsked) sessionStorage.removeItem("token");
+  if (isAsked) {
+    sessionStorage.removeItem("token");
+    history.replaceState(null, "", location.pathname);
+  }
   session.needsToken = true;
   feeds.forEach((feed) => feed.forget());
-  redraw();
+  dispatchEvent(new Event("signedout"));
+  tell("");
 }
 
 let fading;
 
 export function tell(text, { lasts = false } = {}) {
-  session.notice = text;
+  session.notice = session.needsToken ? "" : text;
   clearTimeout(fading);
   if (text && !lasts) fading = setTimeout(() => tell(""), 10e3);
   redraw();

@@ -1,4 +1,4 @@
-// One message: where it stands, what can be done, and then what has happened to it.
+// One message: what can be done, where it stands, and then what has happened to it.
 
 import { changeMail } from "./actions.js";
 import { place } from "./address.js";
@@ -23,7 +23,7 @@ export function storyView(close) {
       "div",
       { id: "story-body" },
       story.error && quiet(story.error.message),
-      known && [standing(known), actions(known), facts(first), timeline(known, first)],
+      known && [actions(known), standing(known), facts(first), timeline(known, first)],
     ),
   ];
 }

@@ -305,6 +305,9 @@ impl MailTransaction<'_> {
                 });
             }
             stuffed.clear();
+            if !content.is_finished() {
+                self.receipts.piece_sent();
+            }
         }
         drop(stuffed);
         if self.may_be_followed() && self.connection.messages + 1 < self.smtp.messages_per_connection {

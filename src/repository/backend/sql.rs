@@ -136,10 +136,11 @@ pub enum Purpose {
     Searching,
 }
 
-/// In bytes. Both are `None` unless the data is on this machine.
+/// In bytes. All are `None` unless the data is on this machine.
 #[derive(Clone, Copy, Default)]
 pub struct Disk {
     pub free_space: Option<u64>,
+    pub size: Option<u64>,
     pub wal_size: Option<u64>,
 }
 

@@ -284,8 +284,10 @@ impl Backend for Sqlite {
     }
 
     fn disk(&self) -> Disk {
+        let volume = rustix::fs::statvfs(&self.path).ok();
         Disk {
-            free_space: rustix::fs::statvfs(&self.path).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)),
+            size: volume.as_ref().map(|disk| disk.f_blocks.saturating_mul(disk.f_frsize)),
+            free_space: volume.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)),
             wal_size: self.beside("-wal").metadata().ok().map(|file| file.len()),
         }
     }

@@ -9,3 +9,4 @@ pub mod messages;
 pub mod notices;
 pub mod recipients;
 pub mod rows;
+pub mod untold;

@@ -2,4 +2,5 @@
 
 pub mod queue_counts;
 pub mod selection;
+pub mod standstill;
 pub mod views;

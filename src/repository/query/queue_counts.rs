@@ -10,9 +10,9 @@ use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::{Fields, Sql, params};
 use crate::repository::mail::rows::{self, Key};
 use crate::repository::state::destinations::{self, ProcessorFacts, STATE, StoredDestination, state};
-use crate::repository::state::processors::{self, ProcessorState};
+use crate::repository::state::processors::{self, GatewayTrouble, ProcessorState};
 use crate::repository::state::unknown_replies::{self, AllUnknownReplies};
-use crate::retry::{Destination, Name, Symptom};
+use crate::retry::{Destination, Fault, Name, Symptom};
 
 #[derive(Debug, Default)]
 pub struct QueueCounts {
@@ -50,6 +50,7 @@ pub struct Sample {
     pub reason: Option<String>,
     pub next_attempt_at: Option<Timestamp>,
     pub gives_up_at: Option<Timestamp>,
+    pub received_at: Timestamp,
 }
 
 /// When the oldest queued message was received, and the oldest that is not held.
@@ -74,6 +75,10 @@ impl DestinationCounts {
         self.tallies.iter().map(Tally::recipients).sum()
     }
 
+    pub fn has_unheld_mail(&self) -> bool {
+        self.tallies.iter().any(|tally| tally.class != WaitClass::Held && tally.recipients() > 0)
+    }
+
     fn add(&mut self, part: Tally) {
         match self.tallies.iter_mut().find(|known| known.class == part.class && known.is_sending == part.is_sending) {
             Some(known) => {
@@ -88,6 +93,20 @@ impl DestinationCounts {
 impl QueueCounts {
     pub fn queued(&self) -> u64 {
         self.destinations.values().map(DestinationCounts::queued).sum()
+    }
+
+    /// What keeps a gateway from getting mail through, beside its failure timer. `None` while it is paused.
+    pub fn gateway_trouble(&self, at: &Destination) -> Option<&GatewayTrouble> {
+        if !at.is_gateway() || self.destinations.get(at)?.is_paused {
+            return None;
+        }
+        self.processor_states.get(&at.processor)?.trouble.as_ref()
+    }
+
+    /// The class of a failing destination's trouble.
+    pub fn fault(&self, at: &Destination, counts: &DestinationCounts) -> Option<Fault> {
+        let of_timer = counts.trouble.map(|(symptom, _)| symptom.fault());
+        of_timer.or_else(|| Some(self.gateway_trouble(at)?.fault))
     }
 
     /// The destination as operators see it.
@@ -130,6 +149,9 @@ impl Repository {
             spread_processors_pauses(&mut all);
             let processors = destinations::processors(sql)?;
             let processor_states = processors::processor_states(sql)?;
+            for (processor, _) in processor_states.iter().filter(|(_, state)| state.trouble.is_some()) {
+                all.entry(Destination { processor: processor.clone(), domain: Name::default() }).or_default();
+            }
             Ok(QueueCounts { destinations: all, dead_letters, processors, processor_states })
         })
         .await
@@ -229,8 +251,14 @@ fn spread_processors_pauses(all: &mut HashMap<Destination, DestinationCounts>) {
     }
 }
 
-const SAMPLE: &str = "SELECT id, reason, next_attempt_at, gives_up_at FROM spool_queue_rows WHERE";
+const SAMPLE: &str = "SELECT id, reason, next_attempt_at, gives_up_at, received_at FROM spool_queue_rows WHERE";
 
 fn sample(row: &mut Fields<'_>) -> Result<Sample> {
-    Ok(Sample { id: row.get()?, reason: row.get()?, next_attempt_at: row.get()?, gives_up_at: row.get()? })
+    Ok(Sample {
+        id: row.get()?,
+        reason: row.get()?,
+        next_attempt_at: row.get()?,
+        gives_up_at: row.get()?,
+        received_at: row.get()?,
+    })
 }

@@ -32,6 +32,10 @@ pub struct Selection {
     pub ids: Vec<QueueId>,
     /// Single recipients.
     pub keys: Vec<Key>,
+    /// Single recipients to leave out.
+    pub except: Vec<Key>,
+    /// Only the rows that a listing shows up to and including this one.
+    pub up_to: Option<Key>,
     /// These five take `*`.
     pub message_id: Option<String>,
     pub user: Option<String>,
@@ -112,6 +116,17 @@ impl Query {
             let keys: Vec<String> = selection.keys.iter().map(|key| query.bind(&key.to_string())).collect();
             query.require(&format!("id IN ({}) AND id || '.' || ordinal IN ({})", ids.join(", "), keys.join(", ")));
         }
+        if !selection.except.is_empty() {
+            let keys: Vec<String> = selection.except.iter().map(|key| query.bind(&key.to_string())).collect();
+            query.require(&format!("id || '.' || ordinal NOT IN ({})", keys.join(", ")));
+        }
+        if let Some(key) = &selection.up_to {
+            let is_newest_first = matches!(view, View::Finished | View::JustFinished | View::Unfinished);
+            let before = if is_newest_first { ">" } else { "<" };
+            let id = query.bind(&key.id);
+            let ordinal = query.bind(&key.ordinal);
+            query.require(&format!("id {before}= {id} AND (id {before} {id} OR ordinal {before}= {ordinal})"));
+        }
         let bounds = [
             ("received_at <=", selection.older_than.map(|age| selection.as_of.unwrap_or(now).min(now) - age)),
             ("received_at >=", selection.since),
@@ -155,13 +170,30 @@ impl Query {
             query.require(&test);
         }
         let anywhere = [&["id", "sender", "recipient", "subject", "message_id"], errors].concat();
-        for (columns, text) in [(&["subject"][..], &selection.subject), (&anywhere, &selection.search)] {
-            for word in text.iter().flat_map(|text| text.split_whitespace()) {
-                let test = query.like(columns, &part(unwrapped(word)));
-                query.require(&test);
-            }
+        for word in selection.subject.iter().flat_map(|text| text.split_whitespace()) {
+            let test = query.like(&["subject"], &part(unwrapped(word)));
+            query.require(&test);
+        }
+        if let Some(text) = &selection.search {
+            query.require_search(&anywhere, text);
         }
         Ok(query)
+    }
+
+    /// Each word must be in one of the columns, or be a pattern for the whole sender or recipient.
+    fn require_search(&mut self, columns: &[&str], text: &str) {
+        if let Some(message_id) = pasted_message_id(text) {
+            let test = self.like(&["message_id"], &escaped(message_id));
+            self.require(&test);
+            return;
+        }
+        for word in text.split_whitespace().map(unwrapped) {
+            let mut tests = vec![self.like(columns, &part(word))];
+            if is_address_pattern(word) {
+                tests.push(self.like(&["sender", "recipient"], &whole(word)));
+            }
+            self.require(&tests.join(" OR "));
+        }
     }
 
     pub fn require(&mut self, condition: &str) {
@@ -170,6 +202,14 @@ impl Query {
 
     /// The test for a whole value, in a form that an index can serve if the pattern is a plain one.
     fn matches(&mut self, column: &str, pattern: &str) -> String {
+        let is_address = matches!(column, "sender" | "recipient" | "original_recipient");
+        let pattern = if is_address { without_display_name(pattern) } else { pattern };
+        if is_address && let Some(domain) = bare_domain(pattern) {
+            // An address may have no domain, as in `first.last`, so the text also stands for itself.
+            let itself = self.like(&[column], &whole(pattern));
+            let in_domain = self.like(&[column], &format!("%@{}", escaped(domain)));
+            return format!("{itself} OR {in_domain}");
+        }
         let plain = pattern.trim().trim_matches(['<', '>']);
         if plain.is_ascii() && !plain.contains(['*', '\0']) {
             return format!("({column} IS NOT NULL AND lower({column}) = {})", self.bind(&plain.to_ascii_lowercase()));
@@ -217,6 +257,35 @@ fn other_forms(letter: char) -> impl Iterator<Item = char> {
 /// A word as it was pasted, without the brackets or the comma that came along.
 fn unwrapped(word: &str) -> &str {
     Some(word.trim_matches(['<', '>', '"', ','])).filter(|inner| !inner.is_empty()).unwrap_or(word)
+}
+
+/// The `x` of a pasted header line, `Message-ID: <x>`.
+fn pasted_message_id(text: &str) -> Option<&str> {
+    let (name, value) = text.trim().split_once(':')?;
+    let value = value.trim();
+    let is_one_id = (value.starts_with('<') || value.contains('@')) && !value.contains(char::is_whitespace);
+    if name.eq_ignore_ascii_case("message-id") && is_one_id { Some(unwrapped(value)) } else { None }
+}
+
+/// True for `*@example.org`. False for `*` and `*@*`, which would let a change to all mail pass for a narrow one.
+fn is_address_pattern(word: &str) -> bool {
+    word.contains('*') && word.contains('@') && word.contains(char::is_alphanumeric)
+}
+
+/// The `a@b` of `Shop <a@b>`. Any other text, such as a list of addresses, is returned as it is.
+fn without_display_name(text: &str) -> &str {
+    let Some((_, rest)) = text.trim().split_once('<') else { return text };
+    match rest.strip_suffix('>') {
+        Some(address) if address.contains('@') && !address.contains(['<', '>', '*']) => address,
+        _ => text,
+    }
+}
+
+/// The domain in `example.org` or `@example.org`. It stands for neither its subdomains nor a longer name.
+fn bare_domain(text: &str) -> Option<&str> {
+    let text = text.trim();
+    let domain = text.strip_prefix('@').unwrap_or(text);
+    if domain.contains('.') && !domain.contains(['@', '*']) { Some(domain) } else { None }
 }
 
 fn escaped(text: &str) -> String {

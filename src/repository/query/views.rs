@@ -117,6 +117,12 @@ impl ViewRow {
         if let Cell::Text(text) = self.get(column) { text } else { "" }
     }
 
+    pub fn set_time(&mut self, column: &str, time: Option<Timestamp>) {
+        if let Some((_, cell)) = self.columns.iter().zip(&mut self.cells).find(|(name, _)| **name == column) {
+            *cell = time.map_or(Cell::Null, Cell::Time);
+        }
+    }
+
     pub fn time(&self, column: &str) -> Option<Timestamp> {
         if let Cell::Time(time) = self.get(column) { Some(*time) } else { None }
     }
@@ -240,18 +246,19 @@ impl Repository {
     pub async fn destination(&self, queue_counts: &QueueCounts, at: &Destination) -> Result<ViewRow> {
         let stored = self.state_of(at).await?;
         let timer = stored.health.timer.as_ref();
-        let state = match timer {
+        let trouble = queue_counts.gateway_trouble(at);
+        let state = match (timer, trouble) {
             _ if queue_counts.destinations.get(at).is_some_and(|counts| counts.is_paused) => "paused",
-            Some(_) => "failing",
-            None => "up",
+            (None, None) => "up",
+            _ => "failing",
         };
         let label = queue_counts.label(at);
         let queued = queue_counts.destinations.get(at).map_or(0, DestinationCounts::queued);
-        let fault = timer.map(|timer| timer.symptom.fault());
+        let fault = timer.map(|timer| timer.symptom.fault()).or(trouble.map(|trouble| trouble.fault));
         let failures = timer.map_or(0, |timer| timer.failures);
-        let since = timer.map(|timer| timer.since);
+        let since = timer.map(|timer| timer.since).or(trouble.map(|trouble| trouble.since));
         let probe_at = timer.map(|timer| timer.next_probe_at);
-        let error = timer.map(|timer| &timer.last_error);
+        let error = timer.map(|timer| &timer.last_error).or(trouble.map(|trouble| &trouble.error));
         let values = params![at.processor, label, state, queued, fault, failures, since, probe_at, error];
         Ok(ViewRow::read(DESTINATIONS, &Fields::new(values)))
     }

@@ -45,11 +45,13 @@ impl Repository {
         self.write_and_announce(move |sql| {
             mark_changed(sql, &all, now)?;
             all.iter().try_for_each(|at| match change {
-                DestinationChange::Pause | DestinationChange::Resume => sql.run(
-                    "UPDATE spool_destination SET paused = ?3 WHERE processor = ?1 AND domain = ?2",
-                    params![at.processor, at.domain, change == DestinationChange::Pause],
-                ),
+                DestinationChange::Pause => set_paused(sql, at, true).map(drop),
+                DestinationChange::Resume if set_paused(sql, at, false)? => processors::excuse(sql, &at.processor, now),
+                DestinationChange::Resume => Ok(()),
                 DestinationChange::Retry => {
+                    if at.is_gateway() {
+                        sql.run("UPDATE spool_processor SET is_try_asked = 1 WHERE name = ?1", params![at.processor])?;
+                    }
                     end_pause(sql, at, now)?;
                     retry_refused_mail(sql, &at.processor, now)?;
                     free_backlog(sql, at, now)
@@ -73,15 +75,36 @@ impl Repository {
             }
             // The rates may be others now. Each is counted afresh when it is next asked.
             sql.run("DELETE FROM spool_rate", &[])?;
+            sql.run("DELETE FROM spool_turn", &[])?;
             processors.iter().try_for_each(|facts| {
                 sql.run(
-                    "INSERT INTO spool_processor (name, gateway, signature) VALUES (?1, ?2, ?3)
-                     ON CONFLICT (name) DO UPDATE SET gateway = ?2, signature = ?3, rate_until = NULL",
-                    params![facts.name, facts.gateway, facts.signature],
+                    "INSERT INTO spool_processor AS p (name, gateway, signature, progress_at) VALUES (?1, ?2, ?3, ?4)
+                     ON CONFLICT (name) DO UPDATE SET gateway = ?2, signature = ?3, rate_until = NULL,
+                         progress_at = CASE WHEN p.rate_until > p.progress_at THEN ?4 ELSE p.progress_at END",
+                    params![facts.name, facts.gateway, facts.signature, now],
                 )
             })
         })
         .await
+    }
+
+    /// Ends a gateway's failure timer, after a try without mail has worked.
+    pub async fn note_gateway_works(&self, at: Destination) -> Result<()> {
+        let now = self.clock.now();
+        self.write_and_announce(move |sql| {
+            sql.run("UPDATE spool_processor SET worked_at = ?2 WHERE name = ?1", params![at.processor, now])?;
+            let mut health = read_state(sql, &at)?.health;
+            health.recover(now);
+            write_health(sql, &at, &health, now)
+        })
+        .await
+    }
+
+    /// Notes why a try without mail has failed. The timer runs on as it was.
+    pub async fn note_gateway_error(&self, at: Destination, error: String) -> Result<()> {
+        let update =
+            "UPDATE spool_destination SET last_error = ?3 WHERE processor = ?1 AND domain = ?2 AND fault IS NOT NULL";
+        self.write(move |sql| sql.run(update, params![at.processor, at.domain, error])).await
     }
 
     /// How many recipients of a delivery may still be sent: claimed, not held, and not at a paused destination.
@@ -177,6 +200,12 @@ fn is_paused(sql: &mut dyn Sql, at: &Destination) -> Result<bool> {
     Ok(sql.value::<i64>(query, params![at.processor, at.domain])?.is_some())
 }
 
+/// False if nothing changed.
+fn set_paused(sql: &mut dyn Sql, at: &Destination, is_paused: bool) -> Result<bool> {
+    let update = "UPDATE spool_destination SET paused = ?3 WHERE processor = ?1 AND domain = ?2 AND paused <> ?3";
+    Ok(sql.change(update, params![at.processor, at.domain, is_paused])? > 0)
+}
+
 /// Locks the row, if there is one.
 fn read_state(sql: &mut dyn Sql, at: &Destination) -> Result<StoredDestination> {
     let lock = sql.dialect().for_update();
@@ -243,6 +272,7 @@ pub fn forgive(sql: &mut dyn Sql, processor: &Name, now: Timestamp) -> Result<()
     for at in sql.all(query, params![processor], destination)? {
         let mut health = read_state(sql, &at)?.health;
         health.recover(now);
+        processors::excuse(sql, processor, now)?;
         write_health(sql, &at, &health, now)?;
     }
     retry_refused_mail(sql, processor, now)

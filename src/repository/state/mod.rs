@@ -11,4 +11,5 @@ pub mod rates;
 pub mod rule_counts;
 pub mod settings;
 pub mod tokens;
+pub mod turns;
 pub mod unknown_replies;

@@ -17,6 +17,8 @@ pub struct NodeStatus {
     pub downgrades: Vec<Downgrade>,
     pub silences: Vec<Silence>,
     pub certificates: Vec<CertificateEnd>,
+    /// The last error that kept the relay itself from sending mail.
+    pub last_error: Option<String>,
 }
 
 impl NodeStatus {
@@ -28,6 +30,7 @@ impl NodeStatus {
             merged.downgrades.extend(node_status.downgrades.into_iter().filter(is_new).collect::<Vec<_>>());
             merged.silences.extend(node_status.silences);
             merged.certificates.extend(node_status.certificates);
+            merged.last_error = node_status.last_error.or(merged.last_error);
         }
         merged.certificates.sort();
         merged.certificates.dedup();

@@ -12,8 +12,11 @@ use crate::repository::Repository;
 use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::{Fields, Sql, params};
 use crate::repository::backend::transaction::Transaction;
+use crate::repository::mail::untold;
 use crate::retry::Name;
 
+/// How the body of a `failed` event begins.
+const FAILED_EVENT: &str = r#"{"type":"failed""#;
 /// An event that has been failing for this long is dropped and counted.
 const MAX_AGE: Duration = Duration::from_hours(3 * 24);
 /// How long `status` tells of dropped events.
@@ -45,8 +48,8 @@ pub struct HookState {
     pub error: Option<String>,
     /// Lately.
     pub dropped: u64,
-    /// It has been told of trouble, and not yet of its end.
-    pub is_alerted: bool,
+    /// As JSON: the trouble that it has been told of, until it has had the all-clear.
+    pub alert: Option<String>,
 }
 
 /// What a hook is sent.
@@ -84,9 +87,16 @@ impl Repository {
                 }
             }
             for hook in &hooks {
+                if known.iter().all(|(key, _)| *key != hook.key) {
+                    // The old target's failure says nothing of the new one.
+                    sql.run(
+                        "UPDATE spool_hook SET failing_since = NULL, error = NULL WHERE hook = ?1",
+                        params![hook.key],
+                    )?;
+                }
                 sql.run(
                     "INSERT INTO spool_hook (hook, number, name) VALUES (?1, ?2, ?3)
-                     ON CONFLICT (hook) DO UPDATE SET number = ?2, name = ?3, failing_since = NULL, error = NULL",
+                     ON CONFLICT (hook) DO UPDATE SET number = ?2, name = ?3",
                     params![hook.key, hook.number, hook.name()],
                 )?;
             }
@@ -97,8 +107,7 @@ impl Repository {
     }
 
     pub async fn hook_states(&self) -> Result<Vec<HookState>> {
-        let query =
-            "SELECT hook, name, failing_since, error, CASE WHEN dropped_at > ?1 THEN dropped ELSE 0 END, is_alerted
+        let query = "SELECT hook, name, failing_since, error, CASE WHEN dropped_at > ?1 THEN dropped ELSE 0 END, alert
             FROM spool_hook ORDER BY number";
         let read = |row: &mut Fields<'_>| {
             Ok(HookState {
@@ -107,7 +116,7 @@ impl Repository {
                 failing_since: row.get()?,
                 error: row.get()?,
                 dropped: row.get()?,
-                is_alerted: row.get()?,
+                alert: row.get()?,
             })
         };
         let since = self.clock.now() - DROPS_TOLD_FOR;
@@ -154,7 +163,7 @@ impl Repository {
         let hook = hook.clone();
         let now = self.clock.now();
         self.write(move |sql| {
-            for (OwedEvent { due_at, seq, made_at, .. }, wait) in &tried {
+            for (OwedEvent { due_at, seq, made_at, id, body, .. }, wait) in &tried {
                 if let Some(wait) = wait.filter(|_| now.since(*made_at) < MAX_AGE) {
                     let update = format!("UPDATE spool_event SET due_at = ?4, failures = failures + 1 WHERE {THIS}");
                     sql.run(&update, params![hook, due_at, seq, now + wait])?;
@@ -163,6 +172,8 @@ impl Repository {
                 sql.run(&format!("DELETE FROM spool_event WHERE {THIS}"), params![hook, due_at, seq])?;
                 if wait.is_some() {
                     count_dropped(sql, &hook, 1, now)?;
+                } else if body.starts_with(FAILED_EVENT) {
+                    untold::note_hook_told(sql, id)?;
                 }
             }
             Ok(())
@@ -184,12 +195,10 @@ impl Repository {
         .await
     }
 
-    pub async fn note_alerted(&self, hook: &Name, is_alerted: bool) -> Result<()> {
+    pub async fn note_alert(&self, hook: &Name, alert: Option<String>) -> Result<()> {
         let hook = hook.clone();
-        self.write(move |sql| {
-            sql.run("UPDATE spool_hook SET is_alerted = ?2 WHERE hook = ?1", params![hook, is_alerted])
-        })
-        .await
+        let update = "UPDATE spool_hook SET alert = ?2, is_alerted = ?3 WHERE hook = ?1";
+        self.write(move |sql| sql.run(update, params![hook, alert, alert.is_some()])).await
     }
 
     /// Drops the oldest events beyond `most`, and gives how many.

@@ -11,7 +11,9 @@ use crate::repository::state::unknown_replies;
 
 /// In each, `?1` is the present. A send that is in flight has the date `Timestamp::MAX`, which is `?2`.
 const SENDS: &str = "UPDATE spool_send SET sent_at = ?1 WHERE sent_at > ?1 AND sent_at < ?2";
-const OTHER_TABLES: [&str; 7] = [
+const OTHER_TABLES: [&str; 9] = [
+    "UPDATE spool_processor SET progress_at = ?1 WHERE progress_at > ?1",
+    "UPDATE spool_processor SET worked_at = ?1 WHERE worked_at > ?1",
     "UPDATE spool_destination SET next_probe_at = ?1, version = version + 1 WHERE next_probe_at > ?1",
     "UPDATE spool_destination SET failing_since = ?1 WHERE failing_since > ?1",
     "UPDATE spool_destination SET changed_at = ?1 WHERE changed_at > ?1",
@@ -46,6 +48,7 @@ impl Repository {
         self.write_and_announce(move |sql| {
             sql.run(SENDS, params![now, Timestamp::MAX])?;
             sql.run("DELETE FROM spool_rate", &[])?;
+            sql.run("DELETE FROM spool_turn", &[])?;
             sql.run("UPDATE spool_processor SET rate_until = NULL", &[])?;
             unknown_replies::rewind(sql, now)?;
             OTHER_TABLES.iter().try_for_each(|update| sql.run(update, params![now]))
