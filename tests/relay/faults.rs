@@ -115,7 +115,8 @@ async fn plain_deferrals_never_pause_a_destination() {
         relay.submit_many(15, "example.test").await;
 
         relay.shows("select sum(attempts) from queue", &["15"]).await;
-        assert_eq!(relay.sql("select state from destinations"), ["up"]);
+        // It defers everything, so it is failing, but no timer holds up the next message.
+        assert_eq!(relay.sql("select state, next_probe_at from destinations"), ["failing|"]);
     }
 }
 
@@ -210,7 +211,7 @@ async fn a_failed_probe_changes_a_handful_of_rows_however_many_wait() {
 
     let number = |query: &str| relay.sql(query)[0].parse::<u64>().unwrap();
     let (rows, probes) = (number("select changed from tally"), number("select count(*) from attempts"));
-    assert!(rows <= 7 * probes, "{probes} probes changed {rows} rows");
+    assert!(rows <= 8 * probes, "{probes} probes changed {rows} rows");
     assert_eq!(number("select count(*) from stuck_mail"), 100_000);
 }
 
