@@ -30,7 +30,7 @@ impl Journal {
             mail.recipients.iter().map(|row| (&row.recipient, if row.hold.is_some() { "held" } else { "queued" }));
         for (recipient, outcome) in queued.chain(mail.discarded.iter().map(|recipient| (recipient, "discarded"))) {
             if let Some(rule) = &recipient.rules {
-                tracing::info!(%id, to = recipient.address.as_str(), original = recipient.original, rule, outcome, "a rule applied");
+                tracing::info!(%id, to = recipient.address.as_str(), original = recipient.originals.first(), rule, outcome, "a rule applied");
             }
         }
     }

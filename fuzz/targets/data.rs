@@ -2,7 +2,7 @@
 #![no_main]
 
 use respool::fuzzing::data::DataDecoder;
-use respool::fuzzing::{Address, LineMender, header};
+use respool::fuzzing::{Address, LineMender, LocalNames, header};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((size, text)) = input.split_first() else { return };
@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     let subject = header::summarize(&message).subject.unwrap_or_default();
     assert!(!subject.contains(char::is_control));
-    assert_lawful(&header::rewrite_from(&message, &Address::stored("relay@example.test".into())));
+    assert_lawful(&header::rewrite_from(&message, &Address::stored("relay@example.test".into()), &LocalNames::new("relay.test", "relay")));
 });
 
 fn receive(wire: &[u8], size: usize) -> (Vec<u8>, usize) {

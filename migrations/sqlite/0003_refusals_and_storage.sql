@@ -139,7 +139,7 @@ SELECT r.id, r.ordinal, m.sender, r.address AS recipient, m.subject, m.message_i
        CAST(NULL AS BIGINT) AS finished_at, r.attempts,
        (SELECT remote FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS remote,
        (SELECT tls FROM spool_attempt a WHERE a.id = r.id AND a.ordinal = r.ordinal ORDER BY seq DESC LIMIT 1) AS tls,
-       r.last_error AS reply, r.original AS original_recipient, r.rules AS rule
+       r.last_error AS reply, replace(r.original, char(10), ', ') AS original_recipient, r.rules AS rule
 FROM spool_recipient r JOIN spool_message m ON m.id = r.id;
 
 DROP VIEW history;
@@ -170,6 +170,15 @@ UPDATE spool_processor SET is_tried = 1, progress_at = unixepoch() * 1000;
 ALTER TABLE spool_dead ADD COLUMN sender_news TEXT;
 CREATE INDEX spool_dead_untold ON spool_dead (failed_at) WHERE sender_news = 'untold';
 ALTER TABLE spool_message ADD COLUMN about TEXT;
+
+-- The notice that tells the postmaster of an untold dead letter. Once it is delivered, `sender_news` is `postmaster`.
+ALTER TABLE spool_dead ADD COLUMN postmaster_notice TEXT;
+CREATE INDEX spool_dead_by_notice ON spool_dead (postmaster_notice, failed_at) WHERE sender_news = 'untold';
+
+-- Mail for this machine that nobody is named to get has the `hold` and the `class` `local`.
+CREATE INDEX spool_local ON spool_recipient (address, id) WHERE hold = 'local';
+-- `original` has a line for each address that led to the recipient, here as in the other tables.
+ALTER TABLE spool_notice ADD COLUMN original TEXT;
 
 -- As JSON: the trouble that a hook was alerted to, until it has had the all-clear.
 ALTER TABLE spool_hook ADD COLUMN alert TEXT;
@@ -231,7 +240,7 @@ SELECT w.*,
 FROM (SELECT r.id, r.ordinal, r.address, r.state, r.hold, r.held_by, r.processor, r.domain, r.attempts, r.scheduled_at, r.gives_up_at,
              r.expires_at, r.original_error, r.last_error, r.kept_for,
              p.gateway, p.rate, d.fault, d.refusals, d.is_partial, d.last_error AS destination_error,
-             CASE WHEN r.class = 'held' THEN 'held'
+             CASE WHEN r.class IN ('held', 'local') THEN r.class
                   WHEN 1 IN (d.paused, whole.paused) THEN 'paused'
                   WHEN substr(r.class, 1, 5) = 'kept ' THEN 'kept'
                   WHEN d.fault IS NOT NULL THEN 'failing'
@@ -270,6 +279,7 @@ SELECT w.id, w.ordinal, m.sender, w.address AS recipient, m.subject, m.message_i
        CASE w.cause
             WHEN 'held' THEN 'held by ' || coalesce(w.hold || ' ' || w.held_by, 'the operator')
                              || coalesce(': ' || w.last_error, '')
+            WHEN 'local' THEN 'held: ' || w.last_error
             WHEN 'paused' THEN 'destination paused by the operator'
             WHEN 'failing' THEN 'destination failing (' || w.fault || '): '
                  || CASE WHEN w.refusals > 1 THEN 'has refused the last ' || w.refusals || ' messages: ' ELSE '' END

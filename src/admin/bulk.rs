@@ -62,7 +62,7 @@ impl Touched {
         let skipped_because = match command {
             Command::Retry => "held or being sent",
             Command::Hold => "already held",
-            Command::Release => "not held",
+            Command::Release => "not held, or waiting for an alias or `postmaster`",
             Command::Fail => "being sent",
             Command::Replay | Command::Delete => "",
         };

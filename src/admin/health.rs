@@ -189,7 +189,7 @@ fn weigh<'a>(mut group: Group<'a>, blockage: Blockage<'a>) -> Group<'a> {
         WaitCause::Failing => is_gateway,
         WaitCause::Deferred => refusal_run.is_deferral,
         WaitCause::Kept => !refusal_run.is_deferral,
-        WaitCause::Held | WaitCause::Paused | WaitCause::Rate | WaitCause::MessageRefused => false,
+        WaitCause::Held | WaitCause::Local | WaitCause::Paused | WaitCause::Rate | WaitCause::MessageRefused => false,
     };
     group.refusal_run = blockage.refusal_run.filter(explains);
     if group.refusal_run.is_some() || (is_failing && blockage.is_failing) {

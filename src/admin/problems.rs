@@ -110,6 +110,12 @@ impl Problem {
         )
     }
 
+    pub fn of_bad_list(error: &str) -> Self {
+        let text = format!("A changed file is not in force: {error}.");
+        let advice = "Its old contents still apply, but the relay would not start with it. Mend the file; the relay reads it within a second.";
+        Self::general(Severity::Degraded, "file", text, advice)
+    }
+
     pub fn of_downgrade(Downgrade { processor, is_gateway, error }: &Downgrade) -> Self {
         // Among the world's mail servers there is always such a one.
         let severity = if *is_gateway { Severity::Degraded } else { Severity::Ok };
@@ -191,7 +197,7 @@ impl Problem {
         );
         let advice = format!(
             "Nobody else knows of this mail. `respool dead list` shows it all. Once the cause is mended, send the last again \
-             with `respool dead replay {id}`, or drop it with `dead delete {id}`.",
+             with `respool dead replay {id}`, or drop it with `dead delete {id}`. Set `postmaster` to be told of such mail.",
             id = newest.id
         );
         Self {
@@ -263,6 +269,15 @@ fn explain(group: &Group<'_>, details: &Details, now: Timestamp) -> (String, Str
                 "Send it on with `respool queue release --destination {selector}`, or end it with `queue fail`."
             );
             (example, advice)
+        }
+        (WaitCause::Local, ..) => {
+            let advice = if example.contains("is not set") {
+                "Set `postmaster = \"you@example.org\"` at the top of the config and reload, or give that name an alias. \
+                 The mail is then sent on."
+            } else {
+                "Give that alias an address in its file. The mail is then sent on."
+            };
+            (example, advice.into())
         }
         (WaitCause::Paused, ..) => {
             ("paused by the operator".into(), format!("Run `respool destination resume {selector}`."))

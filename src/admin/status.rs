@@ -221,6 +221,7 @@ impl Admin {
         let groups = health::groups(&queue_counts, &blockages, now);
         let mut problems = stoppages::silences_and_refusals(&queue_counts, &blockages, &groups, &node_status, now);
         problems.extend(repository.untold().await?.as_ref().map(Problem::of_untold));
+        problems.extend(node_status.bad_lists.iter().map(|error| Problem::of_bad_list(error)));
         let ending = node_status.certificates.iter().filter(|end| end.is_near(now));
         problems.extend(ending.map(|end| Problem::of_certificate(end, now)));
         problems.extend(repository.hook_states().await?.iter().filter_map(|hook| Problem::of_hook(hook, now)));

@@ -31,8 +31,12 @@ pub enum CliCommand {
     /// Run the relay. SIGHUP reloads; SIGTERM and SIGINT stop it cleanly
     Serve(Serve),
     /// Validate the config, and print the routes and schedules in force
-    Check,
-    /// Say which rules match some mail, what they change, and which processor takes it. Sends nothing
+    Check {
+        /// Also try the addresses and the repository's folder, as a restart would. Run it as the relay's user
+        #[arg(long)]
+        restart: bool,
+    },
+    /// Say where aliases lead, which rules match some mail, what they change, and which processor takes it. Sends nothing
     Explain(Explain),
     /// Print when each retry falls
     Schedule(ScheduleArgs),

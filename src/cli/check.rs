@@ -3,16 +3,21 @@
 use std::collections::BTreeSet;
 
 use super::output::{Colour, Output, remark};
+use super::served;
 use crate::clock::Clock;
-use crate::config::{Config, Credentials, EndingKind, Listener, Loader, Location, Smtp};
-use crate::daemon::Prepared;
-use crate::format::exact;
+use crate::config::{Config, Credentials, EndingKind, Listener, Loader, Location, Smtp, Watched};
+use crate::daemon::{self, Prepared};
+use crate::format::{counted, exact};
 use crate::inbound::LoadedListener;
 use crate::repository;
 use crate::retry::{Fault, Jitter, ProviderReply};
 
-pub fn run(loader: &Loader) -> anyhow::Result<()> {
+pub async fn run(given: &Loader, tries_restart: bool) -> anyhow::Result<()> {
+    let loader = &served::loader_in_force(given).await;
     let Prepared { config, listeners, setup } = Prepared::load(loader)?;
+    if tries_restart {
+        daemon::try_restart(&config, served::ports_in_use(given).await.as_deref())?;
+    }
     let certificates: BTreeSet<_> =
         listeners.iter().filter_map(LoadedListener::certificate_end).chain(setup.certificate_ends.clone()).collect();
     let now = Clock::default().now();
@@ -40,6 +45,7 @@ pub fn run(loader: &Loader) -> anyhow::Result<()> {
         ("repository", repository),
         ("threads", config.threads.to_string()),
     ];
+    lines.extend(describe_local_mail(&config));
     lines.extend(config.variables.iter().map(|(name, key)| ("environment", format!("{name} sets {key}"))));
     lines.extend(config.listeners.iter().map(|listener| ("listener", describe_listener(listener))));
     lines.extend(certificates.iter().map(|end| ("certificate", end.in_words(now))));
@@ -89,8 +95,24 @@ fn joined(items: &[impl ToString]) -> String {
     items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }
 
+fn describe_local_mail(config: &Config) -> Vec<(&'static str, String)> {
+    let postmaster = match config.local.postmaster.as_deref() {
+        Some(all @ [_, ..]) => joined(all),
+        None if config.local.names.has_full_name() => {
+            format!("none; mail for root is relayed to root@{}", config.hostname)
+        }
+        _ => "none; mail for root is held unless it has an alias".into(),
+    };
+    let mut lines = vec![("postmaster", postmaster)];
+    for file in &config.local.aliases {
+        let entries = counted(file.contents().count() as u64, "entry");
+        lines.push(("aliases", format!("{}, with {entries}", file.path().display())));
+    }
+    lines
+}
+
 fn describe_listener(listener: &Listener) -> String {
-    let allowed = if listener.allow.is_empty() { "no network".into() } else { joined(&listener.allow) };
+    let allowed = if listener.allow.is_given() { joined(&listener.allow.names()) } else { "no network".into() };
     let users = if listener.users_file.is_some() { " and users who log in" } else { "" };
     let proxies = if listener.proxy_from.is_empty() {
         String::new()

@@ -8,25 +8,39 @@ use anyhow::Context;
 use super::output::{Colour, Output};
 use super::{args, served, usage};
 use crate::clock::Clock;
-use crate::config::{Config, Facts, Loader, Secrets};
-use crate::mail::{Address, Envelope, LineMender, Message, Priority, QueueId, Recipient, header};
-use crate::rules::{self, Addressee, Counts, RuleEffects};
+use crate::config::{Config, Facts, Loader};
+use crate::mail::{Address, Envelope, LineMender, LocalNames, Message, Priority, QueueId, Recipient, header};
+use crate::rules::{self, Addressee, Counts, FullName, MAX_TARGETS, RuleEffects, Target};
 
 /// More than any header that the relay takes.
 const MAX_READ: u64 = 512 * 1024;
 
 pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
-    let config = served::loader_in_force(given).await.load(Secrets::Skip)?;
+    let config = served::loader_in_force(given).await.load_for_addressing()?;
     let address = |text: &str| {
         let inner = text.trim().trim_matches(['<', '>']);
-        Address::parse(inner, &config.hostname).ok_or_else(|| usage(format!("{text:?} is not a mail address")))
+        Address::parse(inner, LocalNames::OF_BARE_NAME).ok_or_else(|| usage(format!("{text:?} is not a mail address")))
     };
     let sender = Some(args.sender.trim()).filter(|text| !["", "<>"].contains(text)).map(address).transpose()?;
+    let sender = sender.map(|sender| config.local.names.complete(sender));
     let user = args.user.as_ref().map(|user| user.to_lowercase());
     let envelope = Envelope { sender, user, client: args.client.map(|ip| ip.to_canonical()), ..Envelope::default() };
     let recipients =
         args.recipient.iter().map(|text| address(text).map(Recipient::plain)).collect::<Result<Vec<_>, _>>()?;
     let message = args.file.as_deref().map(read_start).transpose()?;
+    let mut output = Output::new();
+    let mut targets = Vec::new();
+    for recipient in &recipients {
+        match rules::expand(&config.local, recipient, FullName::MayBeMailbox, MAX_TARGETS) {
+            Ok(found) => targets.extend(found),
+            Err(error) => {
+                output.coloured(Colour::Red, &format!("{} is rejected at RCPT: {error}", recipient.address))?
+            }
+        }
+    }
+    for target in targets.iter().filter(|target| !target.led_by.is_empty()) {
+        output.line(&steps_to(target))?;
+    }
     let mut counts = Counts::default();
     let now = Clock::default().now();
     if config.rules.all.iter().any(|rule| rule.over.is_some())
@@ -36,11 +50,10 @@ pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
     }
     let evaluate = |header: Option<&[u8]>| {
         let facts = Facts::new(&envelope, header.map(|header| (header, config.hostname.as_str())));
-        let matches = rules::match_all(&config.rules, &facts, &recipients);
-        rules::evaluate(&config.rules, &facts, &recipients, matches, &counts, now)
+        let matches = rules::match_all(&config.rules, &facts, &targets);
+        rules::evaluate(&config, &facts, &targets, matches, &counts, now)
     };
     let effects = evaluate(message.as_deref());
-    let mut output = Output::new();
     effects.matched.iter().try_for_each(|name| output.line(&format!("Rule {name} matches.")))?;
     if effects.matched.is_empty() {
         output.line("No rule matches.")?;
@@ -61,6 +74,12 @@ pub async fn run(given: &Loader, args: &args::Explain) -> anyhow::Result<()> {
         None => describe(&mut output, &config, &envelope, &effects, message.as_deref())?,
     }
     Ok(output.flush()?)
+}
+
+fn steps_to(target: &Target) -> String {
+    let steps: Vec<&str> = target.led_by.iter().chain([&target.recipient.address]).map(Address::as_str).collect();
+    let remark = target.stands_for.as_ref().map(|user| format!(", since the postmaster gets the mail of {user}"));
+    format!("{}{}", steps.join(" -> "), remark.unwrap_or_default())
 }
 
 /// Reads the start of a message, mended as the relay would mend it. `-` is standard input.
@@ -87,12 +106,14 @@ fn describe(
         send_as: effects.send_as.clone(),
         ..Message::bare(QueueId::stored(""), envelope.clone(), 0, Clock::default().now())
     };
-    for Addressee { recipient, held_by, priority } in &effects.addressees {
+    for Addressee { recipient, held_by, obstacle, priority } in &effects.addressees {
         let smtp = config.route(envelope, &recipient.address);
         output.coloured(Colour::Bold, &format!("To {}", recipient.address))?;
-        let sender = envelope.sender.as_ref().map(|own| smtp.sender_for(&stored).unwrap_or_else(|| own.clone()));
+        let sender = smtp.envelope_sender_for(&stored);
+        let originals: Vec<&str> = recipient.named_as().flatten().collect();
         let facts = [
-            ("because of", recipient.original.clone()),
+            ("because of", (!originals.is_empty()).then(|| originals.join(", "))),
+            ("held", obstacle.clone()),
             ("sender", Some(sender.map_or("<>".into(), |sender| sender.to_string()))),
             ("processor", Some(format!("{} ({})", smtp.name(), smtp.gateway_list().unwrap_or_else(|| "by MX".into())))),
             ("held by rule", held_by.as_ref().map(|rule| rule.to_string())),

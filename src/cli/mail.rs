@@ -178,7 +178,10 @@ async fn change(loader: &Loader, mut order: Order, args: &ChangeArgs, is_confirm
     if selection == Selection::default() && !args.select.all {
         return Err(usage("say which mail: give ids, a filter such as --recipient, or --all"));
     }
-    let admin = open(loader).await?;
+    let admin = match order.command {
+        Command::Fail | Command::Replay => super::served::open_for_addressing(loader).await?,
+        _ => open(loader).await?,
+    };
     if !is_confirmed && !args.dry_run && selection.ids.is_empty() {
         let (touched, counted) = admin.count(&order, &selection).await?;
         confirm(touched.changed)?;

@@ -86,7 +86,7 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
             loader.overrides = Overrides { listen, gateway, delay_time, http, ..loader.overrides };
             daemon::serve(loader, drain).await
         }
-        CliCommand::Check => check::run(&served::loader_in_force(&loader).await),
+        CliCommand::Check { restart } => check::run(&loader, restart).await,
         CliCommand::Schedule(args) => schedule::run(&served::loader_in_force(&loader).await, &args),
         CliCommand::Status(args) => return status::run(&loader, &args).await,
         CliCommand::Explain(args) => explain::run(&loader, &args).await,

@@ -6,7 +6,8 @@ use std::process::ExitCode;
 
 use super::output::remark;
 use super::{mailq, runtime};
-use crate::config::{Loader, Overrides, Secrets, Sendmail};
+use crate::config::{Loader, Overrides, Secrets, Sendmail, Watched};
+use crate::format::counted;
 use crate::sendmail::flags::{Flags, Mode};
 use crate::sendmail::{self, Dropbox, SendmailError};
 
@@ -25,9 +26,10 @@ Usage: sendmail [OPTION...] [RECIPIENT...] < MESSAGE
   -V ID             the envelope's id in reports
   -bs               speak SMTP on standard input and output
   -bp               list the queue, as mailq does
+  -bi               check the alias files, as newaliases does
   -C, --config FILE find the drop folder in this config
 
--bm is the default. -B, -q, -v and the other -o options change nothing.";
+-bm is the default. -B, -c, -e, -q, -v and the other -o options change nothing.";
 
 /// Runs `sendmail`, `mailq` or `newaliases`, whose options clap does not parse. `None` for any other command.
 pub fn run_if_meant() -> Option<ExitCode> {
@@ -37,13 +39,18 @@ pub fn run_if_meant() -> Option<ExitCode> {
     }
     let program = arguments.remove(0);
     let mode = match Path::new(&program).file_name()?.to_str()? {
-        "sendmail" => Mode::Submit,
+        // mailx calls it by the second name.
+        "sendmail" | "send-mail" => Mode::Submit,
         "mailq" => Mode::ListQueue,
-        "newaliases" => Mode::Nothing,
+        "newaliases" => Mode::CheckAliases,
         _ => {
             let place = place_of_command(&arguments)?;
             if arguments[place] != "sendmail" {
                 return None;
+            }
+            // Before the subcommand, `-c` names the config. Among sendmail's own options it means nothing.
+            for option in arguments[..place].iter_mut().filter(|option| option.starts_with("-c")) {
+                option.replace_range(..2, "-C");
             }
             arguments.remove(place);
             Mode::Submit
@@ -84,12 +91,29 @@ fn run(flags: &Flags) -> Result<(), SendmailError> {
                 }
             })
         }
+        Mode::CheckAliases => check_aliases(&loader),
         Mode::Nothing => Ok(()),
         Mode::Help => {
             let _ = io::Write::write_all(&mut io::stdout(), [HELP, "\n"].concat().as_bytes());
             Ok(())
         }
     }
+}
+
+/// The relay reads the files by itself, so there is nothing to compile.
+fn check_aliases(loader: &Loader) -> Result<(), SendmailError> {
+    let config = loader.load(Secrets::Skip).map_err(|error| SendmailError::BadAliases(error.to_string()))?;
+    if config.local.aliases.is_empty() {
+        remark("respool uses no aliases, because its config names no file. Add aliases = \"/etc/aliases\" at its top.");
+    }
+    for file in &config.local.aliases {
+        for warning in file.load().map_err(SendmailError::BadAliases)? {
+            remark(&format!("warning: {warning}"));
+        }
+        let line = format!("{}: {}\n", file.path().display(), counted(file.contents().count() as u64, "entry"));
+        let _ = io::Write::write_all(&mut io::stdout(), line.as_bytes());
+    }
+    Ok(())
 }
 
 /// Most users may not read the config, and a config that is being edited must not stop their mail.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::admin::Admin;
 use crate::clock::Clock;
 use crate::config::{Loader, Location, Overrides, Secrets};
-use crate::daemon::SERVED;
+use crate::daemon::{PORTS, SERVED};
 use crate::repository::{self, Repository, Role};
 
 /// What a command does with the config.
@@ -20,6 +20,21 @@ pub enum Purpose {
 
 pub async fn open(loader: &Loader) -> anyhow::Result<Admin> {
     Ok(open_with_loader(loader, Purpose::Reading).await?.0)
+}
+
+/// For a command that routes mail or writes bounces, and so needs the aliases and the lists.
+pub async fn open_for_addressing(given: &Loader) -> anyhow::Result<Admin> {
+    let (admin, loader) = open_with_loader(given, Purpose::Reading).await?;
+    Ok(Admin { config: Arc::new(loader.load_for_addressing()?), ..admin })
+}
+
+/// The ports of the relay that runs on this SQLite repository. `None` if there is no such relay.
+pub async fn ports_in_use(given: &Loader) -> Option<Vec<u16>> {
+    let Location::Sqlite(path) = given.load(Secrets::Skip).ok()?.repository else { return None };
+    if !repository::is_in_use(&path) {
+        return None;
+    }
+    serde_json::from_str(&open(given).await.ok()?.repository.setting(PORTS).await.ok()??).ok()
 }
 
 /// Opens the repository, and also gives the loader of the config that is in force.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ipnet::{IpNet, Ipv4Net};
 
+use super::networks::Networks;
 use super::reader::{Result, Table, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,7 +33,7 @@ impl ListenerTls {
 #[derive(Clone, Debug)]
 pub struct Listener {
     pub address: SocketAddr,
-    pub allow: Vec<IpNet>,
+    pub allow: Networks,
     pub tls: ListenerTls,
     /// The certificate chain and its key. Present unless `tls` is `None`.
     pub identity: Option<(PathBuf, PathBuf)>,
@@ -45,7 +46,7 @@ pub struct Listener {
 
 impl Listener {
     pub fn allows(&self, client: IpAddr) -> bool {
-        self.allow.iter().any(|network| network.contains(&client))
+        self.allow.contains(client)
     }
 
     /// Whether a connection from this machine to `target` would arrive here.
@@ -64,7 +65,10 @@ impl Default for Listener {
         let loopback = Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8);
         Self {
             address: (Ipv4Addr::LOCALHOST, 2525).into(),
-            allow: vec![loopback.into(), IpAddr::from(Ipv6Addr::LOCALHOST).into()],
+            allow: Networks {
+                written: vec![loopback.into(), IpAddr::from(Ipv6Addr::LOCALHOST).into()],
+                files: Vec::new(),
+            },
             tls: ListenerTls::None,
             identity: None,
             users_file: None,
@@ -86,8 +90,9 @@ pub fn read_all(root: &Table<'_>, only_address: Option<SocketAddr>) -> Result<Ve
 }
 
 fn read(table: Table<'_>) -> Result<Listener> {
-    let table =
-        table.only("address allow certificate key tls users_file plaintext_auth_from accept_any_login proxy_from")?;
+    let table = table.only(
+        "address allow allow_file certificate key tls users_file plaintext_auth_from accept_any_login proxy_from",
+    )?;
     let identity = table.certificate_and_key()?;
     let usual = if identity.is_some() { ListenerTls::StartTls } else { ListenerTls::None };
     let tls = table.read("tls", |value| value.word(&ListenerTls::WORDS))?.unwrap_or(usual);
@@ -109,9 +114,10 @@ fn read(table: Table<'_>) -> Result<Listener> {
         );
     }
     let default = Listener::default();
+    let is_allow_written = table.get("allow").or(table.get("allow_file")).is_some();
     Ok(Listener {
         address: table.read("address", Value::socket)?.unwrap_or(default.address),
-        allow: table.list("allow", Value::network)?.unwrap_or(default.allow),
+        allow: if is_allow_written { Networks::read(&table, "allow")? } else { default.allow },
         tls,
         identity: if tls == ListenerTls::None { None } else { identity },
         users_file,

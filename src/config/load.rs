@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use toml::Spanned;
@@ -10,11 +11,12 @@ use tracing::Level;
 
 use super::environment::{self, Environment};
 use super::reader::{Result, Source, Table, Value};
-use super::{Config, ConfigError, Dkim, Location, Log, Overrides, Secret, Secrets, Sendmail};
-use super::{hook, http, listener, processor, retry, route, rule, secret, validate};
-use crate::mail::dns_name;
+use super::{Config, ConfigError, Dkim, Location, Log, Overrides, Secret, Secrets, Sendmail, Watched};
+use super::{hook, http, listener, local, processor, retry, route, rule, secret, validate};
 
 const SYSTEM_FILE: &str = "/etc/respool/respool.toml";
+/// The system's service may write nowhere else.
+const SYSTEM_REPOSITORY: &str = "/var/lib/respool/respool.db";
 /// Names no config at all, not even the system's.
 const NO_FILE: &str = "/dev/null";
 
@@ -24,6 +26,21 @@ pub struct Loader {
     pub overrides: Overrides,
     #[serde(default)]
     pub environment: Environment,
+}
+
+/// How much a load reads beyond the config's own text.
+#[derive(Clone, Copy)]
+enum Depth<'a> {
+    TextOnly,
+    /// With the lists of an earlier load of the same text, which need not be read again.
+    Whole(&'a [Arc<dyn Watched>]),
+}
+
+/// What the keys that are not written depend on.
+#[derive(Clone, Copy)]
+struct Defaults {
+    hostname: fn() -> String,
+    is_system_config: bool,
 }
 
 impl Loader {
@@ -37,27 +54,57 @@ impl Loader {
         Self { file, overrides, environment: Environment::of_process() }
     }
 
+    /// With `Secrets::Skip`, it reads no alias or list file either, and asks no nameserver for the machine's name.
     pub fn load(&self, secrets: Secrets) -> Result<Config> {
-        let read = |file: &PathBuf| {
-            std::fs::read_to_string(file)
-                .map_err(|error| ConfigError::new(format!("cannot read the config file {}: {error}", file.display())))
-        };
-        self.parse(&self.file.as_ref().map(read).transpose()?.unwrap_or_default(), secrets)
+        self.parse(&self.text()?, secrets)
+    }
+
+    /// For a command that needs no secret, but must address mail exactly as the relay would.
+    pub fn load_for_addressing(&self) -> Result<Config> {
+        self.build(&self.text()?, Secrets::Skip, Depth::Whole(&[]))
     }
 
     /// Reads the secrets anew, but not the file, which the operator may be in the middle of editing.
     pub fn load_again(&self, config: &Config) -> Result<Config> {
-        self.parse(config.text.reveal(), Secrets::Read)
+        self.build(config.text.reveal(), Secrets::Read, Depth::Whole(&config.lists))
     }
 
     pub fn parse(&self, file: &str, secrets: Secrets) -> Result<Config> {
+        self.build(file, secrets, if secrets == Secrets::Read { Depth::Whole(&[]) } else { Depth::TextOnly })
+    }
+
+    fn text(&self) -> Result<String> {
+        let Some(file) = &self.file else { return Ok(String::new()) };
+        std::fs::read_to_string(file)
+            .map_err(|error| ConfigError::new(format!("cannot read the config file {}: {error}", file.display())))
+    }
+
+    fn build(&self, file: &str, secrets: Secrets, depth: Depth<'_>) -> Result<Config> {
         let name = self.file.as_ref().map_or("defaults".into(), |file| file.display().to_string());
-        let folder = self.file.as_deref().and_then(Path::parent).map(Path::to_owned).unwrap_or_default();
         let mut text = file.to_owned();
         let variables = self.environment.append_to(&mut text);
-        let source = Source { name: &name, text: &text, variables, folder, secrets, secret_files: Default::default() };
-        let mut config = parse(file, &source, &self.overrides)?;
-        config.sendmail.is_system_config = self.has_system_file();
+        let source = Source {
+            name: &name,
+            text: &text,
+            variables,
+            folder: self.file.as_deref().and_then(Path::parent).map(Path::to_owned).unwrap_or_default(),
+            secrets,
+            secret_files: Default::default(),
+            lists: Default::default(),
+            known_lists: if let Depth::Whole(known) = depth { known } else { &[] },
+        };
+        let is_whole = matches!(depth, Depth::Whole(_));
+        let defaults = Defaults {
+            hostname: if is_whole && !cfg!(test) { local::full_machine_name } else { local::machine_name },
+            is_system_config: self.has_system_file(),
+        };
+        let mut config = parse(file, &source, &self.overrides, defaults)?;
+        if is_whole {
+            for list in &config.lists {
+                config.warnings.extend(list.load().map_err(ConfigError::new)?);
+            }
+        }
+        validate::check(&mut config).map_err(|problem| ConfigError::new(format!("{name}: {problem}")))?;
         Ok(config)
     }
 
@@ -93,7 +140,7 @@ impl Location {
     }
 }
 
-fn parse<'a>(file: &'a str, source: &'a Source<'a>, overrides: &Overrides) -> Result<Config> {
+fn parse<'a>(file: &'a str, source: &'a Source<'a>, overrides: &Overrides, defaults: Defaults) -> Result<Config> {
     // The parser's own message quotes the line, which may hold a password.
     let entries = DeTable::parse(file).map_err(|error| {
         let place = source.place(error.span().map_or(0, |span| span.start));
@@ -102,17 +149,19 @@ fn parse<'a>(file: &'a str, source: &'a Source<'a>, overrides: &Overrides) -> Re
     let mut entries = Spanned::new(0..0, DeValue::Table(entries.into_inner()));
     environment::lay_over(&mut entries, source.text, &source.variables)?;
     let root = Table::root(source, entries.get_ref().as_table())
-        .only("hostname listener limits retry processor route dkim dns http log hook rule sendmail")?;
+        .only("hostname postmaster aliases recipient_delimiter listener limits retry processor route dkim dns http log hook rule sendmail")?;
     let retry = root.table("retry")?.only(&format!("{} {}", retry::SHARED_KEYS, retry::POLICY_KEYS))?;
 
     let mut warnings = Vec::new();
     let processors = processor::read_all(&root.table("processor")?, &retry, overrides, &mut warnings)?;
     let threads = retry.one_of(&["threads", "retryThreads"])?;
-    let mut config = Config {
-        hostname: root.read("hostname", Value::host_name)?.unwrap_or_else(machine_name),
+    let local = local::read(&root, defaults.hostname)?;
+    Ok(Config {
+        hostname: local.names.hostname().into(),
+        local,
         listeners: listener::read_all(&root, overrides.listen)?,
         limits: listener::read_limits(root.table("limits")?)?,
-        repository: location(&retry, source, overrides)?,
+        repository: location(&retry, source, overrides, defaults)?,
         threads: threads.map_or(Ok(100), |value| value.number(1..=10_000))?,
         debug: retry.one_of(&["debug", "isDebug"])?.map_or(Ok(false), |value| value.flag())?,
         history: retry.read("history", Value::duration)?.unwrap_or(Duration::from_hours(7 * 24)),
@@ -125,30 +174,33 @@ fn parse<'a>(file: &'a str, source: &'a Source<'a>, overrides: &Overrides) -> Re
         nameservers: root.table("dns")?.only("nameservers")?.list("nameservers", nameserver)?.unwrap_or_default(),
         http: http::read(root.table("http")?, overrides)?,
         hooks: hook::read_all(&root)?,
-        sendmail: sendmail(root.table("sendmail")?)?,
+        sendmail: sendmail(root.table("sendmail")?, defaults)?,
         log: log(root.table("log")?)?,
         warnings,
         variables: source.variables.iter().map(|variable| (variable.name.clone(), variable.keys.join("."))).collect(),
         text: Secret::new(file),
         secret_files: source.secret_files.take(),
-    };
-    validate::check(&mut config).map_err(|problem| ConfigError::new(format!("{}: {problem}", source.name)))?;
-    Ok(config)
+        lists: source.lists.take(),
+    })
 }
 
-fn location(retry: &Table<'_>, source: &Source<'_>, overrides: &Overrides) -> Result<Location> {
+fn location(retry: &Table<'_>, source: &Source<'_>, overrides: &Overrides, defaults: Defaults) -> Result<Location> {
     if let Some(text) = &overrides.repository {
         return Location::parse(text, Path::new(""));
     }
     match retry.one_of(&["repository", "retryRepository", "repository_file", "repository_env"])? {
         Some(value) => Location::parse(secret::fetch(&value)?.reveal().trim(), value.folder())
             .map_err(|error| value.quiet_error(error)),
-        None => Location::parse("respool.db", &source.folder),
+        None => {
+            let beside_config = source.folder.join("respool.db");
+            let has_system_home = Path::new(SYSTEM_REPOSITORY).parent().is_some_and(Path::exists);
+            // A repository that already lies beside the config may hold mail.
+            if defaults.is_system_config && has_system_home && !beside_config.exists() {
+                return Ok(Location::Sqlite(SYSTEM_REPOSITORY.into()));
+            }
+            Ok(Location::Sqlite(beside_config))
+        }
     }
-}
-
-fn machine_name() -> String {
-    dns_name(&gethostname::gethostname().to_string_lossy()).unwrap_or_else(|| "localhost".into())
 }
 
 fn dkim(table: Table<'_>) -> Result<Dkim> {
@@ -161,12 +213,12 @@ fn dkim(table: Table<'_>) -> Result<Dkim> {
     })
 }
 
-fn sendmail(table: Table<'_>) -> Result<Sendmail> {
+fn sendmail(table: Table<'_>, defaults: Defaults) -> Result<Sendmail> {
     let written = table.only("directory")?.read("directory", Value::path)?;
     Ok(Sendmail {
         is_written: written.is_some(),
         directory: written.unwrap_or(Sendmail::USUAL_DIRECTORY.into()),
-        is_system_config: false,
+        is_system_config: defaults.is_system_config,
     })
 }
 

@@ -1,16 +1,21 @@
 //! The config file, as validated types.
 
+mod aliases;
 mod conditions;
 mod environment;
 mod error;
 mod gateway;
 mod hook;
 mod http;
+mod list_file;
 mod listener;
 mod load;
+mod local;
 mod login;
+mod networks;
 mod oauth;
 mod overrides;
+mod patterns;
 mod processor;
 mod provider;
 mod reader;
@@ -21,6 +26,7 @@ mod secret;
 mod template;
 mod transport;
 mod validate;
+mod watched;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -28,6 +34,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use aliases::{AliasTable, AliasTarget};
 pub use conditions::{Authors, Facts};
 pub use error::ConfigError;
 pub use gateway::Gateway;
@@ -35,6 +42,7 @@ pub use hook::{Hook, HookEvent, HookFormat, Target};
 pub use http::Http;
 pub use listener::{Limits, Listener, ListenerTls};
 pub use load::Loader;
+pub use local::Local;
 pub use login::{Credentials, Login, Mechanism, PASSWORD_PLACEHOLDER};
 pub use oauth::{OAuth, ServiceAccount, is_private};
 pub use overrides::Overrides;
@@ -45,12 +53,16 @@ pub use route::Route;
 pub use rule::{Over, Per, Rule, Rules};
 pub use secret::Secret;
 pub use transport::DomainPolicies;
+pub use watched::Watched;
 
 use crate::retry::Name;
 
 #[derive(Debug)]
 pub struct Config {
     pub hostname: String,
+    pub local: Local,
+    /// The alias and list files.
+    pub lists: Vec<Arc<dyn Watched>>,
     pub listeners: Vec<Listener>,
     pub limits: Limits,
     pub repository: Location,

@@ -1,11 +1,13 @@
 //! Typed access to TOML that remembers where each value was written.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::ops::{Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -14,9 +16,12 @@ use toml::de::{DeTable, DeValue};
 
 use super::ConfigError;
 use super::environment::Variable;
+use super::watched::{Reading, Watched, WatchedFile};
 use crate::format::{nearest, printable};
 use crate::mail::dns_name;
 use crate::retry::delay_time::{self, SyntaxError};
+
+pub const NETWORK_FORM: &str = "write an address or a network, such as \"10.0.0.0/8\"";
 
 pub type Result<T> = std::result::Result<T, ConfigError>;
 
@@ -38,6 +43,10 @@ pub struct Source<'a> {
     pub secrets: Secrets,
     /// The files that secrets have been read from so far.
     pub secret_files: RefCell<Vec<PathBuf>>,
+    /// The alias and list files that have been named so far.
+    pub lists: RefCell<Vec<Arc<dyn Watched>>>,
+    /// Those of an earlier read of the same text. They are taken over with their contents.
+    pub known_lists: &'a [Arc<dyn Watched>],
 }
 
 impl Source<'_> {
@@ -273,16 +282,22 @@ impl<'a> Value<'a> {
     }
 
     pub fn network(&self) -> Result<IpNet> {
-        let text = self.text()?;
-        let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-        let network = network.map_err(|_| self.error("write an address or a network, such as \"10.0.0.0/8\""))?;
-        // Clients are compared in their IPv4 form, so a mapped network must be too.
-        Ok(match (network.addr().to_canonical(), network) {
-            (ip @ IpAddr::V4(_), IpNet::V6(mapped)) if mapped.prefix_len() >= 96 => {
-                IpNet::new(ip, mapped.prefix_len() - 96).unwrap_or(network)
-            }
-            _ => network,
-        })
+        parse_network(self.text()?).ok_or_else(|| self.error(NETWORK_FORM))
+    }
+
+    /// The alias or list file that this value names. It is not read yet.
+    pub fn watched<T: Default + Send + Sync + 'static>(
+        &self,
+        parse: impl Fn(&Path, &mut Reading) -> std::result::Result<T, String> + Send + Sync + 'static,
+    ) -> Result<Arc<WatchedFile<T>>> {
+        let mut lists = self.source.lists.borrow_mut();
+        let known = self.source.known_lists.get(lists.len()).cloned();
+        let file = match known.and_then(|known| (known as Arc<dyn Any + Send + Sync>).downcast().ok()) {
+            Some(known) => known,
+            None => Arc::new(WatchedFile::new(self.path()?, parse)),
+        };
+        lists.push(file.clone());
+        Ok(file)
     }
 
     pub fn error(&self, advice: impl fmt::Display) -> ConfigError {
@@ -317,6 +332,17 @@ impl<'a> Value<'a> {
         let line = text.get(start..self.value.span().end).and_then(|rest| rest.lines().next()).unwrap_or_default();
         let headline = format!("{}: {problem}", self.source.place(span.start));
         ConfigError::pointing(&headline, line, span.start - start..span.end - start, advice)
+    }
+}
+
+pub fn parse_network(text: &str) -> Option<IpNet> {
+    let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok()?;
+    // Clients are compared in their IPv4 form, so a mapped network must be too.
+    match (network.addr().to_canonical(), network) {
+        (ip @ IpAddr::V4(_), IpNet::V6(mapped)) if mapped.prefix_len() >= 96 => {
+            IpNet::new(ip, mapped.prefix_len() - 96).ok()
+        }
+        _ => Some(network),
     }
 }
 

@@ -14,7 +14,7 @@ use crate::retry::{Destination, Name, Policy};
 
 #[derive(Debug)]
 pub struct Route {
-    conditions: Conditions,
+    pub conditions: Conditions,
     pub processor: Name,
 }
 
@@ -41,6 +41,15 @@ impl Smtp {
     pub fn sender_for(&self, message: &Message) -> Option<Address> {
         message.send_as.clone().or_else(|| self.rewrite_sender.as_ref()?.fill(&message.envelope))
     }
+    /// The sender in MAIL. A gateway may take only its own account, so there `<>` is rewritten too.
+    pub fn envelope_sender_for(&self, message: &Message) -> Option<Address> {
+        let own = message.envelope.sender.clone();
+        if own.is_none() && self.gateways.is_empty() {
+            return None;
+        }
+        self.sender_for(message).or(own)
+    }
+
     /// False for mail that was queued before this processor got, or lost, its gateway.
     pub fn serves(&self, destination: &Destination) -> bool {
         self.gateways.is_empty() != destination.is_gateway()

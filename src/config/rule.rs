@@ -4,12 +4,12 @@ use std::collections::{HashMap, HashSet};
 
 use wildmatch::WildMatch;
 
-use super::conditions::{Conditions, ENVELOPE_KEYS, Facts, HEADER_KEYS, Pattern};
+use super::conditions::{Conditions, ENVELOPE_KEYS, Facts, HEADER_KEYS};
 use super::reader::{Result, Table, Value};
 use super::retry::header_name;
-use super::template::{SenderTemplate, Template};
+use super::template::{RecipientTemplate, SenderTemplate, Template};
 use crate::format::{hex, printable, sha256};
-use crate::mail::{Address, Priority};
+use crate::mail::Priority;
 use crate::retry::{Name, Rate};
 
 const RECIPIENT_ACTIONS: &str = "reject discard hold redirect copy priority";
@@ -25,8 +25,8 @@ pub struct Rule {
     pub reject: Option<String>,
     pub discard: Option<bool>,
     pub hold: Option<bool>,
-    pub redirect: Vec<Address>,
-    pub copy: Vec<Address>,
+    pub redirect: Vec<RecipientTemplate>,
+    pub copy: Vec<RecipientTemplate>,
     pub priority: Option<Priority>,
     pub rewrite_sender: Option<SenderTemplate>,
     pub add_headers: Vec<(String, Template)>,
@@ -81,9 +81,7 @@ impl Rules {
 
     fn add(&mut self, rule: Rule) {
         let Conditions { sender, recipient, user, from, .. } = &rule.conditions;
-        let plain = |pattern: &Pattern| if let Pattern::Plain(text) = pattern { Some(text.clone()) } else { None };
-        let all_plain = |patterns: &Vec<Pattern>| patterns.iter().map(plain).collect::<Option<Vec<String>>>();
-        match [recipient, sender, user, from].into_iter().filter_map(all_plain).find(|texts| !texts.is_empty()) {
+        match [recipient, sender, user, from].into_iter().find_map(|patterns| patterns.plain_texts()) {
             Some(texts) => {
                 for text in texts {
                     self.by_plain_text.entry(text).or_default().push(self.all.len());
@@ -91,7 +89,7 @@ impl Rules {
             }
             None => self.others.push(self.all.len()),
         }
-        self.has_plain_authors |= !from.is_empty();
+        self.has_plain_authors |= from.is_given();
         self.has_priorities |= rule.priority.is_some();
         self.has_rejections |= rule.reject.is_some();
         self.all.push(rule);
@@ -130,8 +128,8 @@ fn read(number: u32, table: Table<'_>) -> Result<Rule> {
         reject: table.read("reject", reply)?,
         discard: table.read("discard", Value::flag)?,
         hold: table.read("hold", Value::flag)?,
-        redirect: table.list("redirect", address)?.unwrap_or_default(),
-        copy: table.list("copy", address)?.unwrap_or_default(),
+        redirect: table.list("redirect", RecipientTemplate::read)?.unwrap_or_default(),
+        copy: table.list("copy", RecipientTemplate::read)?.unwrap_or_default(),
         priority: table.read("priority", priority)?,
         rewrite_sender: table.read("rewrite_sender", SenderTemplate::read)?,
         add_headers: table.table("add_headers")?.values().map(added_header).collect::<Result<_>>()?,
@@ -148,7 +146,7 @@ fn check_shape(table: &Table<'_>, unless: Option<&Table<'_>>) -> Result<()> {
         if let Some(empty) = part.values().find(|value| value.items().is_empty()) {
             return Err(empty.error("the list is empty; fill it, or remove it"));
         }
-        if part.get("recipient").is_some() {
+        if part.get("recipient").or(part.get("recipient_file")).is_some() {
             table.refuse(
                 MESSAGE_ACTIONS,
                 "changes the message for all its recipients, so its rule may have no recipient condition",
@@ -169,12 +167,6 @@ fn reply(value: &Value<'_>) -> Result<String> {
         return Err(value.error("write one line of ASCII that begins with a 4xx or 5xx code other than 421, such as \"550 5.7.1 not allowed\""));
     }
     Ok(format!("{code} {words}"))
-}
-
-fn address(value: &Value<'_>) -> Result<Address> {
-    let address = Address::parse(value.text()?, "").filter(|address| !address.as_str().contains(['*', '{']));
-    address
-        .ok_or_else(|| value.error("write a whole address, such as \"admins@example.org\", with no * or placeholder"))
 }
 
 fn added_header(value: Value<'_>) -> Result<(String, Template)> {

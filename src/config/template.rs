@@ -16,9 +16,13 @@ pub struct SenderTemplate(Template);
 
 impl Template {
     pub fn read(value: &Value<'_>, text: &str) -> Result<Self> {
+        Self::parse(text).map_err(|advice| value.error(advice))
+    }
+
+    pub fn parse(text: &str) -> std::result::Result<Self, &'static str> {
         let names = text.split('{').skip(1).filter_map(|rest| rest.split_once('}'));
         if names.into_iter().any(|(name, _)| !PLACEHOLDERS.contains(&name)) {
-            return Err(value.error("the placeholders are {user}, {local} and {domain}"));
+            return Err("the placeholders are {user}, {local} and {domain}");
         }
         Ok(Self(text.into()))
     }
@@ -74,6 +78,33 @@ impl SenderTemplate {
         let in_domain = |value: Option<&str>| as_it_is(value).filter(|value| !value.contains('@'));
         let local = Template(local.into()).fill(envelope, in_local_part)?;
         Address::parse(&format!("{local}@{}", Template(domain.into()).fill(envelope, in_domain)?), "")
+    }
+}
+
+/// An address to redirect or copy mail to. `{local}` and `{domain}` are the recipient's parts.
+#[derive(Debug)]
+pub struct RecipientTemplate(Template);
+
+impl RecipientTemplate {
+    pub fn read(value: &Value<'_>) -> Result<Self> {
+        let text = value.text()?;
+        let template = Self(Template::read(value, text)?);
+        let example = template.try_fill(&Address::stored("a@example.org".into()));
+        if example.is_none_or(|address| address.as_str().contains(['*', '{'])) {
+            return Err(value.error(
+                "write a whole address, such as \"admins@example.org\" or \"{local}@example.org\", with no * or {user}",
+            ));
+        }
+        Ok(template)
+    }
+
+    /// If the recipient's parts make no address, as when they are too long, the mail goes to the postmaster.
+    pub fn fill(&self, recipient: &Address) -> Address {
+        self.try_fill(recipient).unwrap_or_else(|| Address::stored("postmaster@localhost".into()))
+    }
+
+    fn try_fill(&self, recipient: &Address) -> Option<Address> {
+        SenderTemplate(self.0.clone()).fill(&Envelope { sender: Some(recipient.clone()), ..Envelope::default() })
     }
 }
 

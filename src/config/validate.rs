@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
+use super::patterns::Pattern;
 use super::{Config, Gateway, Listener, Rule, Smtp};
 
 pub fn check(config: &mut Config) -> Result<(), String> {
@@ -24,6 +25,11 @@ pub fn check(config: &mut Config) -> Result<(), String> {
         if let Some(warning) = open_relay_warning(listener) {
             config.warnings.push(warning);
         }
+        if listener.users_file.is_none() && listener.allow.all().is_empty() {
+            config
+                .warnings
+                .push(format!("nobody may use listener {address}: it allows no network, and has no users_file"));
+        }
         if let Some(public) = listener.plaintext_auth_from.iter().find(|network| !is_private(network)) {
             config.warnings.push(format!(
                 "listener {address} takes passwords in the clear from {public}, which is not a private network; \
@@ -35,6 +41,9 @@ pub fn check(config: &mut Config) -> Result<(), String> {
     for (place, rule) in rules.iter().enumerate() {
         if let Some(reason) = why_never(config, rule, &rules[..place]) {
             config.warnings.push(format!("rule {} can never match: {reason}", rule.name));
+        }
+        if let Some(warning) = other_domains_warning(rule) {
+            config.warnings.push(warning);
         }
     }
     if let Some(warning) = short_name_warning(config) {
@@ -93,21 +102,34 @@ fn why_never(config: &Config, rule: &Rule, earlier: &[Rule]) -> Option<String> {
     let conditions = &rule.conditions;
     let has_logins = config.listeners.iter().any(|listener| listener.users_file.is_some());
     let is_allowed = |network: &IpNet| {
-        let mut allowed = config.listeners.iter().flat_map(|listener| &listener.allow);
-        allowed.any(|allowed| allowed.contains(network) || network.contains(allowed))
+        let mut allowed = config.listeners.iter().flat_map(|listener| listener.allow.all());
+        allowed.any(|allowed| allowed.contains(network) || network.contains(&allowed))
     };
+    let clients = &conditions.client;
+    let names_only_other_clients =
+        clients.is_given() && clients.files.is_empty() && !clients.written.iter().any(is_allowed);
     let rejects_it_all = |other: &&Rule| {
         other.reject.is_some() && other.unless.is_none() && other.over.is_none() && other.conditions.cover(conditions)
     };
-    if rule.unless.as_ref().is_some_and(|unless| unless.from.is_empty() && unless.cover(conditions)) {
+    if rule.unless.as_ref().is_some_and(|unless| !unless.from.is_given() && unless.cover(conditions)) {
         Some("its `unless` holds for all the mail that it is about".into())
-    } else if !conditions.user.is_empty() && !has_logins && !config.sendmail.is_in_use() {
+    } else if conditions.user.is_given() && !has_logins && !config.sendmail.is_in_use() {
         Some("it asks for a user, and no listener has a users_file, nor is there a sendmail folder".into())
-    } else if !conditions.client.is_empty() && !has_logins && !conditions.client.iter().any(is_allowed) {
+    } else if names_only_other_clients && !has_logins {
         Some("no listener allows the clients that it names".into())
     } else {
         earlier.iter().find(rejects_it_all).map(|other| format!("rule {} rejects all such mail", other.name))
     }
+}
+
+fn other_domains_warning(rule: &Rule) -> Option<String> {
+    let is_name_at_any_domain = |pattern: &String| pattern.strip_suffix("@*").is_some_and(|name| !name.contains('*'));
+    let pattern = rule.conditions.recipient.written.iter().map(Pattern::to_string).find(is_name_at_any_domain)?;
+    Some(format!(
+        "rule {} has the recipient {pattern:?}, which also catches that name at other people's domains; \
+         write your own domain, or for this machine's mail set `postmaster`",
+        rule.name
+    ))
 }
 
 fn short_name_warning(config: &Config) -> Option<String> {
@@ -131,7 +153,7 @@ fn far_nameserver_warning(config: &Config) -> Option<String> {
 }
 
 fn open_relay_warning(listener: &Listener) -> Option<String> {
-    let wide = listener.allow.iter().find(|network| is_wide_and_public(network))?;
+    let wide = listener.allow.all().into_iter().find(is_wide_and_public)?;
     Some(format!(
         "listener {} allows {wide}, which makes an open relay for any stranger there who can reach it; list only your own networks",
         listener.address

@@ -39,6 +39,9 @@ pub async fn start(daemon: &Arc<Daemon>) -> JoinSet<()> {
     tasks.spawn(daemon.clone().keep_noting_attempts());
     tasks.spawn(daemon.clone().keep_trying_idle_gateways());
     tasks.spawn(daemon.clone().keep_marking_turns());
+    tasks.spawn(daemon.clone().keep_reading_lists());
+    tasks.spawn(daemon.clone().keep_sending_on_local_mail());
+    tasks.spawn(daemon.clone().keep_telling_postmaster());
     tasks.spawn(daemon.clone().index_new_rows());
     tasks.spawn(daemon.clone().tidy());
     if daemon.repository.is_shared() {

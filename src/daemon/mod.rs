@@ -2,10 +2,12 @@
 
 mod background;
 mod evidence;
+mod local_mail;
 mod logging;
 mod node_status;
 mod reload;
 mod signals;
+mod trial;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -24,6 +26,7 @@ pub use logging::is_stderr_the_journal;
 pub use reload::Cause;
 pub use reload::Prepared;
 pub use signals::serve;
+pub use trial::try_restart;
 
 use crate::clock::Clock;
 use crate::config::{Config, Loader};
@@ -38,6 +41,8 @@ use crate::sendmail::Pickup;
 
 /// The setting that has the running relay's config file and flags.
 pub const SERVED: &str = "served";
+/// The setting that has the ports on which the running relay listens, as JSON.
+pub const PORTS: &str = "ports";
 
 /// On the way down: how long a client may take to finish its message, and a next hop to answer
 /// a final dot.
@@ -109,6 +114,11 @@ impl Daemon {
         self.config.borrow().clone()
     }
 
+    fn ports(&self) -> Vec<u16> {
+        let of_http = self.config().http.as_ref().map(|http| http.address);
+        self.addresses.iter().chain(&of_http).map(SocketAddr::port).collect()
+    }
+
     /// Takes no more mail, and lets the mail in flight finish. Due mail is still delivered for up to `drain`.
     pub async fn stop(&self, drain: Option<Duration>) {
         if let Some(limit) = drain {
@@ -135,6 +145,8 @@ impl Daemon {
         if let Ok(served) = serde_json::to_string(&Loader { file, environment, ..self.loader.clone() }) {
             despite_lock(|| self.repository.set(SERVED, served.clone())).await?;
         }
+        let ports = serde_json::json!(self.ports()).to_string();
+        despite_lock(|| self.repository.set(PORTS, ports.clone())).await?;
         let mut background = background::start(self).await;
         let intake = self.intake.clone();
         let clock = self.repository.clock().clone();

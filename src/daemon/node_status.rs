@@ -31,7 +31,9 @@ impl Daemon {
         let downgrades = self.outbound.downgrades();
         let silences = self.scheduler.silences();
         let certificates = [self.inbound.certificate_ends(), self.outbound.certificate_ends()].concat();
-        let node_status = NodeStatus { downgrades, silences, certificates, last_error: self.scheduler.last_error() };
+        let bad_lists = self.config().lists.iter().filter_map(|list| list.error()).collect();
+        let node_status =
+            NodeStatus { downgrades, silences, certificates, last_error: self.scheduler.last_error(), bad_lists };
         self.warn_of_certificates(&node_status.certificates, posted);
         // A node that was taken for dead has lost its row.
         let is_fresh = |at: &Instant| !self.repository.is_shared() || at.elapsed() < Repository::LEASE;

@@ -73,8 +73,12 @@ impl Daemon {
     pub async fn reload(&self, cause: Cause) -> anyhow::Result<()> {
         let loader = self.loader.clone();
         let old = self.config();
+        let ports = self.ports();
         let load = move || {
             let new = if cause == Cause::Signal { loader.load(Secrets::Read)? } else { loader.load_again(&old)? };
+            if cause == Cause::Signal {
+                super::trial::try_restart(&new, Some(&ports))?;
+            }
             Prepared::of(keep_fixed_keys(new, &old))
         };
         let Prepared { config, listeners, setup } = tokio::task::spawn_blocking(load).await??;

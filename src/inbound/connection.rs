@@ -10,7 +10,7 @@ use super::client::Client;
 use super::data::DataDecoder;
 use super::loaded_listener::LoadedListener;
 use super::services::Services;
-use super::session::{Action, Phase, Session, Settings};
+use super::session::{Action, LOGGED_IN, Phase, Session, Settings};
 use super::socket::{End, Socket};
 use crate::config::ListenerTls;
 use crate::intake::Submission;
@@ -156,6 +156,15 @@ impl<'a> ClientConnection<'a> {
                         Action::Reply(reply) => self.socket.say(&reply),
                         _ => {}
                     }
+                }
+                Action::OptionalLogin(user, password) => {
+                    let users = loaded.users();
+                    // A device's made-up name costs no hash, and does not count as a failed login.
+                    if users.hash_of(&user.to_lowercase()).is_some() {
+                        let check = self.services.logins.check(users, self.session.client.ip, &user, password);
+                        self.session.user = Box::pin(check).await.ok();
+                    }
+                    self.socket.say(LOGGED_IN);
                 }
                 Action::CheckSender(envelope) => self.check_sender(envelope, command).await,
                 Action::CheckRecipient(recipient) => self.check_recipient(recipient, command).await,

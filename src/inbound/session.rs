@@ -10,7 +10,7 @@ use std::borrow::Cow;
 use super::client::Client;
 use super::command::{self, Command, Path, Unparsed};
 use crate::config::{Limits, Listener, ListenerTls, Secret};
-use crate::mail::{Address, Envelope, Recipient};
+use crate::mail::{Address, Envelope, LocalNames, Recipient};
 use crate::spool::{Origin, SmtpClient};
 use sasl::Sasl;
 
@@ -18,6 +18,8 @@ use sasl::Sasl;
 const MAX_ERRORS: u32 = 20;
 const MAX_IDLE_COMMANDS: usize = 2000;
 const MAX_FAILED_LOGINS: u32 = 3;
+
+pub const LOGGED_IN: &str = "235 2.7.0 Authentication successful";
 
 /// A reply, without its last line end.
 pub type Text = Cow<'static, str>;
@@ -36,6 +38,8 @@ pub enum Action {
     StartTls,
     /// Check these, then call `logged_in`.
     Login(String, Secret),
+    /// This client needs no password, so any login succeeds. If this one is right, set `user`.
+    OptionalLogin(String, Secret),
     /// Have the intake check this sender. If it is accepted, call `accept_sender`.
     CheckSender(Envelope),
     /// Have the intake check this recipient. If it is accepted, call `accept_recipient`.
@@ -129,7 +133,7 @@ impl Session {
         match user {
             Ok(user) => {
                 self.user = Some(user);
-                reply("235 2.7.0 Authentication successful")
+                reply(LOGGED_IN)
             }
             Err(refusal) if self.failed_logins < MAX_FAILED_LOGINS => reply(refusal),
             Err(refusal) => Action::Close(format!("{refusal}\r\n421 4.7.0 Too many failed logins").into()),
@@ -246,7 +250,7 @@ impl Session {
         }
         let sender = match path.address {
             "" => None,
-            text => Some(Address::parse(text, &settings.hostname).ok_or("501 5.1.7 Bad sender address")?),
+            text => Some(Address::parse(text, LocalNames::OF_BARE_NAME).ok_or("501 5.1.7 Bad sender address")?),
         };
         let mut envelope =
             Envelope { sender, client: Some(self.client.ip), user: self.user.clone(), ..Envelope::default() };
@@ -259,7 +263,7 @@ impl Session {
             return Err("503 5.5.1 Send MAIL first".into());
         }
         let mut recipient = Recipient::plain(
-            Address::parse(path.address, &settings.hostname).ok_or("501 5.1.3 Bad recipient address")?,
+            Address::parse(path.address, LocalNames::OF_BARE_NAME).ok_or("501 5.1.3 Bad recipient address")?,
         );
         parameters::of_rcpt(path, &mut recipient)?;
         if self.user.is_none() && (self.client.is_hidden || !settings.listener.allows(self.client.ip)) {

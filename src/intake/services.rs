@@ -66,6 +66,8 @@ impl Intake {
     ) -> Result<Option<NewMail>, Refusal> {
         let config = self.config.borrow().clone();
         let now = self.repository.clock().now();
+        let sender = envelope.sender.map(|sender| config.local.names.complete(sender));
+        let envelope = Envelope { sender, ..envelope };
         let message = Message { size, ..Message::bare(QueueId::new(now), envelope, 0, now) };
         compute(true, move || Ok(spool::bounce_for_refusal(&config, message, &start, refused))).await
     }

@@ -16,7 +16,7 @@ use super::services::{Intake, compute};
 use crate::config::{Config, Facts};
 use crate::mail::{Envelope, MailSource, QueueId, Recipient};
 use crate::repository::{Repository, Upload};
-use crate::rules::{self, Charges};
+use crate::rules::{self, Charges, ExpansionError, FullName, MAX_TARGETS, Target};
 use crate::spool::{Draft, IncomingText, NewMail, Origin, Refusal};
 
 /// The work on a larger header, or on more recipients, may take so long that other clients would notice.
@@ -31,6 +31,8 @@ pub struct Submission<'a> {
     config: Arc<Config>,
     draft: Draft,
     addresses: HashSet<String>,
+    /// How many more recipients than addresses the aliases give.
+    added_by_aliases: usize,
     /// What the recipients count for rules with `over`.
     charges: Charges,
     envelope_room: EnvelopeRoom,
@@ -59,11 +61,15 @@ impl Intake {
         }
         let id = QueueId::new(self.repository.clock().now());
         let upload = Upload::new(id.clone());
+        let config = self.config.borrow().clone();
+        let sender = envelope.sender.map(|sender| config.local.names.complete(sender));
+        let envelope = Envelope { sender, ..envelope };
         Ok(Submission {
             intake: self,
-            config: self.config.borrow().clone(),
+            config,
             draft: Draft::new(id, origin, envelope, Vec::new()),
             addresses: HashSet::new(),
+            added_by_aliases: 0,
             charges: Charges::default(),
             envelope_room: EnvelopeRoom::default(),
             text: Ok(IncomingText::default()),
@@ -86,7 +92,9 @@ impl Submission<'_> {
         if self.addresses.len() >= self.config.limits.recipients || !self.make_room_for(&recipient) {
             return Err(Refusal::TooManyRecipients);
         }
-        self.screen(&recipient)?;
+        let targets = self.expand(&recipient).await?;
+        self.screen(&targets)?;
+        self.added_by_aliases += targets.len() - 1;
         self.addresses.insert(recipient.address.to_string());
         self.draft.recipients.push(recipient);
         Ok(())
@@ -99,21 +107,37 @@ impl Submission<'_> {
             || self.intake.memory.grow_envelope(&mut self.envelope_room, size_of::<Recipient>() + texts)
     }
 
+    /// Refuses a recipient whose aliases go past a limit. The commit expands all recipients again, so that a long
+    /// list takes no memory while the text arrives.
+    async fn expand(&self, recipient: &Recipient) -> Result<Vec<Target>, Refusal> {
+        let targets = match rules::expand(&self.config.local, recipient, FullName::MayBeMailbox, ORDINARY_RECIPIENTS) {
+            Err(ExpansionError::TooWide) => {
+                let config = self.config.clone();
+                let recipient = recipient.clone();
+                let expand = move || Ok(rules::expand(&config.local, &recipient, FullName::MayBeMailbox, MAX_TARGETS)?);
+                compute(true, expand).await?
+            }
+            expanded => expanded?,
+        };
+        if self.added_by_aliases + targets.len() <= MAX_TARGETS {
+            return Ok(targets);
+        }
+        // Only an SMTP client can name this recipient again in another message.
+        match self.draft.envelope.source {
+            MailSource::Smtp => Err(Refusal::TooManyRecipients),
+            _ => Err(ExpansionError::TooWide.into()),
+        }
+    }
+
     /// Refuses a recipient that a rule is sure to reject, whatever the message turns out to say.
-    fn screen(&mut self, recipient: &Recipient) -> Result<(), Refusal> {
+    fn screen(&mut self, targets: &[Target]) -> Result<(), Refusal> {
         if !self.config.rules.has_rejections {
             return Ok(());
         }
         let facts = Facts::new(&self.draft.envelope, None);
-        let matches = rules::match_all(&self.config.rules, &facts, std::slice::from_ref(recipient));
+        let matches = rules::match_all(&self.config.rules, &facts, targets);
         let now = self.intake.repository.clock().now();
-        for matched in matches {
-            if let Some(rejection) = rules::screen(matched, &facts, &mut self.charges, &self.intake.counts.lock(), now)
-            {
-                return Err(Refusal::Rule(rejection));
-            }
-        }
-        Ok(())
+        rules::screen(matches, &facts, &mut self.charges, &self.intake.counts.lock(), now).map_err(Refusal::Rule)
     }
 
     /// The third stage. Call `flush` between writes, or the whole message stays in memory.
@@ -194,7 +218,7 @@ impl Submission<'_> {
         if self.text.is_ok() && self.stored.header_size > OWN_SHARE {
             self.wait_for_header_buffer().await?;
         }
-        let Self { intake, draft, text, mut stored, bounces, .. } = self;
+        let Self { intake, draft, text, mut stored, bounces, added_by_aliases, .. } = self;
         let id = draft.id.clone();
         let mut end = text?.finish()?;
         let header = match end.last_piece.header.take() {
@@ -208,7 +232,7 @@ impl Submission<'_> {
         // The rules and routes are those in force now, since a reload looks only at mail that is queued.
         let config = intake.config.borrow().clone();
         let now = intake.repository.clock().now();
-        let is_long = header.len() > ORDINARY_HEADER || draft.recipients.len() > ORDINARY_RECIPIENTS;
+        let is_long = header.len() > ORDINARY_HEADER || draft.recipients.len() + added_by_aliases > ORDINARY_RECIPIENTS;
         let check = {
             let config = config.clone();
             let counts = intake.counts.clone();

@@ -44,6 +44,11 @@ impl Address {
         split(&self.0).map_or(&self.0, |(local, _)| local)
     }
 
+    /// The local part as alias files have it: in lower case, and without quotes.
+    pub fn plain_name(&self) -> String {
+        self.local_part().replace(['"', '\\'], "").to_lowercase()
+    }
+
     pub fn domain(&self) -> &str {
         split(&self.0).map_or("", |(_, domain)| domain)
     }
@@ -52,6 +57,11 @@ impl Address {
     pub fn dns_domain(&self) -> Cow<'_, str> {
         let domain = self.domain();
         idna::domain_to_ascii_cow(domain.as_bytes(), idna::AsciiDenyList::EMPTY).unwrap_or(Cow::Borrowed(domain))
+    }
+
+    /// The same for all spellings of the domain. `Bob` and `bob` may be two mailboxes (RFC 5321 §2.4).
+    pub fn mailbox(&self) -> String {
+        format!("{}@{}", self.local_part(), self.dns_domain())
     }
 
     /// The address with its international domain in `xn--` form and in Unicode. `None` if the domain is not
@@ -83,7 +93,7 @@ impl Address {
         if self.0.is_ascii() {
             return Some(Cow::Borrowed(self));
         }
-        let ascii = format!("{}@{}", self.local_part(), self.dns_domain());
+        let ascii = self.mailbox();
         ascii.is_ascii().then_some(Cow::Owned(Self(ascii)))
     }
 }

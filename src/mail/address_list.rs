@@ -83,6 +83,19 @@ pub fn bare(address: &[u8]) -> Option<String> {
     Some(text)
 }
 
+/// Splits text at its spaces, apart from those in quotes or comments, and those beside a dot or an `@`.
+pub fn words(text: &[u8]) -> Vec<&[u8]> {
+    let mut words: Vec<Range<usize>> = Vec::new();
+    let joins = |at: usize| matches!(text[at], b'.' | b'@');
+    for token in tokens(text).filter(|token| !b"( \t\r\n".contains(&text[token.start])) {
+        match words.last_mut() {
+            Some(word) if word.end == token.start || joins(word.end - 1) || joins(token.start) => word.end = token.end,
+            _ => words.push(token),
+        }
+    }
+    words.into_iter().map(|word| &text[word]).collect()
+}
+
 /// The first display name, as it was written.
 pub fn raw_name(value: &[u8]) -> &[u8] {
     let name = mailboxes(value).into_iter().map(|mailbox| mailbox.name).find(|name| !name.is_empty());

@@ -82,8 +82,9 @@ pub struct Recipient {
     pub notify: Option<Notify>,
     /// `type;address`, with its xtext decoded.
     pub orcpt: Option<String>,
-    /// Whom the client named, if a rule has put this one in their place or beside them.
-    pub original: Option<String>,
+    /// The addresses that the client named, if an alias or a rule has put this one in their place or beside them.
+    /// Each has a row of history, so the recipient takes up as many ordinals.
+    pub originals: Vec<String>,
     /// The names of the rules that matched.
     pub rules: Option<String>,
 }
@@ -101,7 +102,55 @@ impl Recipient {
     /// RFC 3461 §4.2.
     pub const MAX_ORCPT: usize = 500;
     pub fn plain(address: Address) -> Self {
-        Self { address, notify: None, orcpt: None, original: None, rules: None }
+        Self { address, notify: None, orcpt: None, originals: Vec::new(), rules: None }
+    }
+
+    /// Sends this recipient's mail to `address` instead.
+    pub fn redirected_to(&self, address: Address) -> Self {
+        if address == self.address || !self.originals.is_empty() {
+            return Self { address, ..self.clone() };
+        }
+        // A later server's bounce then names the address that the sender wrote to (RFC 3461 §5.2.7.2).
+        let orcpt = self.orcpt.clone().unwrap_or_else(|| format!("rfc822;{}", self.address));
+        let orcpt = if orcpt.len() <= Self::MAX_ORCPT { Some(orcpt) } else { None };
+        Self { address, orcpt, originals: vec![self.address.to_string()], ..self.clone() }
+    }
+
+    /// Has this recipient's one copy also stand for `other`, which has the same address.
+    pub fn merge(&mut self, other: Self) {
+        if self.notify != other.notify {
+            let ours = self.wants();
+            let theirs = other.wants();
+            self.notify = Some(Notify {
+                success: ours.success || theirs.success,
+                failure: ours.failure || theirs.failure,
+                delay: ours.delay || theirs.delay,
+            });
+        }
+        if self.originals.is_empty() && other.originals.is_empty() {
+            return;
+        }
+        if self.originals.is_empty() {
+            self.originals.push(self.address.to_string());
+        }
+        self.originals.push(other.originals.into_iter().next().unwrap_or_else(|| self.address.to_string()));
+        self.originals.dedup();
+    }
+
+    /// One item for each row of history: the address that the client named, unless that is this address itself.
+    pub fn named_as(&self) -> impl Iterator<Item = Option<&str>> {
+        let original = |index: usize| self.originals.get(index).map(String::as_str);
+        (0..self.originals.len().max(1))
+            .map(move |index| original(index).filter(|named| *named != self.address.as_str()))
+    }
+
+    pub fn count_ordinals(&self) -> u32 {
+        self.originals.len().max(1) as u32
+    }
+
+    /// Whether the sender may not know this address, so that no bounce may name it.
+    pub fn is_private(&self) -> bool {
+        self.named_as().all(|original| original.is_some())
     }
 
     /// The original recipient in a form that any server takes (RFC 6533 §3).

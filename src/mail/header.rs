@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use mail_builder::headers::Header as _;
 use mail_parser::MessageParser;
 
-use super::{Address, address_list, lines};
+use super::{Address, LocalNames, address_list, lines};
 use crate::format::printable;
 
 #[derive(Clone, Copy, Debug)]
@@ -169,8 +169,8 @@ pub fn text_field(name: &str, value: &str) -> Vec<u8> {
     field
 }
 
-/// Makes `sender` the author under the old display name. Replies still reach the old author.
-pub fn rewrite_from(message: &[u8], sender: &Address) -> Vec<u8> {
+/// Makes `sender` the author under the old display name. Replies still reach the old author, if they can.
+pub fn rewrite_from(message: &[u8], sender: &Address, local: &LocalNames) -> Vec<u8> {
     /// Providers check the first four fields as well as From. The other Resent fields mean nothing without
     /// Resent-From.
     const OTHER_SENDERS: [&str; 8] = [
@@ -197,6 +197,7 @@ pub fn rewrite_from(message: &[u8], sender: &Address) -> Vec<u8> {
     remove.push("From");
     let mut add = mailbox_field("From: ", message, sender);
     if let Some(old) = authors.first()
+        && local.can_receive_replies(old)
         && !fields(message).any(|field| field.is("Reply-To"))
     {
         add.extend(mailbox_field("Reply-To: ", message, old));
@@ -228,7 +229,7 @@ mod tests {
 
     fn rewritten(message: &str) -> String {
         let sender = Address::parse("relay@x.test", "").unwrap();
-        String::from_utf8(rewrite_from(message.as_bytes(), &sender)).unwrap()
+        String::from_utf8(rewrite_from(message.as_bytes(), &sender, &LocalNames::new("relay.test", "relay"))).unwrap()
     }
 
     #[test]

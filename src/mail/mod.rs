@@ -6,6 +6,7 @@ mod envelope;
 pub mod header;
 mod id;
 mod lines;
+mod local;
 pub mod repair;
 mod reply;
 
@@ -13,4 +14,5 @@ pub use address::{Address, dns_name, is_atom_char};
 pub use envelope::{Envelope, MailSource, Message, Notify, Priority, Recipient, Return};
 pub use id::QueueId;
 pub use lines::LineMender;
+pub use local::LocalNames;
 pub use reply::{Reply, status_in};

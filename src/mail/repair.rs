@@ -1,7 +1,7 @@
 //! The repairs that are made to a header, once, before it is stored or signed.
 
 use super::header::{self, Field};
-use super::{Address, address_list, lines};
+use super::{Address, LocalNames, address_list, lines};
 
 /// Blind copies must stay blind, whoever has signed them.
 const BLIND: [&str; 2] = ["Bcc", "Resent-Bcc"];
@@ -24,7 +24,7 @@ const OTHER_ADDRESS_FIELDS: [&str; 11] = [
 
 /// What a header that lacks something is completed with.
 pub struct Defaults<'a> {
-    pub hostname: &'a str,
+    pub local: &'a LocalNames,
     /// The envelope sender.
     pub sender: Option<&'a Address>,
     pub message_id: &'a str,
@@ -62,7 +62,7 @@ impl Defaults<'_> {
     fn author(&self) -> String {
         match self.sender {
             Some(sender) => sender.to_ascii().map_or_else(|| sender.to_string(), |ascii| ascii.to_string()),
-            None => format!("MAILER-DAEMON@{}", self.hostname),
+            None => format!("MAILER-DAEMON@{}", self.local.hostname()),
         }
     }
 }
@@ -104,7 +104,7 @@ fn complete_addresses(field: &Field<'_>, defaults: &Defaults<'_>) -> Option<Vec<
     let has_address = mailboxes.iter().any(|mailbox| value[mailbox.address.clone()].contains(&b'@'));
     // In `Doe, John <j@example.org>`, Doe is no second author.
     if is_author && has_address {
-        return None;
+        return complete_local_author(field, &mailboxes, defaults.local);
     }
     mailboxes.retain(|mailbox| is_bare_name(&value[mailbox.address.clone()]));
     if mailboxes.is_empty() {
@@ -114,11 +114,27 @@ fn complete_addresses(field: &Field<'_>, defaults: &Defaults<'_>) -> Option<Vec<
     let mut copied = 0;
     for mailbox in mailboxes {
         completed.extend_from_slice(&value[copied..mailbox.address.end]);
-        completed.extend(format!("@{}", defaults.hostname).bytes());
+        completed.extend(format!("@{}", defaults.local.hostname()).bytes());
         copied = mailbox.address.end;
     }
     completed.extend_from_slice(&value[copied..]);
     Some(completed)
+}
+
+/// Makes `root@hostname` of an author such as `root@localhost`. `None` for any other author.
+fn complete_local_author(
+    field: &Field<'_>,
+    mailboxes: &[address_list::Mailbox],
+    local: &LocalNames,
+) -> Option<Vec<u8>> {
+    let value = field.value();
+    let place = &mailboxes.last()?.address;
+    let address = Address::parse(str::from_utf8(&value[place.clone()]).ok()?, "")?;
+    if !local.is_short_form(address.domain()) {
+        return None;
+    }
+    let start = field.raw.len() - value.len() + place.start;
+    Some([&field.raw[..start], local.complete(address).as_str().as_bytes(), &value[place.end..]].concat())
 }
 
 /// Whether `text` is a mailbox with no domain, such as `root`. Quoted or encoded text is a person's name instead.

@@ -15,7 +15,7 @@ pub struct Outgoing {
     /// Reading consumes the content, so read from a clone.
     pub content: Content,
     pub size: u64,
-    /// The envelope sender, after any rewriting. `None` is `<>`, which is rewritten only for a hop that refuses `<>`.
+    /// The envelope sender, after any rewriting. `None` is `<>`.
     pub sender: Option<Address>,
 }
 
@@ -44,7 +44,7 @@ impl Outgoing {
     ) -> Result<Self, SendError> {
         let (header, content) = repository.open_body(&delivery.body).await.map_err(SendError::reading)?;
         let rewritten = smtp.sender_for(&delivery.message);
-        let sender = delivery.message.envelope.sender.as_ref().map(|own| rewritten.as_ref().unwrap_or(own).clone());
+        let sender = smtp.envelope_sender_for(&delivery.message);
         let mut outgoing = Self { header, content, size: delivery.message.size, sender };
 
         let furthest = delivery.recipients.iter().map(|row| &row.progress).max_by_key(|progress| progress.attempts);
@@ -52,7 +52,7 @@ impl Outgoing {
             outgoing.preprocess(&setup.config.policy(&progress.policy).preprocess, progress);
         }
         if let Some(sender) = &rewritten {
-            outgoing.replace_header(header::rewrite_from(&outgoing.header, sender));
+            outgoing.replace_header(header::rewrite_from(&outgoing.header, sender, &setup.config.local.names));
         }
         // The queued message is still from `<>`, so its failure causes no bounce.
         if outgoing.sender.is_none() && smtp.remakes_mail {

@@ -94,7 +94,9 @@ pub async fn probe(
         }
         _ => {
             let bounce_sender = rewritten.clone().or_else(|| Address::parse("MAILER-DAEMON", &setup.config.hostname));
-            let stand_in = if processor.smtp.remakes_mail && to.is_some() { bounce_sender } else { None };
+            let is_rewritten = rewritten.is_some() && !processor.smtp.gateways.is_empty();
+            let stand_in =
+                if (is_rewritten || processor.smtp.remakes_mail) && to.is_some() { bounce_sender } else { None };
             let sender = from.map(|from| rewritten.as_ref().unwrap_or(from)).or(stand_in.as_ref());
             smtp::probe(setup, processor, repository, (sender, to), tell).await
         }

@@ -72,7 +72,10 @@ pub(super) fn reroute(row: &QueuedRecipient, Context { config, message, now }: C
 
 /// Changes when queued mail may have to be placed anew.
 pub fn placement_signature(config: &Config) -> String {
-    let mut text: String = config.routes.iter().map(|route| format!("{route}\n")).collect();
+    let mut text = String::new();
+    for route in &config.routes {
+        text += &format!("{route}{}\n", hex(&route.conditions.digest_of_lists()));
+    }
     for smtp in config.smtp.values() {
         let Policy { name, schedule, expire_after, warn_after, retry_processor, .. } = &smtp.policy;
         let settings = (name, smtp.gateways.is_empty(), schedule, expire_after, warn_after, retry_processor);

@@ -39,6 +39,10 @@ pub enum Hold {
     /// An error processor of type `hold`.
     Processor(Name),
     Rule(Name),
+    /// It is for this machine, and neither an alias nor `postmaster` says who gets it. Only they can end this hold.
+    Local {
+        then_by_rule: Option<Name>,
+    },
 }
 
 string_enum! {
@@ -69,6 +73,11 @@ pub struct QueuedRecipient {
 impl QueuedRecipient {
     pub fn new(ordinal: u32, recipient: Recipient, progress: Progress) -> Self {
         Self { ordinal, recipient, priority: None, version: 0, claim: None, hold: None, progress }
+    }
+
+    /// The first ordinal that is free for another recipient.
+    pub fn next_ordinal(&self) -> u32 {
+        self.ordinal + self.recipient.count_ordinals()
     }
 
     pub fn is_waiting(&self) -> bool {

@@ -176,7 +176,8 @@ impl<'a> TransitionInProgress<'a> {
     }
 
     fn deliver(&mut self, row: &QueuedRecipient, attempt: AttemptRecord, hop_reports: bool) -> Row {
-        if row.recipient.wants().success && !hop_reports {
+        // The next hop is not asked to report on a private address, since it would name that address.
+        if row.recipient.wants().success && (!hop_reports || row.recipient.is_private()) {
             let notice = notice(NoticeKind::Relayed, row, Some(&attempt));
             self.tell_sender(notice);
         }
@@ -294,6 +295,8 @@ impl<'a> TransitionInProgress<'a> {
                 Row::Queued(row)
             }
             Command::Hold if row.hold.is_none() => Row::Queued(QueuedRecipient { hold: Some(Hold::Operator), ..row }),
+            // It would be offered to a next hop that cannot know its address.
+            Command::Release if matches!(row.hold, Some(Hold::Local { .. })) => return None,
             Command::Release => {
                 // What a processor held has no attempts or time left, and what a rule held has not had its own.
                 if let Hold::Processor(_) | Hold::Rule(_) = row.hold.take()? {

@@ -7,7 +7,7 @@
 
 use std::fmt;
 
-use super::recipient::QueuedRecipient;
+use super::recipient::{Hold, QueuedRecipient};
 use crate::retry::{Deferral, Name};
 use crate::string_enum::string_enum;
 
@@ -17,6 +17,7 @@ const KEPT: &str = "kept ";
 #[derive(Clone, Debug, PartialEq)]
 pub enum WaitClass {
     Held,
+    Local,
     /// With the signature of the reply.
     Kept(Name),
     Deferred(Deferral),
@@ -35,6 +36,8 @@ string_enum! {
     /// Why a queued recipient is not leaving.
     pub enum WaitCause {
         Held = "held",
+        /// It is for this machine, and nobody is named to get it.
+        Local = "local",
         Paused = "paused",
         Failing = "failing",
         Rate = "rate",
@@ -49,6 +52,7 @@ string_enum! {
 impl WaitClass {
     pub fn of(row: &QueuedRecipient) -> Self {
         match (&row.hold, &row.progress.kept, row.progress.deferral) {
+            (Some(Hold::Local { .. }), _, _) => Self::Local,
             (Some(_), _, _) => Self::Held,
             (None, Some(kept), _) => Self::Kept(kept.reply.clone()),
             (None, None, Some(deferral)) => Self::Deferred(deferral),
@@ -61,6 +65,7 @@ impl WaitClass {
         match name.strip_prefix(KEPT) {
             Some(signature) => Self::Kept(signature.into()),
             None if name == "held" => Self::Held,
+            None if name == "local" => Self::Local,
             None => Deferral::named(name).map_or(Self::Untried, Self::Deferred),
         }
     }
@@ -70,6 +75,7 @@ impl fmt::Display for WaitClass {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Held => f.write_str("held"),
+            Self::Local => f.write_str("local"),
             Self::Kept(signature) => write!(f, "{KEPT}{signature}"),
             Self::Deferred(deferral) => f.write_str(deferral.as_str()),
             Self::Untried => f.write_str("untried"),
@@ -82,6 +88,7 @@ impl WaitCause {
     pub fn of(class: &WaitClass, stoppage: Option<Stoppage>) -> Option<Self> {
         match (class, stoppage) {
             (WaitClass::Held, _) => Some(Self::Held),
+            (WaitClass::Local, _) => Some(Self::Local),
             (_, Some(Stoppage::Paused)) => Some(Self::Paused),
             (WaitClass::Kept(_), _) => Some(Self::Kept),
             (_, Some(Stoppage::Failing)) => Some(Self::Failing),

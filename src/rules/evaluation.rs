@@ -1,14 +1,16 @@
 //! What the rules that match do to a message.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 
 use wildmatch::WildMatch;
 
 use super::counts::Counts;
+use super::expansion::{FullName, Target, TargetKind, expand_or_hold};
 use super::limits::Charges;
 use super::matching::Matched;
 use crate::clock::Timestamp;
-use crate::config::{Facts, Rule, Rules};
+use crate::config::{Config, Facts, Local, Rule};
 use crate::mail::{Address, Notify, Priority, Recipient, header};
 use crate::retry::Name;
 
@@ -40,15 +42,17 @@ pub struct RuleEffects {
 pub struct Addressee {
     pub recipient: Recipient,
     pub held_by: Option<Name>,
+    /// Why nobody can be sent this mail yet, if that is so.
+    pub obstacle: Option<String>,
     /// `None` if no rule in the config sets a priority.
     pub priority: Option<Priority>,
 }
 
-/// `matches` is what `match_all` gives for `recipients`.
+/// `matches` is what `match_all` gives for `targets`.
 pub fn evaluate(
-    rules: &Rules,
+    config: &Config,
     facts: &Facts<'_>,
-    recipients: &[Recipient],
+    targets: &[Target],
     mut matches: Vec<Matched<'_>>,
     counts: &Counts,
     now: Timestamp,
@@ -61,50 +65,89 @@ pub fn evaluate(
     for rule in in_order.into_values() {
         effects.act_on_message(rule, facts);
     }
-    let mut list =
-        AddresseeList { usual_priority: rules.has_priorities.then_some(Priority::Normal), ..AddresseeList::default() };
-    for (recipient, matched) in recipients.iter().zip(&matches) {
-        let recipient = Recipient { rules: names_of(matched), ..recipient.clone() };
+    let mut list = AddresseeList::default();
+    if config.rules.has_priorities {
+        list.usual_priority = Some(Priority::Normal);
+    }
+    for (target, matched) in targets.iter().zip(&matches) {
+        let recipient = Recipient { rules: names_of(matched), ..target.recipient.clone() };
+        let redirecting = matched.iter().find(|(_, rule)| !rule.redirect.is_empty());
         if first(matched, |rule| rule.discard) == Some(true) {
-            effects.discarded.push(recipient);
-            continue;
-        }
-        match first(matched, |rule| Some(&rule.redirect).filter(|others| !others.is_empty())) {
-            Some(others) => others.iter().for_each(|other| list.add(redirected(&recipient, other), matched)),
-            None => list.add(recipient, matched),
+            list.discarded.push(recipient);
+        } else if let Some((_, rule)) = redirecting {
+            for template in &rule.redirect {
+                let address = template.fill(address_meant_by(rule, target, facts));
+                for other in targets_of(&config.local, recipient.redirected_to(address)) {
+                    list.add(other, matched);
+                }
+            }
+        } else {
+            list.add(Target::of(recipient, target.kind.clone()), matched);
         }
     }
     // Copies are added last. An address that is also a real recipient then stays one, and its failure still causes a
     // bounce.
-    for (recipient, matched) in recipients.iter().zip(&matches) {
-        for address in matched.iter().flat_map(|(_, rule)| &rule.copy) {
-            let original = Some(recipient.address.to_string());
-            let notify = Some(Notify::default());
-            list.add(
-                Recipient { original, notify, rules: names_of(matched), ..Recipient::plain(address.clone()) },
-                matched,
-            );
+    for (target, matched) in targets.iter().zip(&matches) {
+        for copy in copies_of(target, matched, facts) {
+            for other in targets_of(&config.local, copy) {
+                list.add_copy(other, matched);
+            }
         }
     }
-    RuleEffects { addressees: list.addressees, ..effects }
+    RuleEffects { addressees: list.addressees, discarded: list.discarded, ..effects }
 }
 
-/// At RCPT: whether a rule is sure to reject this recipient, whatever the message turns out to say.
-/// `charges` holds the earlier recipients' charges. This recipient's are added if it is accepted.
+fn copies_of(target: &Target, matched: &[(usize, &Rule)], facts: &Facts<'_>) -> Vec<Recipient> {
+    let mut copies = Vec::new();
+    for (_, rule) in matched {
+        for template in &rule.copy {
+            let Recipient { address, originals, .. } = &target.recipient;
+            copies.push(Recipient {
+                originals: vec![originals.first().cloned().unwrap_or_else(|| address.to_string())],
+                notify: Some(Notify::default()),
+                rules: names_of(matched),
+                ..Recipient::plain(template.fill(address_meant_by(rule, target, facts)))
+            });
+        }
+    }
+    copies
+}
+
+/// The address whose parts fill a rule's `{local}` and `{domain}`: the last on the way that the rule matches.
+/// The postmaster only stands in for a local address, so that address comes first.
+fn address_meant_by<'t>(rule: &Rule, target: &'t Target, facts: &Facts<'_>) -> &'t Address {
+    let last = &target.recipient.address;
+    let mut on_the_way = target.stands_for.iter().chain([last]).chain(target.led_by.iter().rev());
+    on_the_way.find(|address| rule.conditions.hold_for_recipient(facts, &address.forms())).unwrap_or(last)
+}
+
+/// A rule's own addresses are final, unless they are on this machine, where no mail can be delivered.
+fn targets_of(local: &Local, recipient: Recipient) -> Vec<Target> {
+    if local.names.is_local(&recipient.address) {
+        return expand_or_hold(local, &recipient, FullName::MayBeMailbox);
+    }
+    vec![Target::of(recipient, TargetKind::Mailbox)]
+}
+
+/// At RCPT: whether a rule is sure to reject this recipient, whatever the message turns out to say. `matches` is
+/// what `match_all` gives for its targets. `charges` holds the earlier recipients' charges. This recipient's are
+/// added if it is accepted.
 pub fn screen(
-    mut matched: Matched<'_>,
+    matches: Vec<Matched<'_>>,
     facts: &Facts<'_>,
     charges: &mut Charges,
     counts: &Counts,
     now: Timestamp,
-) -> Option<Rejection> {
+) -> Result<(), Rejection> {
     let mut with_this_one = charges.clone();
-    with_this_one.add_recipient(&mut matched, facts, counts, now);
-    let rejection = first(&matched, rejection_by);
-    if rejection.is_none() {
-        *charges = with_this_one;
+    for mut matched in matches {
+        with_this_one.add_recipient(&mut matched, facts, counts, now);
+        if let Some(rejection) = first(&matched, rejection_by) {
+            return Err(rejection);
+        }
     }
-    rejection
+    *charges = with_this_one;
+    Ok(())
 }
 
 fn rejection_by(rule: &Rule) -> Option<Rejection> {
@@ -121,41 +164,48 @@ fn names_of(matched: &[(usize, &Rule)]) -> Option<String> {
     (!names.is_empty()).then(|| names.join(", "))
 }
 
-fn redirected(recipient: &Recipient, to: &Address) -> Recipient {
-    // A bounce then names the address that the sender wrote to (RFC 3461 §5.2.7.2).
-    let orcpt = recipient.orcpt.clone().or_else(|| Some(format!("rfc822;{}", recipient.address)));
-    let orcpt = orcpt.filter(|orcpt| orcpt.len() <= Recipient::MAX_ORCPT);
-    Recipient { address: to.clone(), orcpt, original: Some(recipient.address.to_string()), ..recipient.clone() }
-}
-
 #[derive(Default)]
 struct AddresseeList {
     addressees: Vec<Addressee>,
-    seen: HashSet<String>,
+    discarded: Vec<Recipient>,
+    /// The index of each mailbox in `addressees`.
+    places: HashMap<String, usize>,
     usual_priority: Option<Priority>,
 }
 
 impl AddresseeList {
-    /// No address gets two copies. `Bob` and `bob` may be two mailboxes (RFC 5321 §2.4).
-    fn add(&mut self, recipient: Recipient, matched: &[(usize, &Rule)]) {
-        let key = format!("{}@{}", recipient.address.local_part(), recipient.address.dns_domain());
-        if !self.seen.insert(key) {
-            return;
-        }
+    /// No mailbox gets two copies.
+    fn add(&mut self, Target { recipient, kind, .. }: Target, matched: &[(usize, &Rule)]) {
+        let obstacle = match kind {
+            TargetKind::Discarded => return self.discarded.push(recipient),
+            TargetKind::Held(reason) => Some(reason),
+            TargetKind::Mailbox => None,
+        };
+        match self.places.entry(recipient.address.mailbox()) {
+            Entry::Occupied(place) => return self.addressees[*place.get()].recipient.merge(recipient),
+            Entry::Vacant(place) => place.insert(self.addressees.len()),
+        };
         let held_by = match matched.iter().find(|(_, rule)| rule.hold.is_some()) {
             Some((_, rule)) if rule.hold == Some(true) => Some(rule.name.clone()),
             _ => None,
         };
         let priority = first(matched, |rule| rule.priority).or(self.usual_priority);
-        self.addressees.push(Addressee { recipient, held_by, priority });
+        self.addressees.push(Addressee { recipient, held_by, obstacle, priority });
+    }
+
+    fn add_copy(&mut self, target: Target, matched: &[(usize, &Rule)]) {
+        if !self.places.contains_key(&target.recipient.address.mailbox()) {
+            self.add(target, matched);
+        }
     }
 }
 
 impl RuleEffects {
     /// What becomes of mail when there are no rules.
-    pub fn unchanged(recipients: Vec<Recipient>) -> Self {
-        let addressees = recipients.into_iter().map(|recipient| Addressee { recipient, held_by: None, priority: None });
-        Self { addressees: addressees.collect(), ..Self::default() }
+    pub fn without_rules(targets: Vec<Target>) -> Self {
+        let mut list = AddresseeList::default();
+        targets.into_iter().for_each(|target| list.add(target, &[]));
+        Self { addressees: list.addressees, discarded: list.discarded, ..Self::default() }
     }
 
     fn act_on_message(&mut self, rule: &Rule, facts: &Facts<'_>) {

@@ -4,17 +4,18 @@
 
 use std::collections::HashMap;
 
+use super::expansion::Target;
 use crate::config::{Authors, Facts, Rule, Rules};
-use crate::mail::{Address, Recipient};
+use crate::mail::Address;
 
 /// The rules that match for one recipient, in order, each with its place in the config.
 pub type Matched<'a> = Vec<(usize, &'a Rule)>;
 
 /// The rules that match for each recipient. Before the header has come, only rules that are sure to match are given.
-pub fn match_all<'a>(rules: &'a Rules, facts: &Facts<'_>, recipients: &[Recipient]) -> Vec<Matched<'a>> {
+pub fn match_all<'a>(rules: &'a Rules, facts: &Facts<'_>, targets: &[Target]) -> Vec<Matched<'a>> {
     let mut matcher =
         Matcher { rules, facts, candidates: rules.candidates_for_message(facts), message_matches: HashMap::new() };
-    recipients.iter().map(|recipient| matcher.rules_for(&recipient.address)).collect()
+    targets.iter().map(|target| matcher.rules_for(target)).collect()
 }
 
 struct Matcher<'a, 'f, 'm> {
@@ -34,20 +35,23 @@ struct MessageMatch {
 }
 
 impl<'a> Matcher<'a, '_, '_> {
-    fn rules_for(&mut self, recipient: &Address) -> Matched<'a> {
-        let forms = recipient.forms();
+    fn rules_for(&mut self, target: &Target) -> Matched<'a> {
+        let mut forms = target.recipient.address.forms();
+        let of_final = forms.len();
+        forms.extend(target.led_by.iter().flat_map(Address::forms));
         let mut places = self.candidates.clone();
         places.extend(forms.iter().flat_map(|form| self.rules.asking_for(form)));
         places.sort_unstable();
         places.dedup();
-        places.retain(|place| self.is_match(*place, &forms));
+        places.retain(|place| self.is_match(*place, &forms, &forms[..of_final]));
         places.into_iter().map(|place| (place, &self.rules.all[place])).collect()
     }
 
-    fn is_match(&mut self, place: usize, recipient: &[String]) -> bool {
+    /// A rule's `recipient` matches any address on the way, but that of its `unless` only the final one.
+    fn is_match(&mut self, place: usize, on_the_way: &[String], recipient: &[String]) -> bool {
         let rule = &self.rules.all[place];
         let facts = self.facts;
-        if !rule.conditions.hold_for_recipient(facts, recipient) {
+        if !rule.conditions.hold_for_recipient(facts, on_the_way) {
             return false;
         }
         let message = *self.message_matches.entry(place).or_insert_with(|| match_message(rule, facts));

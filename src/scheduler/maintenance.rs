@@ -90,6 +90,29 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Sends on the held mail that an alias or `postmaster` now has an address for.
+    pub async fn send_on_local_mail(self: &Arc<Self>) -> repository::Result<()> {
+        loop {
+            let config = self.config();
+            let sent_on = spool::send_on_local_mail(&self.repository, &config).await;
+            let Some(applied) = sent_on.inspect_err(|_| self.repository.note_doubt())? else { return Ok(()) };
+            tracing::info!(recipients = applied.found, "held mail for this machine now has an address");
+            self.note(&applied, &config);
+        }
+    }
+
+    pub async fn tell_postmaster(self: &Arc<Self>) -> repository::Result<()> {
+        let config = self.config();
+        let told = spool::tell_postmaster(&self.repository, &config).await;
+        self.note(&told.inspect_err(|_| self.repository.note_doubt())?, &config);
+        Ok(())
+    }
+
+    /// For when a list file has changed, since a route may name it.
+    pub fn follow_lists(self: &Arc<Self>) {
+        self.tasks.spawn(self.clone().reroute());
+    }
+
     /// Applies changed routes and schedules to the mail that is already queued.
     pub(super) async fn reroute(self: Arc<Self>) {
         let _one_at_a_time = self.rerouting.lock().await;

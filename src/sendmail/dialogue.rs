@@ -69,7 +69,9 @@ pub fn converse(dropbox: &Dropbox, mut input: impl BufRead, mut output: impl Wri
                 io::copy(&mut input.by_ref().take(size), &mut io::sink())?;
                 say(&reply)?;
             }
-            Action::StartTls | Action::Login(..) => say("502 5.5.1 Command not implemented")?,
+            Action::StartTls | Action::Login(..) | Action::OptionalLogin(..) => {
+                say("502 5.5.1 Command not implemented")?
+            }
         }
     }
 }
@@ -93,15 +95,11 @@ fn read_data(input: &mut impl BufRead, uses_crlf: bool, upload: &mut IncomingMes
     }
 }
 
-/// Leaves a bare name bare, for the relay to complete.
-fn as_given(address: &Address) -> String {
-    if address.domain() == HOST { address.local_part() } else { address.as_str() }.to_owned()
-}
-
 fn request_for(envelope: Envelope) -> DropRequest {
     DropRequest {
-        sender: Some(envelope.sender.as_ref().map(as_given).unwrap_or_default()),
+        sender: Some(envelope.sender.as_ref().map(Address::to_string).unwrap_or_default()),
         recipients: Vec::new(),
+        bad_addresses: Vec::new(),
         ret: envelope.ret.map(|ret| ret.as_str().into()),
         envid: envelope.envid,
     }
@@ -113,7 +111,7 @@ fn add_recipient(request: &mut DropRequest, recipient: Recipient, most: usize) -
         return false;
     }
     request.recipients.push(Addressed {
-        address: as_given(&recipient.address),
+        address: recipient.address.to_string(),
         notify: recipient.notify.map(|notify| notify.to_string()),
         orcpt: recipient.orcpt,
     });

@@ -10,12 +10,15 @@ use serde::{Deserialize, Serialize};
 
 use super::SendmailError;
 use super::folder::FileStage;
-use crate::format::is_unprintable;
-use crate::mail::{Address, Envelope, Notify, Recipient, Return};
+use crate::format::{is_unprintable, printable};
+use crate::mail::{Address, Envelope, LocalNames, Notify, Recipient, Return};
 
 const MARK: &str = "respool-drop-1 ";
 /// Bounds what the relay reads into memory from a file that any user may have written.
 const MAX_ENVELOPE: u64 = 1 << 20;
+
+/// Bounds the size of the bounce.
+const MAX_BAD_ADDRESSES: usize = 100;
 
 /// What the submitter asks for. A bare name is completed by the relay, which knows the host name.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -23,6 +26,9 @@ pub struct DropRequest {
     /// `None` means the file's owner, and an empty string means `<>`.
     pub sender: Option<String>,
     pub recipients: Vec<Addressed>,
+    /// What was named as a recipient and is no address. The sender gets a bounce for these.
+    #[serde(default)]
+    pub bad_addresses: Vec<String>,
     pub ret: Option<String>,
     pub envid: Option<String>,
 }
@@ -36,10 +42,10 @@ pub struct Addressed {
 
 impl DropRequest {
     /// Any user can write a file by hand, so nothing in it is trusted. `None` if it is no envelope.
-    pub fn envelope(&self, user: &str, hostname: &str) -> Option<(Envelope, Vec<Recipient>)> {
+    pub fn envelope(&self, user: &str) -> Option<(Envelope, Vec<Recipient>)> {
         let sender = match self.sender.clone().unwrap_or_else(|| super::own_address(user)).as_str() {
             "" => None,
-            text => Some(Address::parse(text, hostname)?),
+            text => Some(Address::parse(text, LocalNames::OF_BARE_NAME)?),
         };
         let plain = |text: &Option<String>, most: usize| {
             text.clone().filter(|text| (1..=most).contains(&text.len()) && !text.contains(is_unprintable))
@@ -48,7 +54,7 @@ impl DropRequest {
             Some(Recipient {
                 notify: to.notify.as_deref().and_then(Notify::parse),
                 orcpt: plain(&to.orcpt, Recipient::MAX_ORCPT).filter(|orcpt| orcpt.contains(';')),
-                ..Recipient::plain(Address::parse(&to.address, hostname)?)
+                ..Recipient::plain(Address::parse(&to.address, LocalNames::OF_BARE_NAME)?)
             })
         };
         let mut recipients: Vec<Recipient> = self.recipients.iter().map(recipient).collect::<Option<_>>()?;
@@ -67,6 +73,16 @@ impl DropRequest {
             return None;
         }
         Some((envelope, recipients))
+    }
+
+    /// Each bad address in quotes, so that a bounce can name it, with the reply that an SMTP client would have got.
+    pub fn refusals(&self) -> Vec<(Recipient, String)> {
+        let quoted = |text: &String| format!("\"{}\"", printable(text, 100).replace(['"', '\\'], ""));
+        let addresses = self.bad_addresses.iter().filter_map(|text| Address::parse(&quoted(text), "invalid"));
+        addresses
+            .take(MAX_BAD_ADDRESSES)
+            .map(|address| (Recipient::plain(address), "501 5.1.3 Bad recipient address".into()))
+            .collect()
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::SendmailError;
 use super::drop_file::DropRequest;
-use crate::mail::{Address, Notify, Return, address_list};
+use crate::mail::{Address, LocalNames, Notify, Return, address_list};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Mode {
@@ -13,7 +13,8 @@ pub enum Mode {
     /// Speak SMTP on standard input and output.
     Smtp,
     ListQueue,
-    /// Aliases are rules, and the relay runs the queue by itself.
+    CheckAliases,
+    /// The relay runs the queue by itself.
     Nothing,
     Help,
 }
@@ -32,7 +33,7 @@ pub struct Flags {
 }
 
 /// The option letters that take a value.
-const WITH_VALUE: &str = "ABCFLNORVXbcfhopr";
+const WITH_VALUE: &str = "ABCFLNORVXbefhopr";
 
 impl Flags {
     /// `mode` is what the program's name implies.
@@ -45,7 +46,9 @@ impl Flags {
                 joined => Ok(joined.to_owned()),
             };
             match (argument.split_once('=').unwrap_or((&argument, "")), argument.strip_prefix('-')) {
-                (("--", ""), _) => arguments.by_ref().try_for_each(|list| flags.add_recipients(&list))?,
+                (("--", ""), _) => {
+                    arguments.by_ref().for_each(|list| flags.recipients.extend(addresses(list.as_bytes())))
+                }
                 (("--help", ""), _) => flags.mode = Mode::Help,
                 (("--config", joined), _) => flags.config = Some(value(joined)?.into()),
                 (("--repository", joined), _) => flags.repository = Some(value(joined)?),
@@ -62,7 +65,7 @@ impl Flags {
                         flags.switch_on(letter)?;
                     }
                 }
-                (_, None) => flags.add_recipients(&argument)?,
+                (_, None) => flags.recipients.extend(addresses(argument.as_bytes())),
             }
         }
         Ok(flags)
@@ -72,8 +75,8 @@ impl Flags {
         match letter {
             't' => self.takes_header_recipients = true,
             'i' => self.ignores_dots = true,
-            'I' => self.mode = Mode::Nothing,
-            'G' | 'U' | 'm' | 'n' | 'v' => {}
+            'I' => self.mode = Mode::CheckAliases,
+            'G' | 'U' | 'c' | 'm' | 'n' | 'v' => {}
             _ => return Err(SendmailError::Usage(format!("unknown option -{letter}; --help lists the options"))),
         }
         Ok(())
@@ -85,13 +88,13 @@ impl Flags {
             ('b', "m") => self.mode = Mode::Submit,
             ('b', "s") => self.mode = Mode::Smtp,
             ('b', "p") => self.mode = Mode::ListQueue,
-            ('b', "i") => self.mode = Mode::Nothing,
+            ('b', "i") => self.mode = Mode::CheckAliases,
             ('b', _) => return Err(bad("-bm, -bs, -bp or -bi")),
-            ('c' | 'C', _) => self.config = Some(value.into()),
+            ('C', _) => self.config = Some(value.into()),
             ('o', "i") => self.ignores_dots = true,
             ('f' | 'r', "" | "<>") => self.request.sender = Some(String::new()),
-            ('f' | 'r', _) => match addresses(value.as_bytes()).as_deref() {
-                Some([sender]) => self.request.sender = Some(sender.clone()),
+            ('f' | 'r', _) => match &addresses(value.as_bytes())[..] {
+                [sender] if is_address(sender) => self.request.sender = Some(sender.clone()),
                 _ => return Err(bad("one address")),
             },
             ('F', _) => self.full_name = Some(value),
@@ -109,19 +112,23 @@ impl Flags {
         }
         Ok(())
     }
-
-    fn add_recipients(&mut self, list: &str) -> Result<(), SendmailError> {
-        let found =
-            addresses(list.as_bytes()).ok_or_else(|| SendmailError::Usage(format!("{list:?} is not an address")))?;
-        self.recipients.extend(found);
-        Ok(())
-    }
 }
 
-/// The addresses in a list that is written as in a To field. `None` if any address is bad.
-pub(super) fn addresses(list: &[u8]) -> Option<Vec<String>> {
-    let address = |mailbox: address_list::Mailbox| {
-        address_list::bare(&list[mailbox.address]).filter(|text| Address::parse(text, "localhost").is_some())
-    };
-    address_list::mailboxes(list).into_iter().filter(|mailbox| !mailbox.address.is_empty()).map(address).collect()
+/// What stands for an address in a list that is written as in a To field. As in Postfix, a space will do for a comma.
+pub(super) fn addresses(list: &[u8]) -> Vec<String> {
+    let mut found = Vec::new();
+    for mailbox in address_list::mailboxes(list) {
+        let is_bracketed = list[..mailbox.address.start].trim_ascii_end().ends_with(b"<");
+        let text = &list[mailbox.address];
+        let parts = if is_bracketed { vec![text] } else { address_list::words(text) };
+        for part in parts {
+            found.push(address_list::bare(part).unwrap_or_else(|| String::from_utf8_lossy(part).into_owned()));
+        }
+    }
+    found.retain(|text| !text.is_empty());
+    found
+}
+
+pub(super) fn is_address(text: &str) -> bool {
+    !text.contains(char::REPLACEMENT_CHARACTER) && Address::parse(text, LocalNames::OF_BARE_NAME).is_some()
 }

@@ -35,14 +35,18 @@ impl<'a> DroppedMessage<'a> {
     }
 
     /// Stores the mail of those recipients that are accepted, and the bounce for the others, or else nothing.
-    pub async fn submit(&mut self, recipients: &[Recipient]) -> io::Result<Submitted> {
+    /// `refused` has those that are known to be bad already.
+    pub async fn submit(
+        &mut self,
+        recipients: &[Recipient],
+        mut refused: Vec<(Recipient, String)>,
+    ) -> io::Result<Submitted> {
         let mut submission =
             match self.intake.check_sender(Origin::Local { uid: self.owner }, self.envelope.clone()).await {
                 Ok(submission) => submission,
                 Err(refusal) => return Ok(Submitted::Deferred(refusal.to_string())),
             };
         let mut accepted = Vec::new();
-        let mut refused = Vec::new();
         for recipient in recipients {
             match submission.check_recipient(recipient.clone()).await {
                 Ok(()) => accepted.push(recipient.clone()),

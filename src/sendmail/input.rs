@@ -73,21 +73,25 @@ fn request(flags: &Flags, message: &[u8]) -> Result<DropRequest, SendmailError> 
         let is_resent = header::fields(message).any(|field| field.is_any(&resent));
         let names = if is_resent { resent } else { ["To", "Cc", "Bcc"] };
         for field in header::fields(message).filter(|field| field.is_any(&names)) {
-            let bad = || {
-                SendmailError::BadMessage(format!(
-                    "{} has a bad address: {}",
-                    field.name(),
-                    printable(&field.text(), 200)
-                ))
-            };
-            addresses.extend(flags::addresses(field.value()).ok_or_else(bad)?);
+            addresses.extend(flags::addresses(field.value()));
         }
     }
+    let (addresses, bad_addresses): (Vec<String>, Vec<String>) =
+        addresses.into_iter().partition(|text| flags::is_address(text));
     if addresses.is_empty() {
-        return Err(SendmailError::BadMessage("the header names no recipient in To, Cc or Bcc".into()));
+        let problem = match bad_addresses.first() {
+            Some(bad) => format!("{:?} is a bad address", printable(bad, 200)),
+            None => "the header names no recipient in To, Cc or Bcc".into(),
+        };
+        let is_in_header = flags.takes_header_recipients;
+        return Err(if is_in_header { SendmailError::BadMessage(problem) } else { SendmailError::Usage(problem) });
     }
     let addressed = |address: String| Addressed { address, notify: flags.notify.clone(), orcpt: None };
-    Ok(DropRequest { recipients: addresses.into_iter().map(addressed).collect(), ..flags.request.clone() })
+    Ok(DropRequest {
+        recipients: addresses.into_iter().map(addressed).collect(),
+        bad_addresses,
+        ..flags.request.clone()
+    })
 }
 
 /// The From field that -F asks for, if the message has none.

@@ -31,6 +31,8 @@ pub enum SendmailError {
     NotStored(String),
     #[error("{0}")]
     NoQueue(String),
+    #[error("{0}")]
+    BadAliases(String),
 }
 
 impl SendmailError {
@@ -38,7 +40,7 @@ impl SendmailError {
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Usage(_) => 64,
-            Self::BadMessage(_) => 65,
+            Self::BadMessage(_) | Self::BadAliases(_) => 65,
             Self::NoQueue(_) => 69,
             Self::NotStored(_) => 73,
             Self::Input(_) => 74,

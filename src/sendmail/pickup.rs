@@ -162,18 +162,18 @@ impl Pickup {
         let config = self.config.borrow().clone();
         let read = {
             let path = path.clone();
-            let hostname = config.hostname.clone();
             move || {
                 let dropped = Dropped::read(&path)?;
-                let envelope = dropped.request.envelope(&super::user_name(dropped.owner), &hostname);
+                let envelope = dropped.request.envelope(&super::user_name(dropped.owner));
                 let bad_address = || io::Error::new(io::ErrorKind::InvalidData, "its envelope has a bad address");
                 io::Result::Ok((envelope.ok_or_else(bad_address)?, dropped))
             }
         };
         let ((envelope, recipients), dropped) = tokio::task::spawn_blocking(read).await??;
+        let mut refused = if done == 0 { dropped.request.refusals() } else { Vec::new() };
         let mut message = DroppedMessage::new(&self.intake, dropped, envelope, may_wait);
         for group in recipients.get(done..).unwrap_or_default().chunks(config.limits.recipients) {
-            if let Submitted::Deferred(reply) = message.submit(group).await? {
+            if let Submitted::Deferred(reply) = message.submit(group, std::mem::take(&mut refused)).await? {
                 return Ok(Submitted::Deferred(reply));
             }
             done += group.len();

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::new_mail::NewMail;
 use crate::clock::{Timestamp, earliest};
 use crate::mail::{Address, Message, QueueId};
 use crate::queue::{AttemptOutcome, Event, QueuedRecipient, Row, Transition};
@@ -59,6 +60,16 @@ impl Applied {
         self.found += more.found;
         self.changed.extend(more.changed);
         self.in_flight += more.in_flight;
+    }
+
+    /// For a bounce about the message `about` that has been stored.
+    pub(super) fn add_bounce(&mut self, about: &QueueId, bounce: NewMail) {
+        for row in bounce.recipients {
+            self.bounces.push((about.clone(), bounce.message.clone(), row.recipient.address.clone()));
+            if row.is_waiting() {
+                self.waiting.push(row);
+            }
+        }
     }
 
     pub(super) fn count(&mut self, key: &Key, old: &Row, transition: &Transition) {

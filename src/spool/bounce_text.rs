@@ -9,6 +9,7 @@ use mail_builder::mime::MimePart;
 use super::draft::Draft;
 use super::new_mail::NewMail;
 use super::origin::Origin;
+use super::privacy;
 use crate::clock::Timestamp;
 use crate::config::Config;
 use crate::format::counted;
@@ -36,9 +37,24 @@ pub fn bounce_for(config: &Config, original: &Original<'_>, notices: &[&Notice],
     let kind = notices.first()?.kind;
     let to = original.message.envelope.sender.clone()?;
     let id = QueueId::new(now);
-    let text = write(&config.hostname, &id, original, kind, notices, now);
-    let envelope = Envelope { smtputf8: to.to_ascii().is_none(), ..Envelope::default() };
-    Draft::new(id, Origin::Relay, envelope, vec![Recipient::plain(to)]).with_text(&text, config, now).ok()
+    let notices = privacy::as_written(notices);
+    let text = write(&config.hostname, &id, original, kind, &Vec::from_iter(&notices), now);
+    from_relay(config, id, vec![to], &text, now)
+}
+
+/// Mail of the relay's own, which comes from `<>`.
+pub fn from_relay(config: &Config, id: QueueId, to: Vec<Address>, text: &[u8], now: Timestamp) -> Option<NewMail> {
+    let envelope = Envelope { smtputf8: to.iter().any(|to| to.to_ascii().is_none()), ..Envelope::default() };
+    let recipients = to.into_iter().map(Recipient::plain).collect();
+    Draft::new(id, Origin::Relay, envelope, recipients).with_text(text, config, now).ok()
+}
+
+/// The fields that all mail of the relay's own has, apart from To and Subject.
+pub fn relay_header(hostname: &str, id: &QueueId, now: Timestamp) -> MessageBuilder<'static> {
+    MessageBuilder::new()
+        .from(("Mail Delivery System".to_owned(), format!("MAILER-DAEMON@{hostname}")))
+        .date(Date::new(now.millis() / 1000))
+        .message_id(format!("{id}@{hostname}"))
 }
 
 /// For mail that was never queued. Each recipient comes with the reply that refused it.
@@ -77,7 +93,6 @@ fn write(
     now: Timestamp,
 ) -> Vec<u8> {
     let about = original.message;
-    let message_id = format!("{id}@{hostname}");
     let subject = match action {
         NoticeKind::Failed => "Undelivered mail returned to sender",
         NoticeKind::Delayed => "Delayed mail (still being retried)",
@@ -93,12 +108,9 @@ fn write(
         verbatim(format!("message/{status_type}"), status.into_bytes()),
         returned_part(original, action, notices),
     ];
-    let mut builder = MessageBuilder::new()
-        .from(("Mail Delivery System".to_owned(), format!("MAILER-DAEMON@{hostname}")))
+    let mut builder = relay_header(hostname, id, now)
         .to(ascii_sender.as_deref().map_or(about.envelope.sender_text(), Address::as_str))
         .subject(subject)
-        .date(Date::new(now.millis() / 1000))
-        .message_id(message_id.as_str())
         .header("Auto-Submitted", Raw::new("auto-replied"))
         .body(MimePart::new(ContentType::new("multipart/report").attribute("report-type", status_type), parts));
     if let Some(original) = about.message_id.as_deref().filter(|id| id.bytes().all(|b| b.is_ascii_graphic())) {

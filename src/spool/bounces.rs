@@ -102,12 +102,7 @@ impl Bouncer<'_> {
                     untold::note_bounce(transaction, self.context, &bounce.message.id, is_kept)?;
                 }
             }
-            for row in bounce.recipients {
-                applied.bounces.push((message.id.clone(), bounce.message.clone(), row.recipient.address.clone()));
-                if row.is_waiting() {
-                    applied.waiting.push(row);
-                }
-            }
+            applied.add_bounce(&message.id, bounce);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! From an envelope and a text to mail that can be stored: the rules, the repairs, and each
+//! From an envelope and a text to mail that can be stored: the aliases, the rules, the repairs, and each
 //! recipient's place in the queue. No I/O.
 
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::mail::repair::{Defaults, repair};
 use crate::mail::{Envelope, Message, QueueId, Recipient};
 use crate::queue::{Hold, QueuedRecipient, place};
 use crate::repository::{MessageStart, Upload};
-use crate::rules::{self, Addressee, Counts, Rejection, RuleEffects};
+use crate::rules::{self, Addressee, Counts, FullName, MAX_TARGETS, Rejection, RuleEffects, Target};
 
 /// RFC 5321 §6.3.
 const MAX_HOPS: usize = 100;
@@ -44,9 +44,9 @@ impl Draft {
         Self { id, origin, envelope, recipients }
     }
 
-    /// Applies the rules and makes the repairs. `counts` are those of the rules with `over`.
+    /// Applies the aliases and the rules, and makes the repairs. `counts` are those of the rules with `over`.
     pub fn check(
-        mut self,
+        self,
         header: &[u8],
         config: &Config,
         counts: &Mutex<Counts>,
@@ -72,22 +72,34 @@ impl Draft {
         Ok(self.check(&header, config, &Mutex::default(), now)?.place(upload, end, config, now))
     }
 
+    fn expand_recipients(&self, config: &Config) -> Result<Vec<Target>, Refusal> {
+        let mut targets = Vec::with_capacity(self.recipients.len());
+        for recipient in &self.recipients {
+            if self.envelope.is_bounce() {
+                targets.extend(rules::expand_or_hold(&config.local, recipient, FullName::IsLocalUser));
+            } else {
+                targets.extend(rules::expand(&config.local, recipient, FullName::MayBeMailbox, MAX_TARGETS)?);
+            }
+        }
+        Ok(targets)
+    }
+
     fn apply_rules(
-        &mut self,
+        &self,
         header: &[u8],
         config: &Config,
         counts: &Mutex<Counts>,
         now: Timestamp,
     ) -> Result<RuleEffects, Refusal> {
-        let recipients = std::mem::take(&mut self.recipients);
+        let targets = self.expand_recipients(config)?;
         if config.rules.all.is_empty() {
-            return Ok(RuleEffects::unchanged(recipients));
+            return Ok(RuleEffects::without_rules(targets));
         }
         let facts = Facts::new(&self.envelope, Some((header, &config.hostname)));
-        let matches = rules::match_all(&config.rules, &facts, &recipients);
+        let matches = rules::match_all(&config.rules, &facts, &targets);
         // One lock for both steps, so that of two messages only one takes the last place under a limit.
         let mut counts = counts.lock();
-        let mut effects = rules::evaluate(&config.rules, &facts, &recipients, matches, &counts, now);
+        let mut effects = rules::evaluate(config, &facts, &targets, matches, &counts, now);
         match effects.rejection.take() {
             None => {
                 std::mem::take(&mut effects.charges).into_slots().for_each(|slot| counts.add(slot, now));
@@ -95,8 +107,8 @@ impl Draft {
             }
             // A bounce has no client to refuse, so its history says what became of it.
             Some(Rejection { rule, .. }) if self.envelope.is_bounce() => {
-                let with_rule = |recipient: Recipient| Recipient { rules: Some(rule.to_string()), ..recipient };
-                Ok(RuleEffects { discarded: recipients.into_iter().map(with_rule).collect(), ..RuleEffects::default() })
+                let with_rule = |target: Target| Recipient { rules: Some(rule.to_string()), ..target.recipient };
+                Ok(RuleEffects { discarded: targets.into_iter().map(with_rule).collect(), ..RuleEffects::default() })
             }
             Some(rejection) => Err(Refusal::Rule(rejection)),
         }
@@ -119,7 +131,7 @@ impl Draft {
             self.origin.received_field(&self.envelope, hostname, &self.id, date)
         };
         let mut repaired = received.into_bytes();
-        let defaults = Defaults { hostname, sender: self.envelope.sender.as_ref(), message_id, date };
+        let defaults = Defaults { local: &config.local.names, sender: self.envelope.sender.as_ref(), message_id, date };
         repair(&effects.remove_fields(header.to_vec()), &defaults, &mut repaired);
         // A short name for each of many addresses may have grown into a long one.
         if repaired.len() >= 2 * MAX_HEADER {
@@ -138,12 +150,7 @@ impl CheckedMessage {
     pub fn place(self, upload: Upload, end: TextEnd, config: &Config, now: Timestamp) -> NewMail {
         let Self { id, mut envelope, effects, header, summary: Summary { subject, message_id, author } } = self;
         envelope.eight_bit |= end.is_body_eight_bit || !header.is_ascii();
-        let mut recipients = Vec::with_capacity(effects.addressees.len());
-        for (ordinal, Addressee { recipient, held_by, priority }) in (0..).zip(effects.addressees) {
-            let progress = place(config, &envelope, &recipient.address, now);
-            let row = QueuedRecipient::new(ordinal, recipient, progress);
-            recipients.push(QueuedRecipient { hold: held_by.map(Hold::Rule), priority, ..row });
-        }
+        let recipients = queue_rows(effects.addressees, 0, config, &envelope, now);
         let message = Message {
             id,
             envelope,
@@ -166,6 +173,27 @@ impl CheckedMessage {
             bounces: Vec::new(),
         }
     }
+}
+
+/// Gives each addressee its ordinal, counting from `ordinal`, and its processor and destination.
+pub fn queue_rows(
+    addressees: Vec<Addressee>,
+    mut ordinal: u32,
+    config: &Config,
+    envelope: &Envelope,
+    now: Timestamp,
+) -> Vec<QueuedRecipient> {
+    let mut rows = Vec::with_capacity(addressees.len());
+    for Addressee { recipient, held_by, obstacle, priority } in addressees {
+        let hold =
+            if obstacle.is_some() { Some(Hold::Local { then_by_rule: held_by }) } else { held_by.map(Hold::Rule) };
+        let mut progress = place(config, envelope, &recipient.address, now);
+        progress.last_error = obstacle;
+        let row = QueuedRecipient { hold, priority, ..QueuedRecipient::new(ordinal, recipient, progress) };
+        ordinal = row.next_ordinal();
+        rows.push(row);
+    }
+    rows
 }
 
 /// A client's short message, placed by `config` and ready to be stored.

@@ -21,15 +21,30 @@ pub fn note_accepted(
     if !hooks.is_empty() {
         for recipient in queued {
             let row = history_row(message, &recipient.recipient, open_outcome(recipient), now);
-            announce(transaction, &row, HookEvent::Accepted, hooks, message, now)?;
+            for row in one_for_each_original(row, &recipient.recipient) {
+                announce(transaction, &row, HookEvent::Accepted, hooks, message, now)?;
+            }
         }
     }
-    for (ordinal, recipient) in (message.recipients..).zip(discarded) {
+    for (ordinal, recipient) in (queued.last().map_or(0, QueuedRecipient::next_ordinal)..).zip(discarded) {
         let row = history_row(message, recipient, HistoryOutcome::Dropped, now);
         transaction.insert_history(&row, ordinal, None)?;
         announce(transaction, &row, HookEvent::Accepted, hooks, message, now)?;
     }
     Ok(())
+}
+
+/// For a held recipient whose mail turns out to be for nobody who does not have it already.
+pub fn note_superseded(transaction: &mut Transaction<'_>, context: Context<'_>, old: &QueuedRecipient) -> Result<()> {
+    let row = history_row(context.message, &old.recipient, HistoryOutcome::Dropped, context.now);
+    let row = HistoryRow { reply: Some("it leads to nobody who is not a recipient already"), ..row };
+    let mut rows = (old.ordinal..).zip(one_for_each_original(row, &old.recipient));
+    rows.try_for_each(|(ordinal, row)| transaction.insert_history(&row, ordinal, None))
+}
+
+/// Several addresses may have led to one recipient, and each must be found.
+fn one_for_each_original<'a>(row: HistoryRow<'a>, recipient: &'a Recipient) -> impl Iterator<Item = HistoryRow<'a>> {
+    recipient.named_as().map(move |original_recipient| HistoryRow { original_recipient, ..row.clone() })
 }
 
 /// For one event of the recipient whose row was `old`.
@@ -47,17 +62,27 @@ pub fn note_event(
         transaction.insert_attempt(message, ordinal, address, attempt)?;
     }
     match (event, old) {
-        (Event::Commanded(Command::Replay), _) => transaction.delete_history(&message.id, ordinal),
+        (Event::Commanded(Command::Replay), Row::Dead(letter)) => {
+            transaction.delete_history(&message.id, ordinal, &letter.recipient)
+        }
         (Event::Void { attempt }, _) if attempt.outcome == AttemptOutcome::Delivered => {
-            note_delivered_though_deleted(transaction, context, ordinal, attempt)
+            note_delivered_though_deleted(transaction, context, (ordinal, address), attempt)
         }
         (_, Row::Queued(old)) => {
             let Some(row) = row_after(event, old, context) else { return Ok(()) };
-            if row.outcome.is_final() {
-                transaction.insert_history(&row, ordinal, delivery)?;
+            for (own_ordinal, row) in (ordinal..).zip(one_for_each_original(row, &old.recipient)) {
+                if row.outcome.is_final() {
+                    transaction.insert_history(
+                        &row,
+                        own_ordinal,
+                        if own_ordinal == ordinal { delivery } else { None },
+                    )?;
+                }
+                if let Some(event) = event.counts_as().map(hook_event) {
+                    announce(transaction, &row, event, config.hooks_for(event), message, now)?;
+                }
             }
-            let Some(event) = event.counts_as().map(hook_event) else { return Ok(()) };
-            announce(transaction, &row, event, config.hooks_for(event), message, now)
+            Ok(())
         }
         (_, Row::Dead(_) | Row::Gone) => Ok(()),
     }
@@ -89,14 +114,18 @@ fn row_after<'a>(event: &'a Event, old: &'a QueuedRecipient, context: Context<'a
 fn note_delivered_though_deleted(
     transaction: &mut Transaction<'_>,
     Context { config, message, now }: Context<'_>,
-    ordinal: u32,
+    (first_ordinal, address): (u32, &Address),
     attempt: &AttemptRecord,
 ) -> Result<()> {
-    let marked = transaction.mark_deleted_as_delivered(&message.id, ordinal, attempt)?;
-    let Some((recipient, attempts)) = marked else { return Ok(()) };
-    let row = HistoryRow { attempts, ..history_row(message, &recipient, HistoryOutcome::Delivered, attempt.at) };
-    let hooks = config.hooks_for(HookEvent::Delivered);
-    announce(transaction, &with_answer(row, attempt), HookEvent::Delivered, hooks, message, now)
+    // It has a row for each address that led to it.
+    for ordinal in first_ordinal.. {
+        let marked = transaction.mark_deleted_as_delivered(&message.id, ordinal, address, attempt)?;
+        let Some((recipient, attempts)) = marked else { break };
+        let row = HistoryRow { attempts, ..history_row(message, &recipient, HistoryOutcome::Delivered, attempt.at) };
+        let hooks = config.hooks_for(HookEvent::Delivered);
+        announce(transaction, &with_answer(row, attempt), HookEvent::Delivered, hooks, message, now)?;
+    }
+    Ok(())
 }
 
 fn open_outcome(recipient: &QueuedRecipient) -> HistoryOutcome {
@@ -133,7 +162,7 @@ fn history_row<'a>(
         remote: None,
         tls: None,
         reply: None,
-        original_recipient: recipient.original.as_deref(),
+        original_recipient: recipient.named_as().next().flatten(),
         rule: recipient.rules.as_deref(),
     }
 }

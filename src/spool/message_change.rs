@@ -53,6 +53,9 @@ impl<'a> MessageChange<'a> {
         }
         for event in transition.events {
             history::note_event(transaction, self.context, (ordinal, recipient), old, &event)?;
+            if message.envelope.is_bounce() && matches!(event, Event::Delivered { .. }) {
+                transaction.note_postmaster_told(&message.id)?;
+            }
             // "Now" would mean nothing behind a running failure timer.
             if let (Event::Commanded(Command::Retry), Row::Queued(row)) = (&event, old) {
                 transaction.make_probe_due(&row.progress.destination, now)?;

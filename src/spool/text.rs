@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::mail::{LineMender, header};
-use crate::rules::Rejection;
+use crate::rules::{ExpansionError, Rejection};
 
 /// A header is held in memory whole, so it needs a bound. Postfix's is 100 KB for each field.
 pub const MAX_HEADER: usize = 256 * 1024;
@@ -25,6 +25,8 @@ pub enum Refusal {
     TooManyRecipients,
     #[error("{}", .0.reply)]
     Rule(Rejection),
+    #[error(transparent)]
+    Aliases(#[from] ExpansionError),
 }
 
 #[derive(Default)]

@@ -5,9 +5,9 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::clients;
-use super::scenario::STEADY_DOMAIN;
 use super::ledger::Observer;
 use super::scenario::Letter;
+use super::scenario::STEADY_DOMAIN;
 use crate::admin::{Admin, Severity};
 use crate::repository::DestinationChange;
 

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::{Action, Session, Settings, reply};
+use super::{Action, LOGGED_IN, Session, Settings, reply};
 use crate::config::{ListenerTls, Secret};
 
 /// What the client's next line holds.
@@ -53,12 +53,21 @@ impl Session {
         if response == "*" {
             return reply("501 5.7.0 Login cancelled");
         }
-        match sasl {
-            _ if !self.needs_no_password(settings) => {}
-            Sasl::Username => return self.prompt(Sasl::Password(String::new())),
-            // It has proved nothing, so it gets no name.
-            Sasl::Plain | Sasl::Password(_) => return reply("235 2.7.0 Authentication successful"),
+        let is_username = matches!(sasl, Sasl::Username);
+        let action = self.read_response(sasl, response);
+        if !self.needs_no_password(settings) {
+            return action;
         }
+        match action {
+            Action::Login(user, password) => Action::OptionalLogin(user, password),
+            prompt if self.is_logging_in() => prompt,
+            // Such a client may answer with any bytes.
+            _ if is_username => self.prompt(Sasl::Password(String::new())),
+            _ => reply(LOGGED_IN),
+        }
+    }
+
+    fn read_response(&mut self, sasl: Sasl, response: &str) -> Action {
         let Some(text) = BASE64_STANDARD.decode(response).ok().and_then(|bytes| String::from_utf8(bytes).ok()) else {
             return reply("501 5.5.2 The response is not base64 of UTF-8 text");
         };

@@ -60,7 +60,7 @@ proptest! {
                     recipients += 1;
                     session.accept_recipient();
                 }
-                Action::Chunk { .. } | Action::StartTls => {}
+                Action::Chunk { .. } | Action::StartTls | Action::OptionalLogin(..) => {}
             }
         }
     }

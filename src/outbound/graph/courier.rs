@@ -109,7 +109,7 @@ async fn prepare(caller: &Caller<'_>, setup: &Setup, delivery: &Delivery) -> Res
         && smtp.sender_for(&delivery.message).is_none()
         && let Some(address) = Address::parse(&mailbox, "")
     {
-        outgoing.replace_header(header::rewrite_from(&outgoing.header, &address));
+        outgoing.replace_header(header::rewrite_from(&outgoing.header, &address, &setup.config.local.names));
     }
     Ok((mailbox, outgoing))
 }

@@ -5,7 +5,7 @@ use lettre::transport::smtp::extension::{Extension, MailBodyParameter, MailParam
 
 use super::connection::{Connection, Features};
 use super::failure::{SmtpError, Step};
-use crate::mail::{Address, Envelope, Recipient};
+use crate::mail::{Address, Envelope, Notify, Recipient};
 use crate::outbound::content::Outgoing;
 use crate::outbound::error::SendErrorKind;
 use crate::retry::{Verdict, VerdictKind};
@@ -46,13 +46,14 @@ pub fn build(
         sender.map(|sender| for_lettre(sender, is_utf8).ok_or_else(|| impossible(needs_utf8(sender)))).transpose()?;
 
     let line = Mail::new(sender, mail_parameters(envelope, features, content.size, is_utf8)).to_string();
+    let stands_in_for_null = envelope.sender.is_none() && content.sender.is_some();
     let mut commands = vec![CommandLine { step: Step::Mail, recipient: 0, line }];
     for (index, recipient) in recipients.iter().enumerate() {
         let Some(address) = for_lettre(&recipient.address, is_utf8) else {
             verdicts[index] = Some(Verdict::new(VerdictKind::Rejected, Some(needs_utf8(&recipient.address))));
             continue;
         };
-        let line = Rcpt::new(address, rcpt_parameters(recipient, features)).to_string();
+        let line = Rcpt::new(address, rcpt_parameters(recipient, features, stands_in_for_null)).to_string();
         commands.push(CommandLine { step: Step::Rcpt, recipient: index, line });
     }
     commands.push(CommandLine { step: Step::Data, recipient: 0, line: Data.to_string() });
@@ -91,12 +92,19 @@ fn mail_parameters(envelope: &Envelope, features: &Features, size: u64, is_utf8:
     parameters
 }
 
-fn rcpt_parameters(recipient: &Recipient, features: &Features) -> Vec<RcptParameter> {
+fn rcpt_parameters(recipient: &Recipient, features: &Features, stands_in_for_null: bool) -> Vec<RcptParameter> {
     let mut parameters = Vec::new();
     if !features.dsn {
         return parameters;
     }
-    if let Some(notify) = recipient.notify {
+    let notify = match recipient.notify {
+        // Mail from `<>` must cause no bounce, whoever it is sent as.
+        _ if stands_in_for_null => Some(Notify::default()),
+        // We report this success ourselves, since the hop would name the private address.
+        Some(notify) if recipient.is_private() => Some(Notify { success: false, ..notify }),
+        notify => notify,
+    };
+    if let Some(notify) = notify {
         parameters.push(RcptParameter::Other { keyword: "NOTIFY".into(), value: Some(notify.to_string()) });
     }
     if let Some(orcpt) = recipient.ascii_orcpt() {

@@ -9,10 +9,11 @@ pub fn insert(sql: &mut dyn Sql, id: &QueueId, letter: &DeadLetter) -> Result<()
     let DeadLetter { ordinal, recipient, processor, source, cause, attempts, failed_at, .. } = letter;
     let address = recipient.address.as_str();
     let notify = recipient.notify.map(|notify| notify.to_string());
+    let original = super::rows::original_column(recipient);
     #[rustfmt::skip]
     let values = params![
         id, ordinal, address, notify, recipient.orcpt, processor, source.processor, source.domain,
-        cause, attempts, failed_at, letter.original_error, letter.last_error, recipient.original, recipient.rules
+        cause, attempts, failed_at, letter.original_error, letter.last_error, original, recipient.rules
     ];
     sql.run(
         "INSERT INTO spool_dead (id, ordinal, address, notify, orcpt, processor, source_processor, domain,

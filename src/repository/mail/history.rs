@@ -14,7 +14,7 @@ use crate::repository::backend::sql::{Fields, Sql, params};
 use crate::repository::backend::transaction::Transaction;
 
 /// One recipient, with the columns of the `history` view.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct HistoryRow<'a> {
     pub id: &'a str,
     pub sender: &'a str,
@@ -136,8 +136,13 @@ impl Transaction<'_> {
         )
     }
 
-    pub fn delete_history(&mut self, id: &QueueId, ordinal: u32) -> Result<()> {
-        self.sql.run("DELETE FROM spool_history WHERE id = ?1 AND ordinal = ?2", params![id, ordinal])
+    /// Deletes the rows of the recipient that has `ordinal`.
+    pub fn delete_history(&mut self, id: &QueueId, ordinal: u32, recipient: &Recipient) -> Result<()> {
+        let end = ordinal + recipient.count_ordinals();
+        self.sql.run(
+            "DELETE FROM spool_history WHERE id = ?1 AND ordinal >= ?2 AND ordinal < ?3",
+            params![id, ordinal, end],
+        )
     }
 
     /// Turns the row of a deleted recipient into that of a delivered one. Gives the recipient and its attempts.
@@ -145,14 +150,15 @@ impl Transaction<'_> {
         &mut self,
         id: &QueueId,
         ordinal: u32,
+        to: &Address,
         attempt: &AttemptRecord,
     ) -> Result<Option<(Recipient, u64)>> {
         self.sql.first(
             "UPDATE spool_history
              SET outcome = 'delivered', finished_at = ?3, attempts = attempts + 1, remote = ?4, tls = ?5, reply = ?6
-             WHERE id = ?1 AND ordinal = ?2 AND outcome = 'deleted'
+             WHERE id = ?1 AND ordinal = ?2 AND outcome = 'deleted' AND recipient = ?7
              RETURNING recipient, CAST(NULL AS TEXT), CAST(NULL AS TEXT), original_recipient, rule, attempts",
-            params![id, ordinal, attempt.at, attempt.remote, attempt.tls, attempt.reply],
+            params![id, ordinal, attempt.at, attempt.remote, attempt.tls, attempt.reply, to.as_str()],
             |row| Ok((rows::recipient(row)?, row.get()?)),
         )
     }

@@ -38,7 +38,8 @@ impl Transaction<'_> {
             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22,
                 ?23, ?24, ?25, ?26, ?27, ?28, ?29, ?30, ?31, ?32, ?33, ?34, ?35,
                 CASE WHEN ?2 = 'sending' AND ?28 > (SELECT id FROM spool_indexed_to) THEN 0 ELSE 1 END)";
-        let Recipient { address, notify, orcpt, original, rules } = &row.recipient;
+        let Recipient { address, notify, orcpt, rules, .. } = &row.recipient;
+        let original = rows::original_column(&row.recipient);
         let notify = notify.map(|notify| notify.to_string());
         let address = address.as_str();
         let fixed = params![id, row.ordinal, address, notify, orcpt, original, rules, row.priority];
@@ -130,6 +131,7 @@ fn with_changing_values(
         Some(Hold::Operator) => (Some("operator"), None),
         Some(Hold::Processor(name)) => (Some("processor"), Some(name)),
         Some(Hold::Rule(name)) => (Some("rule"), Some(name)),
+        Some(Hold::Local { then_by_rule }) => (Some("local"), then_by_rule.as_ref()),
     };
     let (node, claim) = row.claim.map(|claim| (claim.node, claim.token)).unzip();
     let p = &row.progress;

@@ -92,9 +92,14 @@ pub fn recipient(row: &mut Fields<'_>) -> Result<Recipient> {
         address: Address::stored(row.get()?),
         notify: row.get::<Option<String>>()?.and_then(|words| Notify::parse(&words)),
         orcpt: row.get()?,
-        original: row.get()?,
+        originals: row.get::<Option<String>>()?.iter().flat_map(|all| all.lines()).map(str::to_owned).collect(),
         rules: row.get()?,
     })
+}
+
+/// The column `original`, which has one address a line.
+pub fn original_column(recipient: &Recipient) -> Option<String> {
+    if recipient.originals.is_empty() { None } else { Some(recipient.originals.join("\n")) }
 }
 
 /// Reads the columns of `QUEUED`.
@@ -129,10 +134,11 @@ pub fn queued(row: &mut Fields<'_>) -> Result<QueuedRecipient> {
 
 fn hold(row: &mut Fields<'_>) -> Result<Option<Hold>> {
     let kind: Option<String> = row.get()?;
-    let name = row.get::<Option<Name>>()?.unwrap_or_default();
+    let name = row.get::<Option<Name>>()?;
     Ok(kind.map(|kind| match &*kind {
-        "processor" => Hold::Processor(name),
-        "rule" => Hold::Rule(name),
+        "processor" => Hold::Processor(name.unwrap_or_default()),
+        "rule" => Hold::Rule(name.unwrap_or_default()),
+        "local" => Hold::Local { then_by_rule: name },
         _ => Hold::Operator,
     }))
 }

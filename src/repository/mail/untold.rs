@@ -1,5 +1,6 @@
 //! Marking the dead letters whose senders have not been told. The mark goes with its dead letter.
 
+use super::rows::{self, Key};
 use crate::clock::Timestamp;
 use crate::mail::QueueId;
 use crate::repository::Repository;
@@ -9,6 +10,10 @@ use crate::repository::backend::transaction::Transaction;
 
 /// `status` must stay quick, so it counts no more than this many.
 const MOST_COUNTED: u32 = 10_000;
+
+/// The untold dead letters that no notice to the postmaster has been written for.
+const UNREPORTED: &str =
+    "FROM spool_dead INDEXED BY spool_dead_by_notice WHERE sender_news = 'untold' AND postmaster_notice IS NULL";
 
 /// The dead letters whose senders have not been told.
 pub struct Untold {
@@ -49,6 +54,27 @@ impl Transaction<'_> {
             params![about, bounce],
         )
     }
+
+    /// Has `notice` be about the oldest untold dead letters that no other notice is about, and gives them in order.
+    pub fn assign_untold(&mut self, notice: &QueueId, most: u32) -> Result<Vec<Key>> {
+        let update = format!(
+            "UPDATE spool_dead SET postmaster_notice = ?1
+             WHERE (id, ordinal) IN (SELECT id, ordinal {UNREPORTED} ORDER BY failed_at LIMIT ?2)
+                 AND coalesce(postmaster_notice, '') = ''
+             RETURNING id, ordinal"
+        );
+        let mut keys = self.sql.all(&update, params![notice, most], rows::key)?;
+        keys.sort();
+        Ok(keys)
+    }
+
+    /// For a bounce that has been delivered. If it was a notice to the postmaster, its dead letters are now told of.
+    pub fn note_postmaster_told(&mut self, notice: &QueueId) -> Result<()> {
+        self.sql.run(
+            "UPDATE spool_dead SET sender_news = 'postmaster' WHERE sender_news = 'untold' AND postmaster_notice = ?1",
+            params![notice],
+        )
+    }
 }
 
 pub fn note_hook_told(sql: &mut dyn Sql, id: &QueueId) -> Result<()> {
@@ -78,6 +104,10 @@ impl Repository {
             Ok(Some(Untold { recipients, messages, is_count_whole, since, newest }))
         })
         .await
+    }
+
+    pub async fn has_unreported_mail(&self) -> Result<bool> {
+        Ok(self.read(|sql| sql.value::<i64>(&format!("SELECT 1 {UNREPORTED} LIMIT 1"), &[])).await?.is_some())
     }
 
     /// How many of clients' recipients have become dead letters since `since`, and are still kept.

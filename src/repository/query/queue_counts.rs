@@ -76,7 +76,9 @@ impl DestinationCounts {
     }
 
     pub fn has_unheld_mail(&self) -> bool {
-        self.tallies.iter().any(|tally| tally.class != WaitClass::Held && tally.recipients() > 0)
+        self.tallies
+            .iter()
+            .any(|tally| !matches!(tally.class, WaitClass::Held | WaitClass::Local) && tally.recipients() > 0)
     }
 
     fn add(&mut self, part: Tally) {

@@ -155,6 +155,12 @@ impl Query {
             if matches!(view, View::Unfinished | View::JustFinished) && column == "recipient" {
                 tests.extend(choices.iter().map(|pattern| query.matches("original_recipient", pattern)));
             }
+            // Queued mail has one row for all the addresses that led to its recipient.
+            if view == View::Unfinished && column == "recipient" {
+                let listed = "', ' || original_recipient || ', '";
+                let among_others = |pattern: &String| format!("%, {}, %", whole(without_display_name(pattern)));
+                tests.extend(choices.iter().map(|pattern| query.like(&[listed], &among_others(pattern))));
+            }
             query.require(&tests.join(" OR "));
         }
         if let Some(name) = &selection.destination {

@@ -19,6 +19,8 @@ pub struct NodeStatus {
     pub certificates: Vec<CertificateEnd>,
     /// The last error that kept the relay itself from sending mail.
     pub last_error: Option<String>,
+    /// The error of each alias or list file whose older contents are in force.
+    pub bad_lists: Vec<String>,
 }
 
 impl NodeStatus {
@@ -30,10 +32,13 @@ impl NodeStatus {
             merged.downgrades.extend(node_status.downgrades.into_iter().filter(is_new).collect::<Vec<_>>());
             merged.silences.extend(node_status.silences);
             merged.certificates.extend(node_status.certificates);
+            merged.bad_lists.extend(node_status.bad_lists);
             merged.last_error = node_status.last_error.or(merged.last_error);
         }
         merged.certificates.sort();
         merged.certificates.dedup();
+        merged.bad_lists.sort();
+        merged.bad_lists.dedup();
         merged
     }
 }

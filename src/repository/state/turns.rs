@@ -51,7 +51,7 @@ impl Repository {
 
     /// How many recipients wait at a gateway, from the counters.
     pub async fn count_waiting(&self, processor: Name) -> Result<u64> {
-        let query = "SELECT CAST(sum(recipients) AS BIGINT) FROM spool_tally WHERE processor = ?1 AND domain = '' AND class <> 'held'";
+        let query = "SELECT CAST(sum(recipients) AS BIGINT) FROM spool_tally WHERE processor = ?1 AND domain = '' AND class NOT IN ('held', 'local')";
         Ok(self.read(move |sql| sql.value(query, params![processor])).await?.unwrap_or(0))
     }
 }

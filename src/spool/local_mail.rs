@@ -1,0 +1,98 @@
+//! Sending on the mail for this machine that was held, once an alias or `postmaster` says who gets it.
+//!
+//! A recipient's address never changes, so each held row is replaced by new rows. The rules are not asked again.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::applied::Applied;
+use super::draft::queue_rows;
+use super::history;
+use crate::clock::Timestamp;
+use crate::config::Config;
+use crate::mail::{QueueId, Recipient};
+use crate::queue::{Context, Hold, QueuedRecipient, Row};
+use crate::repository::{Repository, Result, Transaction, Urgency, blocking};
+use crate::rules::{self, Addressee, FullName, RuleEffects, Target, TargetKind};
+
+/// A transaction ends once it has this many messages or new recipients. It holds up new mail, so it is kept short.
+const BATCH: u32 = 100;
+
+/// Sends on one batch. `None` if no held mail can go on.
+pub async fn send_on_local_mail(repository: &Repository, config: &Arc<Config>) -> Result<Option<Applied>> {
+    let mut after = String::new();
+    while let Some(address) = repository.next_local_address(after).await? {
+        after = address.to_string();
+        let config = config.clone();
+        let check = {
+            let config = config.clone();
+            let recipient = Recipient::plain(address.clone());
+            move || Ok(new_targets(&config, &recipient).is_some())
+        };
+        if !blocking(check).await? {
+            continue;
+        }
+        let now = repository.clock().now();
+        let send_on = move |transaction: &mut Transaction<'_>| {
+            let mut applied = Applied::default();
+            for id in transaction.messages_held_for(&address, BATCH)? {
+                if applied.waiting.len() < BATCH as usize {
+                    readdress(transaction, &config, &id, now, &mut applied)?;
+                }
+            }
+            Ok(applied)
+        };
+        let applied = repository.transact(Urgency::Now, send_on).await?;
+        if applied.found > 0 {
+            return Ok(Some(applied));
+        }
+    }
+    Ok(None)
+}
+
+/// `None` while this recipient's mail would still be held.
+fn new_targets(config: &Config, recipient: &Recipient) -> Option<Vec<Target>> {
+    let targets = rules::expand_or_hold(&config.local, recipient, FullName::IsLocalUser);
+    let is_still_held =
+        |target: &Target| matches!(target.kind, TargetKind::Held(_)) && target.recipient.address == recipient.address;
+    if targets.iter().any(is_still_held) { None } else { Some(targets) }
+}
+
+fn readdress(
+    transaction: &mut Transaction<'_>,
+    config: &Config,
+    id: &QueueId,
+    now: Timestamp,
+    applied: &mut Applied,
+) -> Result<()> {
+    let held = transaction.lock_local_rows(id)?;
+    transaction.lock_message(id)?;
+    let Some((message, body)) = transaction.message(id)? else { return Ok(()) };
+    let all = transaction.all_recipients(id)?;
+    let mut ordinal = all.iter().map(|(ordinal, recipient)| ordinal + recipient.count_ordinals()).max().unwrap_or(0);
+    let mut served: HashSet<String> = all.iter().map(|(_, recipient)| recipient.address.mailbox()).collect();
+    for old in held {
+        let Some(targets) = new_targets(config, &old.recipient) else { continue };
+        served.remove(&old.recipient.address.mailbox());
+        let mut addressees = addressees_of(&old, targets);
+        addressees.retain(|addressee| served.insert(addressee.recipient.address.mailbox()));
+        let rows = queue_rows(addressees, ordinal, config, &message.envelope, now);
+        match rows.last() {
+            Some(last) => ordinal = last.next_ordinal(),
+            None => history::note_superseded(transaction, Context { config, message: &message, now }, &old)?,
+        }
+        transaction.replace_row(id, &Row::Queued(old), &Row::Gone)?;
+        transaction.add_to_recipient_count(id, rows.len() as i64 - 1)?;
+        rows.iter().try_for_each(|row| transaction.insert_recipient(id, row))?;
+        applied.found += 1;
+        applied.waiting.extend(rows.into_iter().filter(QueuedRecipient::is_waiting));
+    }
+    transaction.delete_message_if_finished(&body)
+}
+
+/// They inherit what the rules gave the held recipient.
+fn addressees_of(old: &QueuedRecipient, targets: Vec<Target>) -> Vec<Addressee> {
+    let held_by = if let Some(Hold::Local { then_by_rule }) = &old.hold { then_by_rule.clone() } else { None };
+    let inherit = |addressee: Addressee| Addressee { held_by: held_by.clone(), priority: old.priority, ..addressee };
+    RuleEffects::without_rules(targets).addressees.into_iter().map(inherit).collect()
+}
