@@ -16,6 +16,7 @@ pub async fn run() {
     heading(&["Situation", "Result", "Peak resident memory, MB"]);
     many_destinations().await;
     idle_connections().await;
+    long_lists().await;
     beside_huge_mail().await;
     tls_and_dkim().await;
 }
@@ -63,6 +64,26 @@ async fn idle_connections() {
     load.send(relay.port).await;
     sink.has_all().await;
     report("4 KB beside 2,000 idle connections", rate(load.messages, started), &relay);
+}
+
+async fn long_lists() {
+    let lines = |line: fn(u32) -> String| (0..100_000).map(line).collect::<String>();
+    let hop = free_port();
+    let load = Load::small(20_000);
+    let sink = Sink::start(hop, load.messages).await;
+    let plan = relaying_to(hop)
+        .top("aliases = 'aliases'")
+        .file("aliases", &lines(|number| format!("a{number}@example.org: b{number}@example.org\n")))
+        .more("[[rule]]\nrecipient_file = 'blocked'\nreject = '550 5.7.1 no'")
+        .file("blocked", &lines(|number| format!("c{number}@example.org\n")));
+    let started = Instant::now();
+    let relay = plan.start().await;
+    let start_time = figure(millis(started));
+    let started = Instant::now();
+    load.send(relay.port).await;
+    sink.has_all().await;
+    let result = format!("{}, after a start of {start_time} ms", rate(load.messages, started));
+    report("4 KB with 100,000 aliases and 100,000 list entries", result, &relay);
 }
 
 async fn beside_huge_mail() {

@@ -15,6 +15,15 @@ pub const STEADY_HOP: usize = 0;
 /// Every processor gives a silent hop this long.
 pub const TIMEOUT: Duration = Duration::from_secs(4);
 
+/// Two versions of the alias file. In both, mail for any name at the domain `list.test` gets to that name at `b.test`.
+pub const ALIASES: [&str; 2] = [
+    "@list.test @b.test, member@a.test\n",
+    "@list.test @inner.test, team@inner.test\r\n@inner.test @b.test\r\nteam@inner.test member@c.test, nobody\r\nnobody: /dev/null",
+];
+/// It has no mailboxes, so its mail goes to the postmaster.
+pub const LOCAL_DOMAIN: &str = "localhost";
+pub const POSTMASTER: &str = "admins@d.test";
+
 const PROCESSORS: [&str; 4] = ["outbound", "second", "direct", "backup"];
 
 pub struct Addresses {
@@ -127,7 +136,7 @@ fn draw_rules(random: &mut Rng) -> String {
         "recipient = '*x1@*'\npriority = 'high'",
         "header = { Subject = '*7' }\npriority = 'low'",
         "recipient = 'held*@*'\nhold = true",
-        "recipient = 'discarded*@*'\ndiscard = true",
+        "recipient_file = 'discarded'\ndiscard = true",
         "recipient = 'forbidden*@*'\nreject = '550 5.7.1 not from here'",
         "recipient = 'copied*@*'\ncopy = 'archive@d.test'",
         "recipient = 'moved*@*'\nredirect = 'forwarded@b.test'",

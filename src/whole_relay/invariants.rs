@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::configs::TIMEOUT;
+use super::configs::{LOCAL_DOMAIN, POSTMASTER, TIMEOUT};
 use super::ledger::{Ledger, Observer, Target, Transaction};
 use super::scenario::{STEADY_DOMAIN, Scenario};
 use super::{log, refusals};
@@ -68,13 +68,12 @@ fn errors_of_our_own() -> Option<String> {
 fn unaccounted_recipients(ledger: &Ledger, history: &[ViewRow]) -> Vec<String> {
     let mut breaches = Vec::new();
     for mail in &ledger.acknowledged {
-        let is_its_end = |row: &&ViewRow| match row.text("recipient") {
-            "forwarded@b.test" => row.text("original_recipient") == mail.recipient,
-            recipient => recipient == mail.recipient,
-        };
+        let is_its_end = |row: &&ViewRow| is_end_of(row, &mail.recipient);
         let ends = history.iter().filter(is_its_end).count();
         // Rules see a drop file only when it is picked up, and the sender then gets a bounce.
-        let may_be_refused = mail.recipient.starts_with("forbidden") || mail.recipient.ends_with("@d.test");
+        let may_be_refused = mail.recipient.starts_with("forbidden")
+            || mail.recipient.ends_with("@d.test")
+            || mail.recipient.ends_with(LOCAL_DOMAIN);
         let fewest = usize::from(!(mail.is_by_sendmail && may_be_refused));
         // A crash may come between storing a drop file and removing it.
         let most = 1 + if mail.is_by_sendmail { ledger.crashes.len() } else { 0 };
@@ -83,6 +82,14 @@ fn unaccounted_recipients(ledger: &Ledger, history: &[ViewRow]) -> Vec<String> {
         }
     }
     breaches
+}
+
+fn is_end_of(row: &ViewRow, written: &str) -> bool {
+    let expected = written.replace("@list.test", "@b.test").replace(LOCAL_DOMAIN, "relay.test");
+    match row.text("recipient") {
+        "forwarded@b.test" | POSTMASTER => row.text("original_recipient") == expected,
+        recipient => recipient == expected,
+    }
 }
 
 /// The transactions in which a hop took each copy of a client's message, in order.

@@ -41,6 +41,7 @@ pub enum Step {
     },
     ResumeAll(Tool),
     Reload(usize),
+    ReplaceAliases(usize),
     CompareViews,
     /// The wall clock goes a day ahead, or back if it is ahead.
     JumpClock,
@@ -101,7 +102,7 @@ fn draw_step(random: &mut Rng, letters: &mut u32) -> Step {
     let by = pick(random, &[Tool::CommandLine, Tool::Api]);
     let filters = [Filter::All, Filter::Sender(pick(random, &SENDERS)), Filter::Domain(pick(random, &DOMAINS))];
     let mail = pick(random, &filters);
-    match random.u8(..42) {
+    match random.u8(..44) {
         0..17 => Step::Send(draw_burst(random, letters)),
         17..20 => Step::Send(draw_campaign(random, letters)),
         20..22 => Step::Change { command: Command::Hold, mail, by },
@@ -112,7 +113,8 @@ fn draw_step(random: &mut Rng, letters: &mut u32) -> Step {
         34..36 => Step::Reload(random.usize(..2)),
         36..38 => Step::CompareViews,
         38..40 => Step::JumpClock,
-        40 => Step::Restart,
+        40..42 => Step::ReplaceAliases(random.usize(..2)),
+        42 => Step::Restart,
         _ => Step::Crash,
     }
 }
@@ -159,9 +161,16 @@ fn draw_letter(random: &mut Rng, number: u32, usual_domain: &str) -> Letter {
             4 => "forbidden",
             5 => "copied",
             6 if index == 0 => "moved",
+            7 if index == 0 => "list",
+            8 if index == 0 => "local",
             _ => "plain",
         };
-        let domain = if random.u8(..4) == 0 { pick(random, &DOMAINS) } else { usual_domain };
+        let domain = match kind {
+            "list" => "list.test",
+            "local" => configs::LOCAL_DOMAIN,
+            _ if random.u8(..4) == 0 => pick(random, &DOMAINS),
+            _ => usual_domain,
+        };
         recipients.push(format!("{kind}{number}x{index}@{domain}"));
     }
     let topic = if random.u8(..12) == 0 { "spam" } else { "letter" };

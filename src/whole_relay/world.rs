@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use tokio::runtime::Builder;
 use tokio::time::sleep;
 
-use super::configs::{Addresses, HOPS};
+use super::configs::{ALIASES, Addresses, HOPS, LOCAL_DOMAIN, POSTMASTER};
 use super::hop::Hop;
 use super::invariants::{self, MAX_DRAIN};
 use super::ledger::{Ledger, Observer};
@@ -85,6 +85,8 @@ impl World {
     pub fn play(&self) -> Vec<String> {
         log::start();
         fastrand::seed(self.seed);
+        self.replace_file("aliases", ALIASES[0]);
+        self.replace_file("discarded", "discarded*\n");
         let wall_time = Timestamp::of(SystemTime::now());
         let mut progress =
             Progress { next_step: 0, config: 0, elapsed: Duration::ZERO, wall_time, is_clock_ahead: false };
@@ -132,11 +134,20 @@ impl World {
         None
     }
 
+    fn replace_file(&self, name: &str, text: &str) {
+        let new = self.folder.path().join("new");
+        fs::write(&new, text).unwrap();
+        fs::rename(new, self.folder.path().join(name)).unwrap();
+    }
+
     fn write_config(&self, number: usize, nameserver: &Nameserver) -> Loader {
         let drawn = self.scenario.configs[number]
             .replace("[retry]\n", &format!("[retry]\nrepository = '{}'\n", self.repository));
+        // The first config holds the mail for this machine, and the second sends it on.
+        let postmaster = if number == 0 { "[]".into() } else { format!("'{POSTMASTER}'") };
         let text = format!(
-            "hostname = 'relay.test'\ndns.nameservers = '127.0.0.1:{}'\nlistener.address = '127.0.0.1:0'\n\
+            "postmaster = {postmaster}\naliases = 'aliases'\n\
+             hostname = 'relay.test'\ndns.nameservers = '127.0.0.1:{}'\nlistener.address = '127.0.0.1:0'\n\
              sendmail.directory = 'drop'\n{drawn}",
             nameserver.port
         );
@@ -164,6 +175,7 @@ impl<'a> Run<'a> {
                     self.world.write_config(*number, &self.nameserver);
                     self.daemon.reload(Cause::Signal).await.unwrap();
                 }
+                Step::ReplaceAliases(number) => self.world.replace_file("aliases", ALIASES[*number]),
                 Step::CompareViews => self.compare_views().await,
                 Step::JumpClock => self.jump_clock(progress),
                 Step::Restart | Step::Crash => return Some(step),
@@ -198,6 +210,9 @@ impl<'a> Run<'a> {
         let admin = self.operator.admin(Tool::Api);
         // By then the last clients are done, and the drop folder is empty.
         sleep(Duration::from_secs(1)).await;
+        // Mail that is held for this machine leaves once its domain has an alias.
+        self.world.replace_file("aliases", &format!("@{LOCAL_DOMAIN} {POSTMASTER}\n"));
+        sleep(Duration::from_secs(2)).await;
         self.operator.resume_all(Tool::CommandLine).await;
         self.operator.change(Command::Release, Filter::All, Tool::CommandLine).await;
         let deadline = self.observer.now() + MAX_DRAIN;
@@ -209,6 +224,9 @@ impl<'a> Run<'a> {
         let mut breaches = invariants::check(&admin, &self.world.scenario, &self.observer).await;
         // It takes over a minute of simulated time, and depends little on the storm.
         if breaches.is_empty() && self.world.seed % 4 == 1 {
+            // With a postmaster to tell, no mail would stay untold.
+            self.world.write_config(0, &self.nameserver);
+            self.daemon.reload(Cause::Signal).await.unwrap();
             let examination = Examination { admin: &admin, observer: &self.observer, relay: self.daemon.addresses[0] };
             breaches.extend(examination.run().await.err());
         }

@@ -3,6 +3,7 @@
 mod support;
 
 mod advice;
+mod aliases;
 mod blame;
 mod commands;
 mod config;
@@ -29,6 +30,8 @@ mod intake;
 mod kept_mail;
 mod life;
 mod limits;
+mod lists;
+mod local_mail;
 mod manual;
 mod mta_sts;
 mod mx;

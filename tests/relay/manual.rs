@@ -64,13 +64,16 @@ async fn every_config_is_valid_and_gets_no_warning() {
         .file("app.key", &application.key)
         .file("key.json", &account.to_string())
         .file("read-token", "s3cond\n")
+        .file("aliases", "root: admins@example.org\n")
+        .file("devices", "192.168.10.0/24\n")
+        .file("blocked", "gone@example.org\n")
         .file("postgres-url", "postgres://respool:s3cret@127.0.0.1:1/respool\n")
         .prepare();
     relay.run("dkim keygen --domain example.org").await.ok();
     for config in all_blocks("toml") {
         // This machine's own name may be a short one.
         let hostname = if config.contains("hostname =") { "" } else { "hostname = 'relay.example.org'\n" };
-        fs::write(relay.path("respool.toml"), [hostname, &config].concat()).unwrap();
+        fs::write(relay.path("respool.toml"), [hostname, &config.replace("/etc/aliases", "aliases")].concat()).unwrap();
         let ran = relay.run("check").await;
         assert!(ran.code == 0 && !(ran.out.clone() + &ran.err).to_lowercase().contains("warning"), "{config}{ran:?}");
     }

@@ -2,6 +2,8 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use crate::lists::replace;
+use crate::sendmail::sendmail;
 use crate::support::*;
 
 fn recipe(heading: &str, most_lines: usize, hop: &Hop) -> String {
@@ -13,9 +15,74 @@ fn recipe(heading: &str, most_lines: usize, hop: &Hop) -> String {
     block.replace("\"smtp.example.org:587\"", &format!("'{}'\ntls = 'none'", hop.address)) + listener
 }
 
+/// The users are ann and carol@example.org.
 async fn office(hop: &Hop, certificate: &Certificate, devices: &str) -> Relay {
-    let plan = Relay::to(hop).certificate(certificate).user("ann", "sesame").await.file("password", "s3cret");
-    plan.whole(&recipe("## An office", 30, hop).replace("192.168.10.0/24", devices)).start().await
+    let hash = respool(&["hash-password"], "sesame").await.ok();
+    let aliases: String = (0..200).map(|team| format!("team{team}@example.org: lead{team}@example.org\n")).collect();
+    Relay::to(hop)
+        .certificate(certificate)
+        .file("users", &format!("ann:{hash}carol@example.org:{hash}"))
+        .file("password", "s3cret")
+        .file("devices", devices)
+        .file("aliases", &aliases)
+        .whole(&recipe("## An office", 30, hop))
+        .start()
+        .await
+}
+
+async fn logged_in(relay: &Relay, certificate: &Certificate, user: &str) -> Client {
+    let mut client = relay.client().await;
+    client.dialog("> STARTTLS\n< 220").await;
+    let mut client = client.secure(certificate).await.unwrap();
+    client.dialog(&format!("> AUTH PLAIN {}\n< 235", BASE64_STANDARD.encode(format!("\0{user}\0sesame")))).await;
+    client
+}
+
+#[tokio::test]
+async fn in_the_office_a_script_updates_the_aliases_and_the_devices() {
+    let hop = Hop::start().offering(&["AUTH PLAIN"]);
+    let relay = office(&hop, &Certificate::new(), "127.0.0.1").await;
+
+    relay.submit(&["team199@example.org", "postmaster@customer.test", "root@localhost"]).await;
+    replace(&relay, "aliases", "team199@example.org: new@example.org").await;
+    relay.submit(&["team199@example.org"]).await;
+    replace(&relay, "devices", "192.168.10.7").await;
+
+    assert_eq!(
+        hop.recipients_of(2).await,
+        ["lead199@example.org postmaster@customer.test admins@example.org", "new@example.org"]
+    );
+    assert!(relay.client().await.send("ann@example.org", &["b@example.test"], MESSAGE).await.is_err());
+}
+
+#[tokio::test]
+async fn in_the_office_a_right_login_on_the_devices_network_cannot_forge_a_sender() {
+    let (hop, certificate) = (Hop::start().offering(&["AUTH PLAIN"]), Certificate::new());
+    let relay = office(&hop, &certificate, "127.0.0.0/8").await;
+    let mut ann = logged_in(&relay, &certificate, "ann").await;
+
+    let forged = ann.send("boss@example.org", &["b@example.test"], "From: boss@example.org\r\n\r\nx\r\n").await;
+
+    assert_has(forged.unwrap_err(), "550 5.7.1 not your address");
+}
+
+#[tokio::test]
+async fn in_the_office_cron_a_read_receipt_and_a_login_with_a_domain_pass() {
+    let (hop, certificate) = (Hop::start().offering(&["AUTH PLAIN"]), Certificate::new());
+    let relay = office(&hop, &certificate, "192.168.10.0/24").await;
+    let mut carol = logged_in(&relay, &certificate, "carol@example.org").await;
+    let from = |author: &str| format!("From: {author}\r\n\r\nx\r\n");
+
+    sendmail(&relay, "-f backup root", "Subject: job\n\nx").await.ok();
+    let mail = hop.mail().await;
+    assert_eq!((mail.from.as_str(), mail.recipients()), ("<backup@example.org>", vec!["admins@example.org"]));
+
+    carol.send("carol@example.org", &["b@example.test"], &from("carol@example.org")).await.unwrap();
+    carol.send("", &["b@example.test"], &from("carol@example.org")).await.unwrap();
+    carol.send("", &["b@example.test"], &from("boss@example.org")).await.unwrap_err();
+    for mail in &hop.mails(3).await[1..] {
+        assert_has(&mail.fields("From")[0], "carol@example.org");
+    }
 }
 
 #[tokio::test]

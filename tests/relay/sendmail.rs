@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use crate::support::*;
 
 /// Runs the binary under this name. It is told the folder, and has no config.
-async fn call(relay: &Relay, name: &str, args: &[&str], input: &str) -> Ran {
+pub async fn call(relay: &Relay, name: &str, args: &[&str], input: &str) -> Ran {
     let _ = symlink(env!("CARGO_BIN_EXE_respool"), relay.path(name));
     let mut command = tokio::process::Command::new(relay.path(name));
     Ran::of(command.args(args).env("RESPOOL__SENDMAIL__DIRECTORY", relay.path("drop")), input.as_bytes()).await
@@ -76,13 +76,44 @@ async fn failures_have_sysexits_codes_and_leave_nothing() {
         ("-N sometimes a@a.test", "x", 64),
         ("a@@", "x", 64),
         ("-t", "Subject: nobody\n\nx", 65),
-        ("-t", "To: good@a.test, bad@\n\nx", 65),
+        ("-t", "To: bad@\n\nx", 65),
     ] {
         assert_has(sendmail(&relay, args, input).await.failed(code), "sendmail: ");
     }
     Ran::of(&mut relay.command(&["sendmail", "a@a.test"]), &[b'x'; 2000]).await.failed(65);
     call(&relay, "newaliases", &[], "").await.ok();
     assert_eq!(files(&relay).len(), 0);
+}
+
+#[tokio::test]
+async fn it_takes_what_postfixs_sendmail_takes() {
+    let hop = Hop::start();
+    let relay = Relay::to(&hop).start().await;
+    let cases: [(&str, &[&str], &str); 5] = [
+        ("send-mail", &["-i", "a@a.test"], "a@a.test"),
+        ("sendmail", &["-em", "b@a.test"], "b@a.test"),
+        ("sendmail", &["-c", "c@a.test"], "c@a.test"),
+        ("sendmail", &["d@a.test e@a.test"], "d@a.test e@a.test"),
+        ("sendmail", &["-t"], "f@a.test g@a.test"),
+    ];
+
+    for (number, (name, args, recipients)) in cases.into_iter().enumerate() {
+        call(&relay, name, args, "To: f@a.test g@a.test\n\nx").await.ok();
+        assert_eq!(hop.recipients_of(number + 1).await[number], recipients);
+    }
+}
+
+#[tokio::test]
+async fn one_bad_address_costs_the_others_nothing_and_is_bounced() {
+    let (hop, reports) = (Hop::start(), Hop::start());
+    let relay = Relay::to(&hop).reports_to(&reports).start().await;
+
+    sendmail(&relay, "-t -f app@a.test", "To: good@a.test, bad@, fine@a.test\n\nx").await.ok();
+
+    assert_eq!(hop.recipients_of(1).await, ["good@a.test fine@a.test"]);
+    let bounce = reports.mail().await;
+    assert_eq!(bounce.recipients(), ["app@a.test"]);
+    assert_has(bounce.data, "501 5.1.3");
 }
 
 #[tokio::test]

@@ -17,6 +17,7 @@ const BINARY: &str = env!("CARGO_BIN_EXE_respool");
 #[derive(Clone, Default)]
 pub struct Plan {
     pub gateway: String,
+    top: String,
     listener: String,
     limits: String,
     retry: String,
@@ -31,6 +32,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Keys of the top level, in the place of any given before.
+    pub fn top(self, lines: &str) -> Self {
+        Self { top: lines.to_owned() + "\n", ..self }
+    }
+
     pub fn listener(self, lines: &str) -> Self {
         Self { listener: self.listener + lines + "\n", ..self }
     }
@@ -74,9 +80,11 @@ impl Plan {
         self.more("[http]\naddress = '127.0.0.1:0'")
     }
 
-    /// These tables take the place of all but the nameserver and the host name.
-    pub fn whole(self, tables: &str) -> Self {
-        Self { whole: Some(tables.into()), ..self }
+    /// This config takes the place of all but the nameserver and the host name.
+    pub fn whole(self, config: &str) -> Self {
+        let first_table = format!("\n{config}").find("\n[").unwrap_or(config.len());
+        let (top, tables) = config.split_at(first_table);
+        Self { whole: Some(tables.into()), ..self.top(top) }
     }
 
     pub fn hostname(self, name: &str) -> Self {
@@ -201,12 +209,12 @@ impl Relay {
     }
 
     pub fn write_config(&self) {
-        let Plan { gateway, listener, limits, retry, outbound, more, nameserver, files, .. } = &self.plan;
+        let Plan { gateway, top, listener, limits, retry, outbound, more, nameserver, files, .. } = &self.plan;
         let hostname = self.plan.hostname.as_deref().unwrap_or("relay.test");
         let space = if limits.contains("min_free_space") { "" } else { "min_free_space = 0\n" };
         // With a nameserver on loopback, nothing can reach a real host by name.
         let config = format!(
-            "hostname = '{hostname}'\n[dns]\nnameservers = '127.0.0.1:{}'\n[[listener]]\naddress = '127.0.0.1:0'\n{listener}\
+            "hostname = '{hostname}'\n{top}[dns]\nnameservers = '127.0.0.1:{}'\n[[listener]]\naddress = '127.0.0.1:0'\n{listener}\
              [limits]\n{space}{limits}[retry]\n{retry}[processor.outbound]\ngateway = {gateway}\n{outbound}{more}",
             nameserver.unwrap_or(1)
         );
