@@ -77,7 +77,11 @@ impl Scenario {
     pub fn draw(seed: u64, addresses: &Addresses) -> Self {
         let random = &mut Rng::with_seed(seed);
         let rates = Rates::draw(random);
-        let configs = (0..2).map(|_| configs::draw(random, addresses, &rates)).collect();
+        // The first config holds the mail for this machine, and the second sends it on.
+        let postmasters = ["[]".into(), format!("'{}'", configs::POSTMASTER)];
+        let draw_config =
+            |postmaster| format!("postmaster = {postmaster}\n") + &configs::draw(random, addresses, &rates);
+        let configs = postmasters.map(draw_config).into();
         let mut hops: Vec<Habits> = addresses.hops.iter().map(|_| Habits::draw(random)).collect();
         hops[configs::STEADY_HOP] = Habits::steady(random);
 

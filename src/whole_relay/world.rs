@@ -112,7 +112,7 @@ impl World {
         }
         tokio::spawn(hooks::serve(for_this_runtime(&self.hook_listener), observer.clone()));
         let nameserver = Nameserver::start(&self.addresses.zone()).await;
-        let loader = self.write_config(progress.config, &nameserver);
+        let loader = self.write_config(&self.scenario.configs[progress.config], &nameserver);
         let prepared = Prepared::load(&loader).unwrap();
         let clock = Clock::simulated(progress.wall_time);
         let (daemon, mut background) = Daemon::start(loader, prepared, clock.clone()).await.unwrap();
@@ -140,15 +140,11 @@ impl World {
         fs::rename(new, self.folder.path().join(name)).unwrap();
     }
 
-    fn write_config(&self, number: usize, nameserver: &Nameserver) -> Loader {
-        let drawn = self.scenario.configs[number]
-            .replace("[retry]\n", &format!("[retry]\nrepository = '{}'\n", self.repository));
-        // The first config holds the mail for this machine, and the second sends it on.
-        let postmaster = if number == 0 { "[]".into() } else { format!("'{POSTMASTER}'") };
+    fn write_config(&self, drawn: &str, nameserver: &Nameserver) -> Loader {
+        let drawn = drawn.replace("[retry]\n", &format!("[retry]\nrepository = '{}'\n", self.repository));
         let text = format!(
-            "postmaster = {postmaster}\naliases = 'aliases'\n\
-             hostname = 'relay.test'\ndns.nameservers = '127.0.0.1:{}'\nlistener.address = '127.0.0.1:0'\n\
-             sendmail.directory = 'drop'\n{drawn}",
+            "hostname = 'relay.test'\ndns.nameservers = '127.0.0.1:{}'\nlistener.address = '127.0.0.1:0'\n\
+             sendmail.directory = 'drop'\naliases = 'aliases'\n{drawn}",
             nameserver.port
         );
         let file = self.folder.path().join("respool.toml");
@@ -172,7 +168,7 @@ impl<'a> Run<'a> {
                 Step::ResumeAll(by) => self.operator.resume_all(*by).await,
                 Step::Reload(number) => {
                     progress.config = *number;
-                    self.world.write_config(*number, &self.nameserver);
+                    self.world.write_config(&self.world.scenario.configs[*number], &self.nameserver);
                     self.daemon.reload(Cause::Signal).await.unwrap();
                 }
                 Step::ReplaceAliases(number) => self.world.replace_file("aliases", ALIASES[*number]),
@@ -224,8 +220,9 @@ impl<'a> Run<'a> {
         let mut breaches = invariants::check(&admin, &self.world.scenario, &self.observer).await;
         // It takes over a minute of simulated time, and depends little on the storm.
         if breaches.is_empty() && self.world.seed % 4 == 1 {
-            // With a postmaster to tell, no mail would stay untold.
-            self.world.write_config(0, &self.nameserver);
+            // Mail must stand still without expiring, and stay untold for want of a postmaster.
+            let config = self.world.scenario.configs[0].replace("expire_after = '20s'", "expire_after = 'never'");
+            self.world.write_config(&config, &self.nameserver);
             self.daemon.reload(Cause::Signal).await.unwrap();
             let examination = Examination { admin: &admin, observer: &self.observer, relay: self.daemon.addresses[0] };
             breaches.extend(examination.run().await.err());

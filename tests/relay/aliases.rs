@@ -80,7 +80,8 @@ async fn a_file_works_however_it_was_saved() {
 async fn a_changed_file_is_in_force_without_a_reload_and_a_bad_one_is_not() {
     let hop = Hop::start();
     let relay = with_aliases(&hop, "root: :include:staff").file("staff", "a@x.test").start().await;
-    let loads = async |count: usize| until("the file", || relay.log().matches("loaded a changed").count() == count).await;
+    let loads =
+        async |count: usize| until("the file", || relay.log().matches("loaded a changed").count() == count).await;
 
     fs::write(relay.path("new"), "b@x.test").unwrap();
     fs::rename(relay.path("new"), relay.path("staff")).unwrap();

@@ -52,11 +52,16 @@ async fn a_files_entries_add_to_the_written_ones_and_an_empty_list_matches_nothi
 
 #[tokio::test]
 async fn each_condition_may_be_a_file() {
-    for (key, entry) in
-        [("sender", "a@x.test"), ("recipient", "b@x.test"), ("from", "c@x.test"), ("user", "Ann"), ("client", "10.0.0.0/8")]
-    {
+    for (key, entry) in [
+        ("sender", "a@x.test"),
+        ("recipient", "b@x.test"),
+        ("from", "c@x.test"),
+        ("user", "Ann"),
+        ("client", "10.0.0.0/8"),
+    ] {
         let rule = format!("[[rule]]\n{key}_file = 'list'\nreject = '550 5.7.1 listed'");
-        let relay = Relay::through("'hop.test'").more(&rule).file("list", entry).file("mail", "From: c@x.test\n\n").prepare();
+        let relay =
+            Relay::through("'hop.test'").more(&rule).file("list", entry).file("mail", "From: c@x.test\n\n").prepare();
 
         let ran = relay.run("explain --sender a@x.test --recipient b@x.test --user ann --client 10.1.1.1 mail").await;
 
@@ -67,7 +72,8 @@ async fn each_condition_may_be_a_file() {
 #[tokio::test]
 async fn queued_mail_follows_a_routes_changed_file() {
     let (down, other) = (Hop::down(), Hop::start());
-    let plan = Relay::to(&down).processor("other", &other).more("[[route]]\nrecipient_file = 'moved'\nprocessor = 'other'");
+    let plan =
+        Relay::to(&down).processor("other", &other).more("[[route]]\nrecipient_file = 'moved'\nprocessor = 'other'");
     let relay = plan.delay_time("100*100ms").file("moved", "").start().await;
     relay.submit(&["b@x.test"]).await;
 

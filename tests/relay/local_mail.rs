@@ -136,7 +136,8 @@ async fn local_mail_is_held_and_sent_on_and_the_postmaster_is_told_on_postgresql
 #[tokio::test]
 async fn an_alias_sends_on_the_mail_that_was_held() {
     let hop = Hop::start();
-    let relay = Relay::to(&hop).top("postmaster = []\naliases = 'aliases'").file("aliases", "root: ann\n").start().await;
+    let relay =
+        Relay::to(&hop).top("postmaster = []\naliases = 'aliases'").file("aliases", "root: ann\n").start().await;
     relay.submit(&["root"]).await;
     relay.says("status", "ann@relay.test is on this machine").await;
 

@@ -59,7 +59,14 @@ impl Machine {
         ))
         .await;
         let nspawn = Command::new("systemd-nspawn")
-            .args(["--boot", "--private-network", "--register=no", "--keep-unit", "--resolv-conf=off", "--console=pipe"])
+            .args([
+                "--boot",
+                "--private-network",
+                "--register=no",
+                "--keep-unit",
+                "--resolv-conf=off",
+                "--console=pipe",
+            ])
             .args(["--link-journal=no", "--directory", &root])
             .stdin(Stdio::null())
             .stdout(Stdio::null())
@@ -172,8 +179,7 @@ async fn under_systemd_the_packages_send_cron_mailx_and_php_mail_to_the_admins_a
 #[tokio::test]
 #[ignore = "needs root"]
 async fn the_binary_relays_in_a_root_with_only_its_libraries() {
-    let (hop, root, port) =
-        (Hop::start(), TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), free_port());
+    let (hop, root, port) = (Hop::start(), TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), free_port());
     let path = root.path().display();
     shell(format!(
         "cp -L --parents $(ldd {BINARY} | grep -o '/[^ ]*') {path}; install -D {BINARY} {path}/usr/local/bin/respool
