@@ -9,7 +9,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::config::{ConfigError, Loader, Secrets};
+use crate::config::{Config, ConfigError, Loader, Secrets};
 use crate::format::printable;
 
 const PACKAGED_HOME: &str = "/var/lib/respool";
@@ -40,6 +40,17 @@ impl TomlTable {
     pub fn with(mut self, key: &'static str, value: impl Into<Value>) -> Self {
         self.set(key, value);
         self
+    }
+
+    /// Whether this table is a valid config by itself. The files that it names are not read.
+    pub fn is_valid(&self) -> bool {
+        Loader::default().parse(&self.text(), Secrets::Skip).is_ok()
+    }
+
+    /// This table as the config of a relay called `hostname`, with its alias and list files read.
+    pub fn load(&self, hostname: &str) -> Result<Config, ConfigError> {
+        let text = Self::new("").with("hostname", hostname).text() + &self.text();
+        Loader::default().parse(&text, Secrets::Read)
     }
 
     fn text(&self) -> String {
@@ -96,6 +107,11 @@ impl Sheet {
         if self.said.insert(text.clone()) {
             self.advice.push(text);
         }
+    }
+
+    /// Call this wherever the config comes to name one of the old server's files.
+    pub fn advise_to_keep(&mut self, file: &str) {
+        self.advise(format!("respool reads {file}. Keep that file, and let the relay's user read it."));
     }
 
     pub fn leave_out(&mut self, setting: &str, reason: &str) {

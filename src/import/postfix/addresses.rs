@@ -1,98 +1,96 @@
-//! Rules for what Postfix does to addresses: virtual, aliases, generic and their like.
+//! How Postfix finds an address in its tables, and which addresses are its own.
+//!
+//! `senders` and `recipients` write the rules that follow from this.
 
 use std::collections::HashMap;
 
-use serde_json::json;
-use wildmatch::WildMatch;
-
+use super::alias_files::AliasFiles;
 use super::maps::{self, MapEntry};
-use super::routes::{SenderRewrite, TransportEntry, Treatment, transport_of};
-use super::settings::{MainCf, match_list, words};
+use super::routes::{TransportEntry, Treatment, transport_of};
+use super::settings::MainCf;
+use crate::config::ConfigError;
 use crate::import::read_text;
 use crate::import::sheet::{Sheet, TomlTable};
-
-/// Aliases may name each other in a circle, or many times over.
-const MAX_LOOKUPS: usize = 1000;
+use crate::mail::dns_name;
 
 /// A table whose keys are `user@domain`, `user` or `@domain`.
-struct Map {
-    entries: Vec<MapEntry>,
+pub struct Map {
+    pub entries: Vec<MapEntry>,
     places: HashMap<String, usize>,
     pattern_places: Vec<usize>,
 }
 
-/// Where an address leads once it is expanded, sorted by what Postfix's transports do there.
-#[derive(Default)]
-struct Targets {
-    sent: Vec<String>,
-    /// Postfix delivers to these in a way that a relay cannot.
-    held: Vec<String>,
-    /// A mailbox, a file or a command.
-    has_local: bool,
-    /// An address whose mail Postfix discards or rejects.
-    has_dropped: bool,
-}
-
 pub struct Addressing {
     /// The domain that respool adds to a bare name.
-    hostname: String,
+    pub hostname: String,
     /// The domain that Postfix adds to a bare name: `myorigin`.
-    origin: String,
+    pub origin: String,
     destinations: Vec<String>,
     /// Empty until the routes have been made.
-    transports: Vec<TransportEntry>,
-    virtuals: Map,
-    aliases: Map,
-    generic: Map,
-    canonical: Map,
+    pub transports: Vec<TransportEntry>,
+    pub files: AliasFiles,
+    /// All of `virtual_alias_maps`, including the entries that are in `files`.
+    pub virtuals: Map,
+    pub generic: Map,
+    pub canonical: Map,
 }
 
 impl Addressing {
-    pub fn read(settings: &MainCf<'_>, sheet: &mut Sheet) -> Self {
-        let hostname = settings.text("myhostname").to_lowercase();
+    pub fn read(settings: &MainCf<'_>, sheet: &mut Sheet) -> Result<Self, ConfigError> {
+        let hostname = settings.take("myhostname", dns_name).or_else(|| dns_name(&settings.default_hostname()));
+        let hostname = hostname.unwrap_or_else(|| "localhost".into());
         let names = settings.match_list("mydestination").into_iter().map(|name| name.to_lowercase());
-        let (destinations, tables): (Vec<String>, Vec<String>) =
-            names.partition(|name| crate::mail::dns_name(name).is_some());
+        let (mut destinations, tables): (Vec<String>, Vec<String>) = names.partition(|name| dns_name(name).is_some());
+        destinations.sort();
+        destinations.dedup();
         tables.iter().for_each(|table| sheet.leave_out(&format!("mydestination: {table}"), "it is no domain"));
-        Self {
+
+        let virtuals = maps::read_for_recipients(settings, "virtual_alias_maps", sheet);
+        let aliases = maps::read_tables(settings, "alias_maps", sheet);
+        let mut paths = virtuals.files.clone();
+        if destinations.is_empty() {
+            aliases.files.iter().for_each(|file| sheet.leave_out(&format!("alias_maps: {file}"), "no mail is local"));
+        } else {
+            paths.extend(aliases.files);
+        }
+        for entry in aliases.entries.iter().filter(|entry| entry.file.is_none()) {
+            sheet.leave_out(&entry.origin, "write it in an alias file");
+        }
+        let entries: Vec<&MapEntry> = virtuals.entries.iter().chain(&aliases.entries).collect();
+        Ok(Self {
+            files: AliasFiles::read(&hostname, paths, &entries, sheet)?,
             origin: origin(settings, sheet).unwrap_or(hostname.clone()),
             hostname,
             destinations,
             transports: Vec::new(),
-            virtuals: Map::of(maps::read_for_recipients(settings, "virtual_alias_maps", sheet)),
-            aliases: Map::of(maps::read(settings, "alias_maps", sheet)),
+            virtuals: Map::of(virtuals.entries),
             generic: Map::of(maps::read(settings, "smtp_generic_maps", sheet)),
             canonical: Map::of(maps::read(settings, "sender_canonical_maps", sheet)),
-        }
+        })
     }
 
-    pub fn sender_rewrites(&self) -> Vec<SenderRewrite> {
-        let rewrite = |entry: &MapEntry| {
-            let to = if entry.value.starts_with('@') { entry.value.clone() } else { self.completed(&entry.value) };
-            SenderRewrite { patterns: self.patterns(entry), to: to.to_lowercase() }
-        };
-        let mut rewrites: Vec<SenderRewrite> = self.canonical.entries.iter().map(rewrite).collect();
-        if self.origin != self.hostname {
-            let patterns = vec![format!("*@{}", self.hostname)];
-            rewrites.push(SenderRewrite { patterns, to: format!("@{}", self.origin) });
+    /// Adds the keys that stand before the config's first table.
+    pub fn add_top_keys(&self, settings: &MainCf<'_>, sheet: &mut Sheet) {
+        let mut top = TomlTable::new("").with("hostname", self.hostname.as_str());
+        // Otherwise Postfix relays root's mail to root@hostname, as respool does without `postmaster`.
+        if !self.destinations.is_empty() || self.origin != self.hostname {
+            sheet.advise(
+                "Mail for this machine that has no alias is held. Give it an alias or set `postmaster`, \
+                 and then release what a rule still holds.",
+            );
+            top.set("postmaster", Vec::<String>::new());
         }
-        rewrites
-    }
-
-    pub fn add_rules(mut self, settings: &MainCf<'_>, transports: Vec<TransportEntry>, sheet: &mut Sheet) {
-        self.transports = transports;
-        self.add_senders(sheet);
-        let redirected = self.add_redirects(sheet);
-        self.add_endings(settings, &redirected, sheet);
-        if let Some(address) = settings.take("always_bcc", |text| Some(self.completed(text))) {
-            let Targets { sent, held, .. } = self.targets_of(&address);
-            if sent.is_empty() || !held.is_empty() {
-                sheet.demand(format!("Replace always_bcc = {address}, as far as Postfix does not relay it."));
-            }
-            if !sent.is_empty() {
-                sheet.add_if_valid(&rule("always_bcc").with("copy", sent), "always_bcc");
-            }
+        if !self.files.paths.is_empty() {
+            top.set("aliases", self.files.paths.clone());
         }
+        if self.files.paths.len() > 1 && self.virtuals.get(&format!("@{}", self.hostname)).is_some() {
+            sheet.advise(format!("A name in alias_maps now comes before @{} in virtual_alias_maps.", self.hostname));
+        }
+        let delimiters = settings.take("recipient_delimiter", |text| {
+            let is_valid = TomlTable::new("").with("recipient_delimiter", text).is_valid();
+            is_valid.then(|| text.to_owned())
+        });
+        sheet.add(&top.with("recipient_delimiter", delimiters.unwrap_or_default()));
     }
 }
 
@@ -104,15 +102,11 @@ fn origin(settings: &MainCf<'_>, sheet: &mut Sheet) -> Option<String> {
     } else {
         written.clone()
     };
-    let origin = crate::mail::dns_name(text.trim());
+    let origin = dns_name(text.trim());
     if origin.is_none() {
         sheet.leave_out(&format!("myorigin = {written}"), "it gives no domain");
     }
     origin
-}
-
-fn rule(name: &str) -> TomlTable {
-    TomlTable::new("[[rule]]").with("name", name)
 }
 
 impl Map {
@@ -138,7 +132,7 @@ impl Map {
 }
 
 impl Addressing {
-    fn completed(&self, address: &str) -> String {
+    pub fn completed(&self, address: &str) -> String {
         let address = address.trim_matches(['<', '>', '\\']);
         if address.contains('@') { address.into() } else { format!("{address}@{}", self.origin) }
     }
@@ -161,18 +155,22 @@ impl Addressing {
         map.for_whole(&address).or_else(by_name).or_else(|| map.get(&format!("@{domain}")))
     }
 
-    /// The addresses that a key stands for. A bare name gets our host name where Postfix's got myorigin.
-    fn patterns(&self, entry: &MapEntry) -> Vec<String> {
+    pub fn virtual_entry(&self, address: &str) -> Option<&MapEntry> {
+        self.look_up(&self.virtuals, address)
+    }
+
+    /// The addresses that a key stands for. The relay puts its host name in the place of `localhost`, and gives it
+    /// to a bare name where Postfix gave myorigin.
+    pub fn patterns(&self, entry: &MapEntry) -> Vec<String> {
         let mut patterns = match entry.key.find('@') {
             _ if entry.is_pattern => return vec![if entry.key == "*" { "*@*".into() } else { entry.key.clone() }],
             Some(0) => vec![format!("*{}", entry.key)],
             Some(_) => vec![entry.key.clone()],
             None => self.own_domains().iter().map(|domain| format!("{}@{domain}", entry.key)).collect(),
         };
-        let as_bare = patterns.iter().find_map(|pattern| {
-            Some(format!("{}@{}", pattern.strip_suffix(&self.origin)?.strip_suffix('@')?, self.hostname))
-        });
-        if let Some(pattern) = as_bare
+        let mut parts = patterns.iter().filter_map(|pattern| pattern.rsplit_once('@'));
+        let completed = parts.find(|(_, domain)| *domain == self.origin || self.files.names().is_short_form(domain));
+        if let Some(pattern) = completed.map(|(name, _)| format!("{name}@{}", self.hostname))
             && !patterns.contains(&pattern)
         {
             patterns.push(pattern);
@@ -181,37 +179,17 @@ impl Addressing {
     }
 
     /// `@domain` keeps the name and changes the domain.
-    fn rewritten(&self, value: &str, address: &str) -> String {
+    pub fn rewritten(&self, value: &str, address: &str) -> String {
         let local = address.rsplit_once('@').map_or(address, |(local, _)| local);
         if value.starts_with('@') { format!("{local}{value}") } else { self.completed(value) }
     }
 
-    fn as_sent(&self, address: String) -> String {
+    pub fn as_sent(&self, address: String) -> String {
         self.look_up(&self.generic, &address).map_or(address.clone(), |entry| self.rewritten(&entry.value, &address))
     }
 
-    fn add_senders(&self, sheet: &mut Sheet) {
-        let canonical = self.canonical.entries.iter().map(|entry| (entry, false));
-        let generic = self.generic.entries.iter().map(|entry| (entry, true));
-        for (entry, is_final) in canonical.chain(generic) {
-            let address = self.rewritten(&entry.value, "{local}");
-            let address = if is_final { address } else { self.as_sent(address) };
-            sheet.add_if_valid(
-                &rule(&entry.origin).with("sender", self.patterns(entry)).with("rewrite_sender", address),
-                &entry.origin,
-            );
-        }
-        if self.origin != self.hostname {
-            sheet.advise(format!(
-                "A bare name gets @{}, not myorigin. A rule gives senders there @{}; bare recipients need an alias.",
-                self.hostname, self.origin
-            ));
-            let to_origin = rule("myorigin").with("sender", format!("*@{}", self.hostname));
-            sheet.add_if_valid(&to_origin.with("rewrite_sender", format!("{{local}}@{}", self.origin)), "myorigin");
-        }
-    }
-
-    fn is_local(&self, address: &str) -> bool {
+    /// Whether Postfix delivers to this address on this machine.
+    pub fn is_local(&self, address: &str) -> bool {
         let is_own =
             address.rsplit_once('@').is_some_and(|(_, domain)| self.destinations.contains(&domain.to_lowercase()));
         let is_taken = |transport: &TransportEntry| {
@@ -221,201 +199,9 @@ impl Addressing {
         is_own && !transport_of(&self.transports, address).is_some_and(is_taken)
     }
 
-    /// A rule applies once, so all of Postfix's steps are taken here. Mailboxes, commands and files stay as they are.
-    fn expand(&self, address: &str) -> Vec<String> {
-        let mut pending = vec![address.to_owned()];
-        let mut seen = Vec::new();
-        let mut found = Vec::new();
-        while let Some(address) = pending.pop() {
-            if seen.len() >= MAX_LOOKUPS {
-                break;
-            }
-            let times = seen.iter().filter(|known: &&String| known.eq_ignore_ascii_case(&address)).count();
-            seen.push(address.clone());
-            match self.expansion_of(&address, times) {
-                Some(entry) => {
-                    pending.extend(targets(&entry.value).iter().rev().map(|target| {
-                        if is_program(target) { target.clone() } else { self.rewritten(target, &address) }
-                    }))
-                }
-                None if !found.contains(&address) => found.push(address),
-                None => {}
-            }
-        }
-        found
+    /// The domains that Postfix delivers on this machine. `postmaster` takes care of `localhost` and its like.
+    pub fn local_domains(&self) -> impl Iterator<Item = &String> {
+        let is_short_form = |domain: &str| self.files.names().is_short_form(domain);
+        self.destinations.iter().filter(move |domain| !is_short_form(domain) && self.is_local(&format!("*@{domain}")))
     }
-
-    /// The entry that expands `address`, which has been looked up `times` times before. An address that names
-    /// itself is not looked up in the same table again: the virtual table comes first, and then the aliases.
-    fn expansion_of(&self, address: &str, times: usize) -> Option<&MapEntry> {
-        if is_program(address) {
-            return None;
-        }
-        let in_virtuals = self.look_up(&self.virtuals, address);
-        let in_aliases = match address.rsplit_once('@') {
-            Some((local, _)) if self.is_local(address) => self.aliases.get(&local.to_lowercase()),
-            _ => None,
-        };
-        [in_virtuals, in_aliases].into_iter().flatten().nth(times)
-    }
-
-    fn targets_of(&self, address: &str) -> Targets {
-        let mut targets = Targets::default();
-        for target in self.expand(address) {
-            if is_program(&target) || self.is_local(&target) {
-                targets.has_local = true;
-                continue;
-            }
-            match transport_of(&self.transports, &target).map(|transport| &transport.treatment) {
-                Some(Treatment::Rejected(_) | Treatment::Discarded) => targets.has_dropped = true,
-                Some(Treatment::Held) => targets.held.push(self.as_sent(target)),
-                Some(Treatment::Usual | Treatment::Sent(_)) | None => targets.sent.push(self.as_sent(target)),
-            }
-        }
-        targets
-    }
-
-    /// Gives the patterns of the recipients that are redirected.
-    fn add_redirects(&self, sheet: &mut Sheet) -> Vec<String> {
-        let mut redirected: Vec<String> = Vec::new();
-        let mut given = std::collections::HashSet::new();
-        let all = [(&self.virtuals, false), (&self.aliases, true), (&self.generic, false)];
-        for (entry, is_alias) in
-            all.into_iter().flat_map(|(map, is_alias)| map.entries.iter().map(move |entry| (entry, is_alias)))
-        {
-            let mut patterns = self.patterns(entry);
-            let is_generic = entry.origin.starts_with("smtp_generic_maps");
-            // Our own name stands for myorigin only if Postfix would not deliver it here.
-            patterns.retain(|pattern| {
-                if is_alias {
-                    self.is_local(pattern) || self.is_bare_alias(pattern)
-                } else {
-                    !is_generic || !self.is_local(pattern)
-                }
-            });
-            patterns.retain(|pattern| !given.contains(pattern));
-            if self.declares_domain(entry) && !is_alias && !is_generic {
-                continue;
-            }
-            let Some(first) = patterns.first() else {
-                if !is_generic {
-                    sheet.leave_out(&entry.origin, "no mail reaches it");
-                }
-                continue;
-            };
-            let example = match first.rsplit_once('@') {
-                Some((local, _)) if is_alias && !self.is_local(first) => format!("{local}@{}", self.origin),
-                _ => first.clone(),
-            };
-            let Targets { sent, held, has_local, has_dropped } = self.targets_of(&example);
-            let must_hold = !held.is_empty() || (has_dropped && sent.is_empty());
-            let recipients = [sent, held].concat();
-            if has_local {
-                sheet.leave_out(&format!("{}, as far as it leads to a mailbox, a file or a command", entry.origin), "");
-            }
-            if entry.is_pattern && entry.is_in_doubt {
-                sheet.advise(format!(
-                    "A rule holds the mail for {}, since it or a line before it cannot be read.",
-                    entry.origin
-                ));
-                sheet.add_if_valid(
-                    &rule(&entry.origin).with("recipient", patterns.clone()).with("hold", true),
-                    &entry.origin,
-                );
-                continue;
-            }
-            let mut redirect = rule(&entry.origin).with("recipient", patterns.clone());
-            if !recipients.is_empty() {
-                redirect.set("redirect", recipients.clone());
-            }
-            if must_hold {
-                let origin = &entry.origin;
-                sheet.advise(format!("A rule holds the mail for {origin}, since Postfix does not relay its targets."));
-                redirect.set("hold", true);
-            }
-            if must_hold || !recipients.is_empty() {
-                sheet.add_if_valid(&redirect, &entry.origin);
-            }
-            if recipients.iter().any(|recipient| !recipient.contains(['*', '?'])) {
-                given.extend(patterns.clone());
-                redirected.extend(patterns);
-            }
-        }
-        redirected
-    }
-
-    fn is_bare_alias(&self, pattern: &str) -> bool {
-        pattern.ends_with(&format!("@{}", self.hostname)) && self.destinations.contains(&self.origin)
-    }
-
-    /// In virtual(5), a domain by itself says that it has no other addresses than those listed.
-    fn declares_domain(&self, entry: &MapEntry) -> bool {
-        let has_addresses =
-            || self.virtuals.entries.iter().any(|other| other.key.ends_with(&format!("@{}", entry.key)));
-        !entry.is_pattern
-            && !entry.key.contains('@')
-            && entry.key.contains('.')
-            && (!entry.value.contains('@') || has_addresses())
-    }
-
-    /// Adds rules that reject, discard or hold for the recipients whose mail Postfix does not relay.
-    fn add_endings(&self, settings: &MainCf<'_>, redirected: &[String], sheet: &mut Sheet) {
-        let unknown = Treatment::Rejected("550 5.1.1 User unknown in virtual alias table".into());
-        let declared =
-            self.virtuals.entries.iter().filter(|entry| self.declares_domain(entry)).map(|entry| entry.key.clone());
-        let listed = settings.take("virtual_alias_domains", |text| {
-            if text.contains([':', '/']) { None } else { Some(match_list(text)) }
-        });
-        let of_domain = |domain: String, treatment: &Treatment, origin: &str| TransportEntry {
-            pattern: format!("*@{domain}"),
-            treatment: treatment.clone(),
-            origin: origin.into(),
-        };
-        let aliased: Vec<TransportEntry> = declared
-            .chain(listed.unwrap_or_default())
-            .map(|domain| of_domain(domain, &unknown, "virtual_alias_domains"))
-            .collect();
-        let local = self.destinations.iter().filter(|domain| self.is_local(&format!("*@{domain}")));
-        let local: Vec<TransportEntry> =
-            local.map(|domain| of_domain(domain.clone(), &Treatment::Held, "mydestination")).collect();
-        let (mapped, default): (Vec<&TransportEntry>, Vec<&TransportEntry>) =
-            self.transports.iter().partition(|transport| transport.origin.starts_with("transport_maps"));
-        let mut earlier: Vec<&String> = redirected.iter().collect();
-        for TransportEntry { pattern, treatment, origin } in aliased
-            .iter()
-            .chain(mapped.iter().copied().filter(|one| one.treatment != Treatment::Usual || one.pattern != "*"))
-            .chain(&local)
-            .chain(default)
-        {
-            let wide = WildMatch::new(pattern);
-            let ending = match treatment {
-                Treatment::Rejected(reply) => Some(rule(origin).with("reject", reply.as_str())),
-                Treatment::Discarded => Some(rule(origin).with("discard", true)),
-                Treatment::Held => Some(rule(origin).with("hold", true)),
-                Treatment::Usual | Treatment::Sent(_) => None,
-            };
-            if let Some(ending) = ending
-                && !earlier.contains(&pattern)
-            {
-                let exceptions: Vec<&&String> =
-                    earlier.iter().filter(|other| wide.matches(other) || other.starts_with("*@*")).collect();
-                let unless = (!exceptions.is_empty()).then(|| json!({ "recipient": exceptions }));
-                sheet.add_if_valid(&ending.with("recipient", pattern.as_str()).with("unless", unless), origin);
-            }
-            if *treatment == Treatment::Held {
-                sheet.advise(format!("Postfix does not relay mail for {pattern} ({origin}), so a rule holds it. Redirect it instead, if you can."));
-            }
-            earlier.push(pattern);
-        }
-    }
-}
-
-fn targets(value: &str) -> Vec<String> {
-    let split = |part: &str| if is_program(part.trim()) { vec![part.trim().to_owned()] } else { words(part) };
-    value.split(',').flat_map(split).collect()
-}
-
-/// Whether an alias's target is a command, a file or an `:include:` list, and so no address.
-fn is_program(target: &str) -> bool {
-    target.trim_start_matches('"').starts_with(['|', '/', ':'])
 }

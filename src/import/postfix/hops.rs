@@ -5,6 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use wildmatch::WildMatch;
+
 use super::listeners::port;
 use super::maps::{self, MapEntry};
 use super::settings::{MainCf, words};
@@ -12,6 +14,15 @@ use super::tls::{self, TlsPolicies};
 use crate::config::{Gateway, PASSWORD_PLACEHOLDER};
 use crate::import::sheet::{Sheet, TomlTable};
 use crate::mail::dns_name;
+
+/// The gateway of each preset, and the preset's name.
+const PRESETS: [(&str, &str); 5] = [
+    ("smtp.office365.com", "microsoft365"),
+    ("smtp.gmail.com", "gmail"),
+    ("smtp-relay.gmail.com", "google-relay"),
+    ("email-smtp.*.amazonaws.com", "ses"),
+    ("smtp.sendgrid.net", "sendgrid"),
+];
 
 pub struct Hops {
     logins: Vec<MapEntry>,
@@ -118,6 +129,7 @@ impl Hops {
             ));
             self.used_logins.insert(key.clone());
         }
+        group.suggest_preset(&name, sheet);
         self.processors.push(ImportedProcessor { name: name.clone(), table, login_key });
         name
     }
@@ -149,6 +161,22 @@ impl Hops {
 }
 
 impl HostGroup {
+    fn suggest_preset(&self, processor: &str, sheet: &mut Sheet) {
+        let Some(gateway) = self.gateways.first() else { return };
+        let host = gateway.host.trim_end_matches('.');
+        let Some((_, preset)) = PRESETS.iter().find(|(pattern, _)| WildMatch::new(pattern).matches(host)) else {
+            return;
+        };
+        let region = match host.split('.').nth(1) {
+            Some(region) if *preset == "ses" => format!(" and region = \"{region}\""),
+            _ => String::new(),
+        };
+        sheet.advise(format!(
+            "{host} has a preset with the provider's limits. To use it, add provider = \"{preset}\"{region} \
+             to processor {processor}."
+        ));
+    }
+
     fn table(&self, settings: &MainCf<'_>, sheet: &mut Sheet) -> TomlTable {
         let mut table = TomlTable::new("").with("type", "smtp");
         if !self.gateways.is_empty() {

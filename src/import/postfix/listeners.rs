@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use super::clients;
 use super::master::Service;
+use super::restrictions::Restrictions;
 use super::settings::MainCf;
 use crate::import::sheet::{Sheet, TomlTable};
 use crate::tls;
@@ -17,13 +18,15 @@ pub fn port(text: &str) -> Option<u16> {
     }
 }
 
-pub fn add(main: &MainCf<'_>, services: &[Service], sheet: &mut Sheet) {
+/// Gives the restrictions of each listener that relays for someone.
+pub fn add(main: &MainCf<'_>, services: &[Service], sheet: &mut Sheet) -> Vec<Restrictions> {
     let disabled = main.list("master_service_disable");
     let is_on = |service: &&Service| {
         !disabled.iter().any(|word| word == "inet" || word.replace('.', "/") == format!("{}/inet", service.name))
     };
     let behind_postscreen = services.iter().find(|service| service.kind == "pass" && service.program == "smtpd");
     let mut taken = Vec::new();
+    let mut restrictions = Vec::new();
     for service in services.iter().filter(|service| service.kind == "inet").filter(is_on) {
         let smtpd = match (&*service.program, behind_postscreen) {
             ("smtpd", _) => service,
@@ -31,8 +34,8 @@ pub fn add(main: &MainCf<'_>, services: &[Service], sheet: &mut Sheet) {
             _ => continue,
         };
         let settings = main.of_service(&smtpd.options);
-        let Some(listener) = secured(&settings, &service.name, sheet) else { continue };
-        let listener = listener.with("allow", clients::allowed(&settings, &service.name, sheet));
+        let Some(mut listener) = secured(&settings, &service.name, sheet) else { continue };
+        restrictions.extend(clients::allow(&mut listener, &settings, &service.name, sheet));
         for address in addresses(&settings, &service.name, sheet) {
             if !taken.contains(&address) {
                 sheet.add(&listener.clone().with("address", address.to_string()));
@@ -45,6 +48,7 @@ pub fn add(main: &MainCf<'_>, services: &[Service], sheet: &mut Sheet) {
         sheet.advise("No listener is carried over. The one below relays for nobody, so only sendmail brings mail.");
         sheet.add(&TomlTable::new("[[listener]]").with("allow", Vec::<String>::new()));
     }
+    restrictions
 }
 
 fn addresses(settings: &MainCf<'_>, name: &str, sheet: &mut Sheet) -> Vec<SocketAddr> {

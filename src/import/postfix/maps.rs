@@ -19,6 +19,8 @@ pub struct MapEntry {
     pub origin: String,
     /// An earlier table or line could not be read, and may be an exception to this entry.
     pub is_in_doubt: bool,
+    /// The entry's file, if that is one of `Tables::files`.
+    pub file: Option<String>,
 }
 
 impl MapEntry {
@@ -41,9 +43,14 @@ pub fn find_address<'a>(entries: &'a [MapEntry], address: &str) -> Option<&'a Ma
     find(entries, address, domain.as_slice())
 }
 
+/// The kinds of table whose text has a key and a value on each line.
+const TEXT_KINDS: [&str; 7] = ["hash", "btree", "cdb", "dbm", "lmdb", "sdbm", "texthash"];
+
 /// The tables of one setting.
 pub struct Tables {
     pub entries: Vec<MapEntry>,
+    /// The path of each readable table that is one of `TEXT_KINDS`.
+    pub files: Vec<String>,
     /// False if a table or a line could not be read.
     pub is_whole: bool,
 }
@@ -54,13 +61,13 @@ pub fn read(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> Vec<MapE
 }
 
 /// For a table that says where mail goes. If part of it cannot be read, mail may go where it did not before.
-pub fn read_for_recipients(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> Vec<MapEntry> {
+pub fn read_for_recipients(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> Tables {
     let tables = read_tables(settings, setting, sheet);
     if !tables.is_whole {
         sheet
             .demand(format!("Replace the part of {setting} that is not carried over, or its mail goes the usual way."));
     }
-    tables.entries
+    tables
 }
 
 pub fn read_tables(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> Tables {
@@ -69,10 +76,17 @@ pub fn read_tables(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> T
     if setting == "alias_maps" && !settings.is_written(setting) && usual.exists() {
         tables.push("hash:/etc/aliases".into());
     }
+    read_named(settings, setting, &tables, sheet)
+}
+
+/// Each of `tables` is written `kind:name`. `setting` is where they are named.
+pub fn read_named(settings: &MainCf<'_>, setting: &str, tables: &[String], sheet: &mut Sheet) -> Tables {
     let mut entries = Vec::new();
+    let mut files = Vec::new();
     let is_in_doubt = Cell::new(false);
-    for table in &tables {
+    for table in tables {
         let (kind, name) = table.trim_start_matches("proxy:").split_once(':').unwrap_or(("unknown", ""));
+        let file = TEXT_KINDS.contains(&kind).then(|| settings.path(name).display().to_string());
         let entry = |key: &str, value: &str| {
             let key = key.trim().trim_matches('"').to_lowercase();
             let is_pattern = ["static", "regexp", "pcre"].contains(&kind);
@@ -82,6 +96,7 @@ pub fn read_tables(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> T
                 is_pattern,
                 value: value.trim().into(),
                 is_in_doubt: is_in_doubt.get(),
+                file: file.clone(),
             }
         };
         match kind {
@@ -119,11 +134,12 @@ pub fn read_tables(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> T
                     }
                 }
             }
-            "hash" | "btree" | "cdb" | "dbm" | "lmdb" | "sdbm" | "texthash" => {
+            _ if file.is_some() => {
                 let Some(lines) = lines(settings, setting, name, sheet) else {
                     is_in_doubt.set(true);
                     continue;
                 };
+                files.extend(file.clone());
                 for (number, line) in lines {
                     let key_and_value = if setting == "alias_maps" {
                         line.split_once(':')
@@ -144,7 +160,7 @@ pub fn read_tables(settings: &MainCf<'_>, setting: &str, sheet: &mut Sheet) -> T
     }
     let mut keys = std::collections::HashSet::new();
     entries.retain(|entry| keys.insert(entry.key.clone()));
-    Tables { entries, is_whole: !is_in_doubt.get() }
+    Tables { entries, files, is_whole: !is_in_doubt.get() }
 }
 
 fn lines(settings: &MainCf<'_>, setting: &str, file: &str, sheet: &mut Sheet) -> Option<Vec<(usize, String)>> {

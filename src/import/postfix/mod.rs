@@ -1,6 +1,8 @@
 //! A Postfix that relays: main.cf, master.cf and the text maps that they name.
 
+mod access_table;
 mod addresses;
+mod alias_files;
 mod clients;
 mod header_checks;
 mod hops;
@@ -8,7 +10,10 @@ mod listeners;
 mod maps;
 mod master;
 mod pattern;
+mod recipients;
+mod restrictions;
 mod routes;
+mod senders;
 mod settings;
 mod tls;
 
@@ -24,19 +29,25 @@ pub fn postfix(folder: &Path) -> Result<String, ConfigError> {
     let mut sheet = Sheet::default();
     let settings = MainCf::read(folder)?;
     let services = master::read(folder, &mut sheet)?;
-    let named = settings.take("myhostname", crate::mail::dns_name);
-    sheet.add(&TomlTable::new("").with("hostname", named));
-    listeners::add(&settings, &services, &mut sheet);
+    let mut addressing = addresses::Addressing::read(&settings, &mut sheet)?;
+    addressing.add_top_keys(&settings, &mut sheet);
+    let restrictions = listeners::add(&settings, &services, &mut sheet);
     add_limits(&settings, &mut sheet);
     add_retry(&settings, &mut sheet);
-    let addressing = addresses::Addressing::read(&settings, &mut sheet);
-    let transports = routes::add(&settings, &services, &addressing.sender_rewrites(), &mut sheet);
+    addressing.transports = routes::add(&settings, &services, &addressing.sender_rewrites(), &mut sheet);
+    restrictions::add_rules(&restrictions, !addressing.files.paths.is_empty(), &mut sheet);
     hold_readdressed_mail(&settings, &mut sheet);
     header_checks::add(&settings, &mut sheet);
-    addressing.add_rules(&settings, transports, &mut sheet);
+    addressing.add_sender_rules(&mut sheet);
+    // These come last, because one of them keeps later rules from holding aliased mail.
+    addressing.add_recipient_rules(&settings, &mut sheet);
     settings.leave_out_unused(&mut sheet);
     master::leave_out_unused(&services, &mut sheet);
     sheet.finish(folder)
+}
+
+fn rule(name: &str) -> TomlTable {
+    TomlTable::new("[[rule]]").with("name", name)
 }
 
 /// Holds the mail whose recipients Postfix's canonical maps would change.
@@ -55,8 +66,7 @@ fn hold_readdressed_mail(settings: &MainCf<'_>, sheet: &mut Sheet) {
             sheet.demand(format!(
                 "Replace {setting} with rules. Until then, a rule holds the mail that it readdresses."
             ));
-            let rule = TomlTable::new("[[rule]]").with("name", setting).with("recipient", patterns);
-            sheet.add_if_valid(&rule.with("hold", true), setting);
+            sheet.add_if_valid(&rule(setting).with("recipient", patterns).with("hold", true), setting);
         }
     }
 }

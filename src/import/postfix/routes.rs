@@ -12,6 +12,7 @@ use super::settings::MainCf;
 use crate::import::sheet::{Sheet, TomlTable};
 
 /// What becomes of the recipients that match a pattern.
+#[derive(Clone)]
 pub struct TransportEntry {
     pub pattern: String,
     pub treatment: Treatment,
@@ -217,7 +218,7 @@ impl Router<'_> {
 
     /// In the order in which Postfix tries them: an address, its domain, and then ever shorter parents.
     fn transports(&mut self, sheet: &mut Sheet) -> Vec<TransportEntry> {
-        let mut entries = maps::read_for_recipients(self.settings, "transport_maps", sheet);
+        let mut entries = maps::read_for_recipients(self.settings, "transport_maps", sheet).entries;
         entries.sort_by_key(|entry| {
             if entry.is_pattern || entry.key.contains('@') {
                 (0, Reverse(0))
@@ -228,7 +229,7 @@ impl Router<'_> {
         let has_subdomains =
             self.settings.list("parent_domain_matches_subdomains").iter().any(|word| word == "transport_maps");
         let mut transports = Vec::new();
-        for MapEntry { key, is_pattern, value, origin, is_in_doubt } in entries {
+        for MapEntry { key, is_pattern, value, origin, is_in_doubt, .. } in entries {
             let patterns = match &*key {
                 _ if is_pattern || key == "*" || key.contains('@') => vec![key.clone()],
                 _ if key.starts_with('.') => vec![format!("*@*{key}")],

@@ -242,13 +242,27 @@ impl MainCf<'_> {
         std::path::absolute(&path).unwrap_or(path)
     }
 
+    /// What Postfix calls this machine if `myhostname` is not set.
+    pub fn default_hostname(&self) -> String {
+        self.hostname_with(&Cell::new(MAX_EXPANSIONS))
+    }
+
+    fn hostname_with(&self, budget: &Cell<u32>) -> String {
+        let machine = gethostname::gethostname().display().to_string();
+        if machine.contains('.') {
+            return machine;
+        }
+        let domain = if self.is_written("mydomain") { self.value("mydomain", budget) } else { "localdomain".into() };
+        format!("{machine}.{domain}")
+    }
+
     fn value(&self, name: &str, budget: &Cell<u32>) -> String {
         let Some(left) = budget.get().checked_sub(1) else { return String::new() };
         budget.set(left);
         let default = DEFAULTS.iter().find(|(known, _)| *known == name).map(|(_, text)| *text);
         match self.written(name).map(String::as_str).or(default) {
             Some(text) => self.expand(text, budget),
-            None if name == "myhostname" => gethostname::gethostname().display().to_string(),
+            None if name == "myhostname" => self.hostname_with(budget),
             None if name == "mydomain" => {
                 self.value("myhostname", budget).split_once('.').map_or("localdomain", |(_, domain)| domain).into()
             }

@@ -13,7 +13,7 @@ pub struct TlsPolicies {
 
 impl TlsPolicies {
     pub fn read(settings: &MainCf<'_>, sheet: &mut Sheet) -> Self {
-        let Tables { mut entries, is_whole } = maps::read_tables(settings, "smtp_tls_policy_maps", sheet);
+        let Tables { mut entries, is_whole, .. } = maps::read_tables(settings, "smtp_tls_policy_maps", sheet);
         let per_site = maps::read_tables(settings, "smtp_tls_per_site", sheet);
         entries.extend(per_site.entries);
         let is_whole = is_whole && per_site.is_whole;
