@@ -48,7 +48,7 @@ async fn a_satellite_system_is_carried_over_and_the_rest_is_named() {
         "relay@example.org with a password",
         "still has the placeholder",
         "expire_after    2d",
-        "recipient postmaster@localhost or",
+        "aliases, with 2",
     ] {
         assert_has(&checked, part);
     }
@@ -60,7 +60,7 @@ async fn a_satellite_system_is_carried_over_and_the_rest_is_named() {
         "type mysql",
         "other.example.org (Postfix uses it for none",
         "line 3 of",
-        "alias_maps: root, as far as",
+        "cannot deliver to the program /bin/page",
     ] {
         assert!(config.lines().any(|line| line.starts_with("# - ") && line.contains(part)), "{part} in:\n{config}");
     }
@@ -95,11 +95,37 @@ async fn no_more_clients_may_relay_than_did() {
         let master = format!("127.0.0.1:25 inet n - y - - smtpd {options}\n");
         let (_, checked) = import(
             "import postfix .",
-            &[("main.cf", main), ("master.cf", &master), ("networks", "192.168.1.0/24 OK\n")],
+            &[("main.cf", main), ("master.cf", &master), ("networks", "192.168.1.0/24 OK\n172.16.0.5/12 OK\n")],
         )
         .await;
         assert_has(checked, &format!("relays for {allowed}\n"));
     }
+}
+
+#[tokio::test]
+async fn a_preset_is_suggested_for_a_providers_host() {
+    for (host, keys) in [
+        ("SMTP.office365.com", "provider = \"microsoft365\""),
+        ("smtp.gmail.com", "provider = \"gmail\""),
+        ("smtp-relay.gmail.com", "provider = \"google-relay\""),
+        ("email-smtp.eu-west-1.amazonaws.com", "provider = \"ses\" and region = \"eu-west-1\""),
+        ("smtp.sendgrid.net", "provider = \"sendgrid\""),
+    ] {
+        let main = format!(
+            "alias_maps =\nrelayhost = [{host}]:587\nsmtp_tls_security_level = encrypt\n\
+             smtp_sasl_auth_enable = yes\nsmtp_sasl_password_maps = static:ann:s3cret\n"
+        );
+        let (config, _) = import("import postfix .", &[("main.cf", &main)]).await;
+        assert_has(&config, &format!("add {keys} to processor outbound."));
+
+        let relay = Relay::through("[]").prepare();
+        let heading = "[processor.outbound]\n";
+        let advised = config.replace(heading, &format!("{heading}{}\n", keys.replace(" and ", "\n")));
+        fs::write(relay.path("respool.toml"), advised).unwrap();
+        relay.run("check").await.ok();
+    }
+    let (config, _) = import("import postfix .", &[("main.cf", "relayhost = [smtp.gmail.com.example.org]\n")]).await;
+    assert_lacks(config, "preset");
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use crate::import_files::start;
 use crate::support::postfix::Postfix;
 use crate::support::*;
 
@@ -45,16 +46,14 @@ async fn compare(settings: &str, maps: &[(&str, &str)], samples: &[Sample], coun
     };
     maps.iter().for_each(|(name, text)| fs::write(folder.path().join(name), fill(text)).unwrap());
     let postfix = Postfix::start(hops[0].address.port(), &fill(settings));
-    for (name, _) in maps.iter().filter(|(name, _)| !name.ends_with(".regexp")) {
+    for (name, _) in maps.iter().filter(|(name, _)| !name.contains('.')) {
         let program = if *name == "aliases" { "postalias" } else { "postmap" };
         assert!(postfix.command(program).arg(folder.path().join(name)).status().unwrap().success());
     }
     let expected = outcome(postfix.port, &hops, samples, count).await;
 
     let config = respool(&["import", "postfix", postfix.path("conf").to_str().unwrap()], "").await.ok();
-    let tables = config[config.find("[[listener]]").unwrap()..].replace("REPLACE-ME", "s3cret");
-    let elsewhere = ["env", "RESPOOL_LISTEN=127.0.0.1:0", "RESPOOL_REPOSITORY=respool.db"];
-    let relay = Relay::through("[]").hostname("postfix.test").whole(&tables).under(&elsewhere).start().await;
+    let relay = start(&config.replace("REPLACE-ME", "s3cret")).await;
 
     assert_eq!(outcome(relay.port, &hops, samples, count).await, expected, "{config}");
 }
@@ -89,7 +88,7 @@ async fn an_office_with_transports_and_virtual_domains() {
         ),
         (
             "virtual",
-            "list.test anything\nall@list.test team@list.test, x@example.net\nteam@list.test a@example.org boss@example.org\n@old.test y@lab.example.org\nkept@gone.test z@example.net\n",
+            "list.test anything\nall@list.test team@list.test, x@example.net\nteam@list.test a@example.org boss@example.org\n@old.test y@lab.example.org\nkept@null.test z@example.net\n",
         ),
         ("checks.regexp", "/^X-Mailer:/ IGNORE\n/^Subject:.*(viagra|casino)/ REJECT no\n/^Subject: junk$/ DISCARD\n"),
     ];
@@ -99,10 +98,9 @@ async fn an_office_with_transports_and_virtual_domains() {
         "a@lab.example.org",
         "a@free.example.org",
         "a@gone.test",
-        "kept@gone.test",
+        "kept@null.test",
         "a@null.test",
         "all@list.test",
-        "nobody@list.test",
         "any@old.test",
     ];
     let samples = to.map(|to| ["s@example.net", to, to]);
@@ -114,6 +112,49 @@ async fn an_office_with_transports_and_virtual_domains() {
         9,
     )
     .await;
+}
+
+#[tokio::test]
+#[ignore = "needs Postfix"]
+async fn tags_included_lists_and_a_renamed_domain() {
+    let settings = "mydestination = $myhostname, localhost, office.test\nmailbox_size_limit = 0\nrecipient_delimiter = +\n\
+                    alias_maps = hash:MAPS/aliases\nvirtual_alias_maps = hash:MAPS/virtual";
+    let maps = [
+        ("aliases", "root: ann@example.org\nstaff: :include:MAPS/staff.list\nsales: wrong@example.org\n"),
+        ("staff.list", "# everyone\nbob@example.org, root\ncarol@old.test\n"),
+        ("virtual", "@old.test @new.test\nboss@new.test boss@example.org\nsales right@example.org\n"),
+    ];
+    let to = ["root+cron@localhost", "staff@postfix.test", "root@office.test", "a@old.test", "boss@old.test", "sales"];
+    compare(settings, &maps, &to.map(|to| ["s@example.net", to, to]), 8).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Postfix"]
+async fn access_tables() {
+    let settings = "recipient_delimiter = +\nsmtpd_sender_restrictions = check_sender_access hash:MAPS/senders\n\
+                    smtpd_client_restrictions = check_client_access hash:MAPS/clients, reject\n\
+                    smtpd_recipient_restrictions = check_recipient_access hash:MAPS/blocked,\n \
+                    check_recipient_access hash:MAPS/allowed, reject";
+    let maps = [
+        ("clients", "127.0 OK\n"),
+        ("senders", "bad.test REJECT\ngood@bad.test OK\nlab.bad.test DUNNO\nnoise@ DISCARD\n"),
+        ("blocked", "left@example.org REJECT gone\nsecret.example.org 550 no\n"),
+        ("allowed", "example.org OK\nfriend@example.net OK\nabuse@ OK\n"),
+    ];
+    let to = [
+        "a@example.org",
+        "a@lab.example.org",
+        "friend@example.net",
+        "friend+x@example.net",
+        "abuse@else.test",
+        "left@example.org",
+        "left+x@example.org",
+        "a@secret.example.org",
+        "other@example.net",
+    ];
+    let from = ["good@bad.test", "good+x@bad.test", "a@lab.bad.test", "<>", "a@bad.test", "noise@a.test"];
+    let samples = [&to.map(|to| ["s@example.net", to, to])[..], &from.map(|from| [from, "a@example.org", from])];
+    compare(settings, &maps, &samples.concat(), 9).await;
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! An import never lets in, sends, discards or exposes more than the old server did.
 
 use crate::import::import;
+use crate::import_files::Imported;
 use crate::support::*;
 
 /// Gives the config, and what `check` says of it. `files` are those beside main.cf.
@@ -28,12 +29,12 @@ fn mailets(inside: &str) -> String {
 #[tokio::test]
 async fn a_comment_in_mynetworks_lets_nobody_in() {
     let list = "# all\n127.0.0.1 # was 0.0.0.0/0\n  10.1.0.0/16 #10.0.0.0/8 192.168.0.0/16\n";
-    for (main, allowed) in [
-        ("mynetworks = 127.0.0.1 # was 0.0.0.0/0", "relays for 127.0.0.1/32\n"),
-        ("mynetworks = /etc/postfix/networks", "relays for 127.0.0.1/32, 10.1.0.0/16\n"),
-    ] {
-        assert_has(postfix(main, &[("networks", list)]).await.1, allowed);
-    }
+    assert_has(postfix("mynetworks = 127.0.0.1 # was 0.0.0.0/0", &[]).await.1, "relays for 127.0.0.1/32\n");
+
+    let list = list.replace("127.0.0.1 #", "127.0.0.9 # 127.0.0.1");
+    let imported = Imported::from("mynetworks = /etc/postfix/networks", &[("networks", &list)]).await;
+    assert_has(&imported.config, "allow_file");
+    assert!(imported.refuses("a@b.test", "c@d.test").await);
 }
 
 #[tokio::test]
@@ -76,8 +77,8 @@ async fn the_first_table_wins() {
         ("regexp:/etc/postfix/patterns, hash:/etc/postfix/exact", "pattern@out.test"),
         ("hash:/etc/postfix/exact, regexp:/etc/postfix/patterns", "exact@out.test"),
     ] {
-        let (config, _) = postfix(&format!("relayhost = [hop.test]\nvirtual_alias_maps = {tables}"), &files).await;
-        assert_has(explain(&config, "--sender a@b.test --recipient sales@a.test").await, winner);
+        let imported = Imported::from(&format!("virtual_alias_maps = {tables}"), &files).await;
+        assert_eq!(imported.sent_to("sales@a.test").await, [winner]);
     }
 }
 
@@ -164,11 +165,9 @@ async fn mail_that_postfix_would_not_send_as_addressed_is_held() {
         "defer_transports = smtp",
         "sender_dependent_default_transport_maps = hash:/etc/postfix/senders",
     ] {
-        let (config, _) = postfix(&format!("relayhost = [hop.test]\n{main}"), &files).await;
+        let imported = Imported::from(main, &files).await;
 
-        assert_has(explain(&config, "--sender ann@x.test --recipient list@a.test").await, "held");
+        assert_has(imported.explain("--sender ann@x.test --recipient list@a.test").await, "held");
     }
-    let (config, _) = postfix(aliases, &files).await;
-    assert_has(&config, "redirect = [\"ok@b.test\"]");
-    assert_lacks(&config, "\"gone@null.test\"");
+    assert_eq!(Imported::from(aliases, &files).await.sent_to("both@a.test").await, ["ok@b.test"]);
 }

@@ -25,6 +25,7 @@ mod hops;
 mod hosts;
 mod http;
 mod import;
+mod import_files;
 mod import_safety;
 mod intake;
 mod kept_mail;
