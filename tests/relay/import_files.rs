@@ -137,11 +137,13 @@ async fn aliases_that_postfix_did_not_use_or_respool_cannot_read_are_not_named()
 async fn tables_that_are_no_files_become_rules_beside_the_files() {
     let settings = "myorigin = origin.test\nsmtp_generic_maps = inline:{@in.test=@out.test}\n\
                     virtual_alias_maps = hash:/etc/postfix/virtual,\n \
-                    inline:{ {a@a.test = b@a.test, list@a.test}, b@a.test=b@out.test, @old.test=@new.test }";
-    let virtuals = "list@a.test c@out.test\nkept@old.test kept@out.test\nroot admin\nx@in.test x@else.test\n";
+                    inline:{ {a@a.test = b@a.test, list@a.test}, b@a.test=b@out.test, @old.test=@new.test, c@a.test=box@a.test }";
+    let virtuals =
+        "list@a.test c@out.test\nkept@old.test kept@out.test\nroot admin\nx@in.test x@else.test\nbox@a.test bob\n";
     let imported = Imported::from(settings, &[("virtual", virtuals)]).await;
 
-    let cases: [(&str, &[&str]); 6] = [
+    let cases: [(&str, &[&str]); 7] = [
+        ("c@a.test", &[]),
         ("a@a.test", &["b@out.test", "c@out.test"]),
         ("ann@old.test", &["ann@new.test"]),
         ("kept@old.test", &["kept@out.test"]),
@@ -252,6 +254,7 @@ async fn no_reply_to_shows_an_address_that_generic_hides() {
     for (sender, header, shown, reply_to) in [
         ("root", "From: root", "admin@out.test", ""),
         ("root@localhost", "From: root@relay.test\r\nReply-To: root@relay.test", "admin@out.test", ""),
+        ("root", "From: root\r\nReply-To: root", "admin@out.test", ""),
         ("root", "From: bob@customer.test", "admin@out.test", "<bob@customer.test>"),
         ("root", "From: ann@inside.test", "admin@out.test", "a.smith@out.test"),
         ("ann@inside.test", "From: Ann <ann@inside.test>", "a.smith@out.test", "a.smith@out.test"),

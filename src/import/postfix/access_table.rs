@@ -101,6 +101,9 @@ impl AccessTable {
         let mut reads_as_list = true;
         for (place, entry) in tables.entries.iter().enumerate() {
             let action = action_of(&entry.value)?;
+            if subject == Subject::Sender && entry.key.contains("localhost") {
+                sheet.advise(format!("Rules see a sender at localhost as one at `hostname`. Check {}.", entry.origin));
+            }
             let found = match subject {
                 Subject::Client if entry.is_pattern => return None,
                 Subject::Client if is_cidr => network(&entry.key).map(|network| (place, vec![network.to_string()])),

@@ -56,10 +56,20 @@ impl Addressing {
         if !targets.followed.insert(key.clone()) {
             return;
         }
-        let next: Vec<String> = match self.virtual_entry(address) {
-            Some(entry) if !self.files.has(entry) => self.values_of(entry, address),
-            _ => self.files.expand(address).iter().map(|target| target.recipient.address.to_string()).collect(),
-        };
+        let mut next = Vec::new();
+        match self.virtual_entry(address) {
+            Some(entry) if !self.files.has(entry) => next = self.values_of(entry, address),
+            _ => {
+                for Target { recipient, kind, led_by, .. } in self.files.expand(address) {
+                    // A bare target with no alias must stay held, even if Postfix relays mail for `hostname`.
+                    if kind != TargetKind::Mailbox && !led_by.is_empty() {
+                        targets.addresses.push(self.rewritten("@localhost", recipient.address.as_str()));
+                    } else {
+                        next.push(recipient.address.to_string());
+                    }
+                }
+            }
+        }
         path.push(key);
         next.iter().for_each(|next| self.follow(next, path, targets));
         path.pop();

@@ -55,9 +55,17 @@ impl Addressing {
     /// Reply-To with their new address.
     fn hide_from_reply_to(&self, sheet: &mut Sheet) {
         const NAME: &str = "smtp_generic_maps in Reply-To";
-        let hidden: BTreeSet<String> = self.generic.entries.iter().flat_map(|entry| self.patterns(entry)).collect();
+        let mut hidden: BTreeSet<String> = self.generic.entries.iter().flat_map(|entry| self.patterns(entry)).collect();
         if hidden.is_empty() {
             return;
+        }
+        let has_address = json!({ "header": { "Reply-To": "*@*" } });
+        // After the rules have seen a Reply-To, the relay completes `root` and `root@localhost` there.
+        let hostname = format!("@{}", self.hostname);
+        if hidden.iter().any(|pattern| pattern.ends_with(&hostname)) {
+            hidden.insert("*@localhost".into());
+            let bare = rule(NAME).with("header", json!({ "Reply-To": "*" })).with("unless", has_address.clone());
+            sheet.add(&bare.with("remove_headers", "Reply-To"));
         }
         let anywhere = |pattern: &str| format!("*{}*", pattern.trim_matches('*'));
         let addresses: BTreeSet<String> = hidden.iter().map(|pattern| anywhere(pattern)).collect();
@@ -77,7 +85,7 @@ impl Addressing {
             let name = format!("{} in Reply-To", entry.origin);
             let field = json!({ "Reply-To": self.rewritten(&entry.value, "{local}") });
             let addition = rule(&name).with("from", authors).with("add_headers", field);
-            sheet.add_if_valid(&addition.clone().with("unless", json!({ "header": { "Reply-To": "*" } })), &name);
+            sheet.add_if_valid(&addition.clone().with("unless", has_address.clone()), &name);
             sheet.add_if_valid(&addition.with("header", json!({ "Reply-To": domains })), &name);
         }
     }
