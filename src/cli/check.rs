@@ -66,7 +66,11 @@ pub async fn run(given: &Loader, tries_restart: bool) -> anyhow::Result<()> {
     for rule in &config.rules.all {
         let over = rule.over.as_ref().map(|over| format!(", over {}", over.rate)).unwrap_or_default();
         let unless = rule.unless.as_ref().map(|unless| format!("; unless {unless}")).unwrap_or_default();
-        lines.push(("rule", format!("{}: {}{over}{unless}", rule.name, rule.conditions)));
+        let mut conditions = rule.conditions.to_string();
+        if rule.final_recipient.is_given() {
+            conditions += &format!(" whose final recipient is {}", rule.final_recipient.names().join(" or "));
+        }
+        lines.push(("rule", format!("{}: {conditions}{over}{unless}", rule.name)));
     }
     lines.extend(config.routes.iter().map(|route| ("route", route.to_string())));
     lines.push(("route", format!("all {}mail -> outbound", if config.routes.is_empty() { "" } else { "other " })));

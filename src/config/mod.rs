@@ -47,6 +47,7 @@ pub use login::{Credentials, Login, Mechanism, PASSWORD_PLACEHOLDER};
 pub use oauth::{OAuth, ServiceAccount, is_private};
 pub use overrides::Overrides;
 pub use processor::{Ending, EndingKind, Smtp, Tls, Trust};
+pub use provider::provider_at;
 pub use reader::{Secrets, parse_socket};
 pub use retry::schedule_from_argument;
 pub use route::Route;

@@ -64,7 +64,7 @@ impl Pattern {
     pub fn parse(key: &str, text: &str) -> std::result::Result<Self, String> {
         Ok(match Template::parse(text) {
             Ok(template) if template.has_placeholder() => Self::Filled(template),
-            Err(advice) if key != "recipient" && text.contains('@') => return Err(advice.into()),
+            Err(advice) if !key.ends_with("recipient") && text.contains('@') => return Err(advice.into()),
             _ if text.contains(['*', '?']) => Self::Wild(WildMatch::new(text)),
             _ => Self::Plain(text.into()),
         })

@@ -45,21 +45,17 @@ pub const PROVIDERS: [(&str, &Provider); 6] = [
     ("sendgrid", &SENDGRID),
 ];
 
+/// The provider that this host belongs to, with its name.
+pub fn provider_at(gateway: &Gateway) -> Option<(&'static str, &'static Provider)> {
+    PROVIDERS.into_iter().find(|(_, provider)| {
+        let Some((host, _port)) = provider.gateway.and_then(|gateway| gateway.split_once(':')) else { return false };
+        WildMatch::new_case_insensitive(&host.replace("{region}", "*")).matches(gateway.host.trim_end_matches('.'))
+    })
+}
+
 /// The replies of the provider that all these hosts belong to. A provider's words mean something else at any other host.
 pub fn replies_at(gateways: &[Gateway]) -> &'static [ProviderReply] {
-    let replies_of = |gateway: &Gateway| {
-        let has_host = |provider: &&Provider| {
-            let Some((host, _port)) = provider.gateway.and_then(|gateway| gateway.split_once(':')) else {
-                return false;
-            };
-            WildMatch::new_case_insensitive(&host.replace("{region}", "*")).matches(gateway.host.trim_end_matches('.'))
-        };
-        PROVIDERS
-            .into_iter()
-            .map(|(_, provider)| provider)
-            .find(has_host)
-            .map_or(NONE.replies, |provider| provider.replies)
-    };
+    let replies_of = |gateway: &Gateway| provider_at(gateway).map_or(NONE.replies, |(_, provider)| provider.replies);
     let first = gateways.first().map_or(NONE.replies, replies_of);
     if gateways.iter().all(|gateway| replies_of(gateway) == first) { first } else { NONE.replies }
 }

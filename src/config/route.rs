@@ -39,8 +39,19 @@ impl fmt::Display for Route {
 impl Smtp {
     /// Who a message is sent as, if not as its own sender.
     pub fn sender_for(&self, message: &Message) -> Option<Address> {
-        message.send_as.clone().or_else(|| self.rewrite_sender.as_ref()?.fill(&message.envelope))
+        if message.send_as.is_some() {
+            return message.send_as.clone();
+        }
+        let template = self.rewrite_sender.as_ref()?;
+        let envelope = &message.envelope;
+        if envelope.sender.is_some() || envelope.is_bounce() {
+            return template.fill(envelope);
+        }
+        // A read receipt or cron's mail has no sender, but should keep its author's name.
+        let author = message.author.as_deref().and_then(|author| Address::parse(author, ""));
+        template.fill(&Envelope { sender: author, ..envelope.clone() })
     }
+
     /// The sender in MAIL. A gateway may take only its own account, so there `<>` is rewritten too.
     pub fn envelope_sender_for(&self, message: &Message) -> Option<Address> {
         let own = message.envelope.sender.clone();

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use wildmatch::WildMatch;
 
 use super::conditions::{Conditions, ENVELOPE_KEYS, Facts, HEADER_KEYS};
+use super::patterns::Patterns;
 use super::reader::{Result, Table, Value};
 use super::retry::header_name;
 use super::template::{RecipientTemplate, SenderTemplate, Template};
@@ -12,6 +13,7 @@ use crate::format::{hex, printable, sha256};
 use crate::mail::Priority;
 use crate::retry::{Name, Rate};
 
+const FINAL_KEYS: &str = "final_recipient final_recipient_file";
 const RECIPIENT_ACTIONS: &str = "reject discard hold redirect copy priority";
 const MESSAGE_ACTIONS: &str = "rewrite_sender add_headers remove_headers";
 
@@ -19,6 +21,8 @@ const MESSAGE_ACTIONS: &str = "rewrite_sender add_headers remove_headers";
 pub struct Rule {
     pub name: Name,
     pub conditions: Conditions,
+    /// Unlike the condition `recipient`, it does not match the aliases on the way.
+    pub final_recipient: Patterns,
     pub unless: Option<Conditions>,
     pub over: Option<Over>,
     /// The whole SMTP reply to reject with, including its code.
@@ -105,8 +109,9 @@ pub fn read_all(root: &Table<'_>) -> Result<Rules> {
 }
 
 fn read(number: u32, table: Table<'_>) -> Result<Rule> {
-    let table = table
-        .only(&format!("name {ENVELOPE_KEYS} {HEADER_KEYS} over per unless {RECIPIENT_ACTIONS} {MESSAGE_ACTIONS}"))?;
+    let table = table.only(&format!(
+        "name {ENVELOPE_KEYS} {FINAL_KEYS} {HEADER_KEYS} over per unless {RECIPIENT_ACTIONS} {MESSAGE_ACTIONS}"
+    ))?;
     let unless = table.table("unless")?.only(&format!("{ENVELOPE_KEYS} {HEADER_KEYS}"))?;
     let unless = if unless.is_written() { Some(unless) } else { None };
     check_shape(&table, unless.as_ref())?;
@@ -123,6 +128,7 @@ fn read(number: u32, table: Table<'_>) -> Result<Rule> {
     Ok(Rule {
         name: table.read("name", Value::text)?.map_or_else(|| number.to_string(), |name| printable(name, 100)).into(),
         conditions,
+        final_recipient: Patterns::read(&table, "final_recipient")?,
         unless,
         over,
         reject: table.read("reject", reply)?,
@@ -146,7 +152,7 @@ fn check_shape(table: &Table<'_>, unless: Option<&Table<'_>>) -> Result<()> {
         if let Some(empty) = part.values().find(|value| value.items().is_empty()) {
             return Err(empty.error("the list is empty; fill it, or remove it"));
         }
-        if part.get("recipient").or(part.get("recipient_file")).is_some() {
+        if part.values().any(|value| value.key.contains("recipient")) {
             table.refuse(
                 MESSAGE_ACTIONS,
                 "changes the message for all its recipients, so its rule may have no recipient condition",

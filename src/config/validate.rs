@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
+use super::conditions::Conditions;
 use super::patterns::Pattern;
 use super::{Config, Gateway, Listener, Rule, Smtp};
 
@@ -109,9 +110,14 @@ fn why_never(config: &Config, rule: &Rule, earlier: &[Rule]) -> Option<String> {
     let names_only_other_clients =
         clients.is_given() && clients.files.is_empty() && !clients.written.iter().any(is_allowed);
     let rejects_it_all = |other: &&Rule| {
-        other.reject.is_some() && other.unless.is_none() && other.over.is_none() && other.conditions.cover(conditions)
+        let has_exceptions = other.unless.is_some() || other.over.is_some() || other.final_recipient.is_given();
+        other.reject.is_some() && !has_exceptions && other.conditions.cover(conditions)
     };
-    if rule.unless.as_ref().is_some_and(|unless| !unless.from.is_given() && unless.cover(conditions)) {
+    // Inside `unless`, `from` must hold for every author, and `recipient` does not see aliases.
+    let means_the_same = |unless: &Conditions| {
+        !unless.from.is_given() && (config.local.aliases.is_empty() || !unless.recipient.is_given())
+    };
+    if rule.unless.as_ref().is_some_and(|unless| means_the_same(unless) && unless.cover(conditions)) {
         Some("its `unless` holds for all the mail that it is about".into())
     } else if conditions.user.is_given() && !has_logins && !config.sendmail.is_in_use() {
         Some("it asks for a user, and no listener has a users_file, nor is there a sendmail folder".into())

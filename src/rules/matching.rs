@@ -54,6 +54,9 @@ impl<'a> Matcher<'a, '_, '_> {
         if !rule.conditions.hold_for_recipient(facts, on_the_way) {
             return false;
         }
+        if rule.final_recipient.is_given() && !rule.final_recipient.match_any(recipient, facts.envelope) {
+            return false;
+        }
         let message = *self.message_matches.entry(place).or_insert_with(|| match_message(rule, facts));
         let is_excepted = message.exception_may_hold
             && rule.unless.as_ref().is_some_and(|unless| unless.hold_for_recipient(facts, recipient));

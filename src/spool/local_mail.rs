@@ -2,7 +2,8 @@
 //!
 //! A recipient's address never changes, so each held row is replaced by new rows. The rules are not asked again.
 
-use std::collections::HashSet;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::applied::Applied;
@@ -69,24 +70,32 @@ fn readdress(
     transaction.lock_message(id)?;
     let Some((message, body)) = transaction.message(id)? else { return Ok(()) };
     let all = transaction.all_recipients(id)?;
-    let mut ordinal = all.iter().map(|(ordinal, recipient)| ordinal + recipient.count_ordinals()).max().unwrap_or(0);
+    let ordinal = all.iter().map(|(ordinal, recipient)| ordinal + recipient.count_ordinals()).max().unwrap_or(0);
     let mut served: HashSet<String> = all.iter().map(|(_, recipient)| recipient.address.mailbox()).collect();
+    let mut new: BTreeMap<String, Addressee> = BTreeMap::new();
+    let mut removed = 0;
     for old in held {
         let Some(targets) = new_targets(config, &old.recipient) else { continue };
         served.remove(&old.recipient.address.mailbox());
         let mut addressees = addressees_of(&old, targets);
-        addressees.retain(|addressee| served.insert(addressee.recipient.address.mailbox()));
-        let rows = queue_rows(addressees, ordinal, config, &message.envelope, now);
-        match rows.last() {
-            Some(last) => ordinal = last.next_ordinal(),
-            None => history::note_superseded(transaction, Context { config, message: &message, now }, &old)?,
+        addressees.retain(|addressee| !served.contains(&addressee.recipient.address.mailbox()));
+        if addressees.is_empty() {
+            history::note_superseded(transaction, Context { config, message: &message, now }, &old)?;
+        }
+        for addressee in addressees {
+            match new.entry(addressee.recipient.address.mailbox()) {
+                Entry::Occupied(mut known) => known.get_mut().recipient.merge(addressee.recipient),
+                Entry::Vacant(free) => drop(free.insert(addressee)),
+            }
         }
         transaction.replace_row(id, &Row::Queued(old), &Row::Gone)?;
-        transaction.add_to_recipient_count(id, rows.len() as i64 - 1)?;
-        rows.iter().try_for_each(|row| transaction.insert_recipient(id, row))?;
-        applied.found += 1;
-        applied.waiting.extend(rows.into_iter().filter(QueuedRecipient::is_waiting));
+        removed += 1;
     }
+    let rows = queue_rows(new.into_values().collect(), ordinal, config, &message.envelope, now);
+    transaction.add_to_recipient_count(id, rows.len() as i64 - removed as i64)?;
+    rows.iter().try_for_each(|row| transaction.insert_recipient(id, row))?;
+    applied.found += removed;
+    applied.waiting.extend(rows.into_iter().filter(QueuedRecipient::is_waiting));
     transaction.delete_message_if_finished(&body)
 }
 

@@ -243,7 +243,11 @@ async fn compare_views(admin: &Admin) -> Result<(), String> {
         ("`queue` and `history`", queued.len() as u64, rows(admin, View::Unfinished).await.len() as u64),
     ];
     if status.problems_left_out == 0 {
-        comparisons.push(("`status` and `stuck_mail` on held mail", in_status("held"), in_view("held")));
+        comparisons.push((
+            "`status` and `stuck_mail` on held mail",
+            in_status("held") + in_status("local"),
+            in_view("held"),
+        ));
         comparisons.push(("`status` and `stuck_mail` on kept mail", in_status("kept"), in_view("kept")));
         comparisons.push((
             "`status` and `stuck_mail` on paused mail",

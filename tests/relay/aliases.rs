@@ -181,3 +181,13 @@ async fn a_rule_matches_any_address_on_the_way_but_its_exception_only_the_last()
 
     assert_eq!(readers, "tester@qa.test client.customer.test@staging.test list@archive.test");
 }
+
+#[tokio::test]
+async fn final_recipient_leaves_out_the_aliases_on_the_way() {
+    let hop = Hop::start();
+    let rule = "[[rule]]\nfinal_recipient = '*@list.test'\nreject = '550 5.1.1 no such list'";
+    let relay = with_aliases(&hop, "all@list.test a@x.test").more(rule).start().await;
+
+    assert_eq!(readers_of(&relay, &hop, "all@list.test").await, "a@x.test");
+    assert_has(relay.client().await.send("b@x.test", &["none@list.test"], MESSAGE).await.unwrap_err(), "no such list");
+}

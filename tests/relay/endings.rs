@@ -41,7 +41,7 @@ async fn a_report_is_kept_and_never_bounced_even_across_a_restart() {
     relay.start().await;
 
     assert_eq!(relay.sql("select count(*) from queue"), ["0"]);
-    assert_eq!([hop.heard("MAIL").len(), hop.heard("MAIL FROM:<>").len()], [2, 1]);
+    assert_eq!([hop.heard("MAIL").len(), hop.heard("MAIL FROM:<relay@").len()], [2, 2]);
 }
 
 #[tokio::test]

@@ -88,7 +88,7 @@ async fn an_office_with_transports_and_virtual_domains() {
         ),
         (
             "virtual",
-            "list.test anything\nall@list.test team@list.test, x@example.net\nteam@list.test a@example.org boss@example.org\n@old.test y@lab.example.org\nkept@null.test z@example.net\n",
+            "list.test anything\nall@list.test team@list.test, x@example.net\nteam@list.test a@example.org boss@example.org\n@old.test y@lab.example.org\nkept@gone.test z@example.net\n",
         ),
         ("checks.regexp", "/^X-Mailer:/ IGNORE\n/^Subject:.*(viagra|casino)/ REJECT no\n/^Subject: junk$/ DISCARD\n"),
     ];
@@ -98,9 +98,10 @@ async fn an_office_with_transports_and_virtual_domains() {
         "a@lab.example.org",
         "a@free.example.org",
         "a@gone.test",
-        "kept@null.test",
+        "kept@gone.test",
         "a@null.test",
         "all@list.test",
+        "nobody@list.test",
         "any@old.test",
     ];
     let samples = to.map(|to| ["s@example.net", to, to]);

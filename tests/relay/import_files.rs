@@ -107,7 +107,8 @@ async fn local_mail_with_no_alias_is_never_offered_to_the_gateway() {
     assert_has(&imported.config, "recipient_delimiter = \"\"");
 
     let held = "bob bob@localhost bob@relay.test bob@office.test boxes boxes@office.test pager root+tag@relay.test \
-                nobody@list.test box@a.test";
+                box@a.test";
+    imported.relay.client().await.send("a@x.test", &["nobody@list.test"], MESSAGE).await.unwrap_err();
     for recipient in held.split(' ') {
         imported.assert_sent(&[(recipient, &[])]).await;
         imported.relay.submit(&[recipient]).await;

@@ -179,7 +179,8 @@ async fn a_notice_that_fails_causes_no_other_and_the_mail_stays_untold() {
 async fn a_reload_refuses_what_a_restart_would_fail_on() {
     let hop = Hop::start();
     let mut relay = Relay::to(&hop).start().await;
-    let taken = format!("[[listener]]\naddress = '{}'", hop.address);
+    let other_server = Hop::start();
+    let taken = format!("[[listener]]\naddress = '{}'", other_server.address);
 
     for (plan, cause) in [
         (Relay::to(&hop).more(&taken), "cannot listen on"),

@@ -156,7 +156,7 @@ async fn rewriting_changes_the_sender_but_not_where_replies_and_reports_go() {
     let mails = hop.mails(2).await;
     assert_eq!(mails[0].from, "<relay@corp.test>");
     assert_has(&mails[0].data, "From: \"Ann\" <relay@corp.test>\r\nReply-To: \"Ann\" <ann@example.test>\r\n\r\n");
-    assert_eq!((mails[1].from.as_str(), mails[1].recipients()), ("<>", vec!["ann@example.test"]));
+    assert_eq!((mails[1].from.as_str(), mails[1].recipients()), ("<relay@corp.test>", vec!["ann@example.test"]));
 }
 
 #[tokio::test]

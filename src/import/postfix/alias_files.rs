@@ -81,16 +81,6 @@ impl AliasFiles {
         targets.retain(|target| target.kind != TargetKind::Discarded);
         targets
     }
-
-    /// Whether a rule for `pattern` would also stop mail that an alias sends to an address outside the pattern.
-    pub fn lead_out_of(&self, pattern: &str) -> bool {
-        let wide = WildMatch::new_case_insensitive(pattern);
-        let is_inside = |target: &Target| wide.matches(target.recipient.address.as_str());
-        self.aliases.iter().any(|alias| {
-            let is_matched = alias.overlaps(pattern) || alias.targets.iter().any(is_inside);
-            is_matched && !alias.targets.iter().all(is_inside)
-        })
-    }
 }
 
 impl Alias {

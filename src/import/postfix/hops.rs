@@ -5,24 +5,13 @@
 
 use std::collections::BTreeSet;
 
-use wildmatch::WildMatch;
-
 use super::listeners::port;
 use super::maps::{self, MapEntry};
 use super::settings::{MainCf, words};
 use super::tls::{self, TlsPolicies};
-use crate::config::{Gateway, PASSWORD_PLACEHOLDER};
+use crate::config::{Gateway, PASSWORD_PLACEHOLDER, provider_at};
 use crate::import::sheet::{Sheet, TomlTable};
 use crate::mail::dns_name;
-
-/// The gateway of each preset, and the preset's name.
-const PRESETS: [(&str, &str); 5] = [
-    ("smtp.office365.com", "microsoft365"),
-    ("smtp.gmail.com", "gmail"),
-    ("smtp-relay.gmail.com", "google-relay"),
-    ("email-smtp.*.amazonaws.com", "ses"),
-    ("smtp.sendgrid.net", "sendgrid"),
-];
 
 pub struct Hops {
     logins: Vec<MapEntry>,
@@ -164,11 +153,9 @@ impl HostGroup {
     fn suggest_preset(&self, processor: &str, sheet: &mut Sheet) {
         let Some(gateway) = self.gateways.first() else { return };
         let host = gateway.host.trim_end_matches('.');
-        let Some((_, preset)) = PRESETS.iter().find(|(pattern, _)| WildMatch::new(pattern).matches(host)) else {
-            return;
-        };
+        let Some((preset, _)) = provider_at(gateway) else { return };
         let region = match host.split('.').nth(1) {
-            Some(region) if *preset == "ses" => format!(" and region = \"{region}\""),
+            Some(region) if preset == "ses" => format!(" and region = \"{region}\""),
             _ => String::new(),
         };
         sheet.advise(format!(

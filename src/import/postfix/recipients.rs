@@ -258,8 +258,8 @@ impl Addressing {
     /// Adds rules that reject, discard or hold for the recipients whose mail Postfix does not relay.
     fn add_endings(&self, settings: &MainCf<'_>, redirected: &[String], sheet: &mut Sheet) {
         let mut earlier = redirected.to_vec();
-        let mut held = Vec::new();
-        let mut holding_rules = Vec::new();
+        // An address with an alias is decided by where the alias leads.
+        let key = if self.files.paths.is_empty() { "recipient" } else { "final_recipient" };
         for TransportEntry { pattern, treatment, origin } in self.endings(settings) {
             if earlier.contains(&pattern) {
                 continue;
@@ -268,41 +268,21 @@ impl Addressing {
             let exceptions: Vec<&String> =
                 earlier.iter().filter(|other| wide.matches(other) || other.starts_with("*@*")).collect();
             let unless = (!exceptions.is_empty()).then(|| json!({ "recipient": exceptions }));
-            let ending = rule(&origin).with("recipient", pattern.as_str()).with("unless", unless);
+            let ending = rule(&origin).with(key, pattern.as_str()).with("unless", unless);
             earlier.push(pattern.clone());
-            match treatment {
+            let ending = match treatment {
                 Treatment::Usual | Treatment::Sent(_) => continue,
-                Treatment::Held => sheet.advise(format!(
-                    "Postfix does not relay mail for {pattern} ({origin}), so a rule holds what has no alias."
-                )),
-                _ if self.files.lead_out_of(&pattern) => sheet.advise(format!(
-                    "Postfix refuses or discards mail for {pattern} ({origin}) that has no alias. A rule holds that \
-                     mail, since a rule that refused or discarded it would stop the aliases too."
-                )),
-                Treatment::Rejected(reply) => {
-                    sheet.add_if_valid(&ending.with("reject", reply), &origin);
-                    continue;
+                Treatment::Rejected(reply) => ending.with("reject", reply),
+                Treatment::Discarded => ending.with("discard", true),
+                Treatment::Held => {
+                    sheet.advise(format!(
+                        "Postfix does not relay mail for {pattern} ({origin}), so a rule holds what has no alias."
+                    ));
+                    ending.with("hold", true)
                 }
-                Treatment::Discarded => {
-                    sheet.add_if_valid(&ending.with("discard", true), &origin);
-                    continue;
-                }
-            }
-            if self.files.paths.is_empty() || ["*", "*@*"].contains(&pattern.as_str()) {
-                sheet.add_if_valid(&ending.with("hold", true), &origin);
-            } else {
-                holding_rules.push((ending.with("hold", true), origin));
-                held.push(pattern);
-            }
+            };
+            sheet.add_if_valid(&ending, &origin);
         }
-        if held.is_empty() {
-            return;
-        }
-        // The first rule that sets `hold` wins, and `unless` sees only the final recipient.
-        const NAME: &str = "aliased mail goes out";
-        let aliased = rule(NAME).with("recipient", held.clone()).with("unless", json!({ "recipient": held }));
-        sheet.add_if_valid(&aliased.with("hold", false), NAME);
-        holding_rules.iter().for_each(|(rule, origin)| sheet.add_if_valid(rule, origin));
     }
 }
 

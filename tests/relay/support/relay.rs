@@ -213,13 +213,13 @@ impl Relay {
         let hostname = self.plan.hostname.as_deref().unwrap_or("relay.test");
         let space = if limits.contains("min_free_space") { "" } else { "min_free_space = 0\n" };
         // With a nameserver on loopback, nothing can reach a real host by name.
-        let config = format!(
-            "hostname = '{hostname}'\n{top}[dns]\nnameservers = '127.0.0.1:{}'\n[[listener]]\naddress = '127.0.0.1:0'\n{listener}\
-             [limits]\n{space}{limits}[retry]\n{retry}[processor.outbound]\ngateway = {gateway}\n{outbound}{more}",
-            nameserver.unwrap_or(1)
+        let start =
+            format!("hostname = '{hostname}'\n{top}[dns]\nnameservers = '127.0.0.1:{}'\n", nameserver.unwrap_or(1));
+        let tables = format!(
+            "[[listener]]\naddress = '127.0.0.1:0'\n{listener}\
+             [limits]\n{space}{limits}[retry]\n{retry}[processor.outbound]\ngateway = {gateway}\n{outbound}{more}"
         );
-        let replaced = |tables: &String| format!("{}{tables}", config.split_once("[[listener]]").unwrap().0);
-        let config = self.plan.whole.as_ref().map_or(config.clone(), replaced);
+        let config = start + self.plan.whole.as_ref().unwrap_or(&tables);
         // The usual folder may hold this machine's real mail.
         let drop_folder = if self.plan.binary.is_none() { "\n[sendmail]\ndirectory = 'drop'\n" } else { "" };
         fs::write(self.path("respool.toml"), config + drop_folder).unwrap();
