@@ -11,8 +11,9 @@ use crate::admin::{Admin, Severity};
 use crate::repository::{Cell, Selection, View, ViewRow};
 use crate::retry::{Rate, RateUnit};
 
-/// Once the storm is over, all mail leaves within this time. It allows for the slowest rate that is drawn.
-pub const MAX_DRAIN: Duration = Duration::from_mins(2);
+/// Once the storm is over, all mail leaves within this time. It allows for the slowest rate that is drawn, and
+/// for kept mail that lasts the longest schedule at its own processor and again at a fallback.
+pub const MAX_DRAIN: Duration = Duration::from_mins(3);
 /// Mail for a hop that works leaves within this time, however other mail fares.
 const MAX_STEADY_DELAY: Duration = Duration::from_secs(5);
 /// Greylisted mail takes one retry longer.

@@ -159,7 +159,6 @@ async fn mail_that_postfix_would_not_send_as_addressed_is_held() {
     ];
     let aliases = "virtual_alias_maps = hash:/etc/postfix/virtual\ntransport_maps = hash:/etc/postfix/transport";
     for main in [
-        aliases,
         "virtual_alias_maps = regexp:/etc/postfix/all",
         "recipient_canonical_maps = regexp:/etc/postfix/all",
         "defer_transports = smtp",
@@ -169,5 +168,7 @@ async fn mail_that_postfix_would_not_send_as_addressed_is_held() {
 
         assert_has(imported.explain("--sender ann@x.test --recipient list@a.test").await, "held");
     }
-    assert_eq!(Imported::from(aliases, &files).await.sent_to("both@a.test").await, ["ok@b.test"]);
+    let imported = Imported::from(aliases, &files).await;
+    assert_has(imported.explain("--sender ann@x.test --recipient list@a.test").await, "is discarded");
+    assert_eq!(imported.sent_to("both@a.test").await, ["ok@b.test"]);
 }
