@@ -1,15 +1,27 @@
-FROM rust:1-bookworm AS build
+# BINARY=prebuilt takes ./respool, and compiles nothing.
+ARG BINARY=compiled
+
+FROM rust:1-bookworm AS base
+RUN mkdir /data
+
+FROM base AS compiled
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked && mkdir /data
+RUN cargo build --release --locked && cp target/release/respool /respool
+
+FROM base AS prebuilt
+COPY respool /respool
+
+FROM ${BINARY} AS build
 
 FROM debian:bookworm-slim
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
-COPY --from=build /source/target/release/respool /usr/local/bin/respool
+COPY --from=build /respool /usr/local/bin/respool
 COPY --from=build --chown=65532:65532 /data /data
 USER 65532:65532
 ENV RESPOOL_LISTEN=0.0.0.0:2525 RESPOOL_REPOSITORY=/data/respool.db
 VOLUME /data
 EXPOSE 2525
+HEALTHCHECK --interval=30s --timeout=10s --start-period=30s CMD ["respool", "status", "--ready"]
 ENTRYPOINT ["respool"]
 CMD ["serve"]

@@ -28,14 +28,15 @@ spec:
           image: respool  # the one that you have built and pushed
           args: [serve, --drain, 1m]
           env:
-            - { name: RESPOOL__HOSTNAME, value: "relay.example.org" }
+            - { name: RESPOOL_HOSTNAME, value: "relay.example.org" }
             - { name: RESPOOL_ALLOW, value: "10.0.0.0/8" }
             - { name: RESPOOL_GATEWAY, value: "smtp.example.org:587" }
-            - { name: RESPOOL__PROCESSOR__OUTBOUND__USERNAME, value: "relay" }
-            - { name: RESPOOL__PROCESSOR__OUTBOUND__PASSWORD_FILE, value: "/secrets/password" }
-          # Not `status --check`: a relay whose gateway is down should go on taking mail.
+            - { name: RESPOOL_USERNAME, value: "relay" }
+            - { name: RESPOOL_PASSWORD_FILE, value: "/secrets/password" }
+          # It fails while mail cannot be stored. A relay whose gateway is down goes on taking mail.
           readinessProbe:
-            tcpSocket: { port: 2525 }
+            exec: { command: [respool, status, --ready] }
+            timeoutSeconds: 10
           resources:
             requests: { cpu: 50m, memory: 32Mi }
             limits: { memory: 256Mi }

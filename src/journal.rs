@@ -24,6 +24,7 @@ impl Journal {
         let Message { id, envelope, size, recipients, message_id, .. } = &*mail.message;
         let from = envelope.sender_text();
         let client = envelope.client.map(tracing::field::display);
+        let recipients = *recipients as usize + mail.captured.len();
         self.metrics.accepted.inc();
         tracing::info!(%id, from, recipients, size, message_id, client, user = envelope.user, "accepted");
         let queued =
@@ -32,6 +33,12 @@ impl Journal {
             if let Some(rule) = &recipient.rules {
                 tracing::info!(%id, to = recipient.address.as_str(), original = recipient.originals.first(), rule, outcome, "a rule applied");
             }
+        }
+        for captured in &mail.captured {
+            tracing::info!(%id, to = captured.recipient.address.as_str(), processor = &*captured.processor, "captured");
+            self.count(AttemptOutcome::Delivered, envelope.is_bounce());
+            let mut unsaved = self.unsaved.lock();
+            if envelope.is_bounce() { unsaved.reports += 1 } else { unsaved.delivered += 1 }
         }
     }
 

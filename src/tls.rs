@@ -27,7 +27,7 @@ pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>>
 
 pub fn end_date(certificate: &CertificateDer<'_>) -> Option<Timestamp> {
     let parsed: x509_cert::Certificate = x509_cert::der::Decode::from_der(certificate).ok()?;
-    Some(Timestamp::of(parsed.tbs_certificate.validity.not_after.to_system_time()))
+    Some(Timestamp::of(parsed.tbs_certificate().validity().not_after.to_system_time()))
 }
 
 pub fn private_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {

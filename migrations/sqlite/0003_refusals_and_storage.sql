@@ -171,6 +171,10 @@ ALTER TABLE spool_dead ADD COLUMN sender_news TEXT;
 CREATE INDEX spool_dead_untold ON spool_dead (failed_at) WHERE sender_news = 'untold';
 ALTER TABLE spool_message ADD COLUMN about TEXT;
 
+-- A captured message stays until this time, although no recipient needs it.
+ALTER TABLE spool_message ADD COLUMN captured_until BIGINT;
+CREATE INDEX spool_captured ON spool_message (captured_until) WHERE captured_until IS NOT NULL;
+
 -- The notice that tells the postmaster of an untold dead letter. Once it is delivered, `sender_news` is `postmaster`.
 ALTER TABLE spool_dead ADD COLUMN postmaster_notice TEXT;
 CREATE INDEX spool_dead_by_notice ON spool_dead (postmaster_notice, failed_at) WHERE sender_news = 'untold';

@@ -64,6 +64,8 @@ pub struct Story {
     pub commands: Vec<ViewRow>,
     /// Recipients that were tried and never delivered, and are neither queued nor kept.
     pub removed: BTreeSet<String>,
+    /// Whether the message's text is still there to be read.
+    pub is_stored: bool,
 }
 
 /// Ids are typed, and read out over the telephone.
@@ -87,7 +89,8 @@ impl Admin {
         let history = self.repository.history(&selection, None, u32::MAX).await?;
         let history: Vec<ViewRow> = history.into_iter().rev().map(|(_, row)| row).collect();
         let commands = self.repository.commands(id).await?;
-        let story = Story { id: id.to_string(), queue, dead_letters, attempts, history, commands, removed };
+        let is_stored = self.repository.body(id).await?.is_some();
+        let story = Story { id: id.to_string(), queue, dead_letters, attempts, history, commands, removed, is_stored };
         if story.history.is_empty() && story.dead_letters.is_empty() && story.attempts.is_empty() {
             return Err(Error::NotFound(format!(
                 "no message has the id {id}; finished mail is forgotten after `history`"

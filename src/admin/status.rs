@@ -72,6 +72,7 @@ struct Findings {
     paused_gateways: Vec<String>,
     has_unpaused_processor: bool,
     has_waiting_mail: bool,
+    has_only_capture: bool,
 }
 
 impl Findings {
@@ -92,6 +93,7 @@ impl Findings {
         let has_untold_mail = status.problems.iter().any(|problem| problem.cause == "untold");
         status.summary = match (self.headline, status.health, &self.paused_gateways[..]) {
             (Some(headline), ..) => headline.into(),
+            (_, Severity::Ok, _) if self.has_only_capture => "Mail is captured, and nothing is sent.".into(),
             (_, Severity::Ok, _) => "Mail is flowing.".into(),
             (_, Severity::Stuck | Severity::Down, _) => "Mail is stuck.".into(),
             (_, _, [_, ..]) if !self.has_unpaused_processor => "Mail is paused by the operator.".into(),
@@ -246,6 +248,7 @@ impl Admin {
             paused.flat_map(|group| &group.members).map(|(at, _)| *at).filter(|at| at.is_gateway()).collect();
         Ok(Findings {
             headline: None,
+            has_only_capture: self.config.smtp.values().all(|smtp| smtp.capture.is_some()),
             paused_gateways: paused.iter().map(|at| format!("{} ({})", at.processor, queue_counts.label(at))).collect(),
             has_unpaused_processor: self.config.smtp.keys().any(|name| paused.iter().all(|at| at.processor != *name)),
             has_waiting_mail: !node_status.silences.is_empty() || groups.iter().any(|group| group.recipients() > 0),

@@ -28,6 +28,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum CliCommand {
+    /// Ask a few questions, write a config, and try the gateway
+    Init(Init),
     /// Run the relay. SIGHUP reloads; SIGTERM and SIGINT stop it cleanly
     Serve(Serve),
     /// Validate the config, and print the routes and schedules in force
@@ -90,7 +92,35 @@ pub enum CliCommand {
 }
 
 #[derive(Args)]
+pub struct Init {
+    /// The server that takes this relay's mail, or "mx" to deliver to each domain directly
+    #[arg(long, value_name = "HOST:PORT")]
+    pub gateway: Option<String>,
+    /// A provider that respool has a preset for: microsoft365, gmail, google-relay, ses or sendgrid
+    #[arg(long, value_name = "NAME")]
+    pub provider: Option<String>,
+    /// The AWS region, for the provider ses
+    #[arg(long, value_name = "REGION")]
+    pub region: Option<String>,
+    /// The name to log in with
+    #[arg(long, value_name = "NAME")]
+    pub username: Option<String>,
+    /// A file that holds the password. It is copied to a private file beside the config
+    #[arg(long, value_name = "FILE")]
+    pub password_file: Option<PathBuf>,
+    /// Who reads the mail for root, and hears of mail that fails
+    #[arg(long, value_name = "ADDRESS")]
+    pub postmaster: Option<String>,
+    /// This machine's full name
+    #[arg(long, value_name = "NAME")]
+    pub hostname: Option<String>,
+}
+
+#[derive(Args)]
 pub struct Serve {
+    /// Send nothing, and keep all mail to be read on the web page [default repository: ./capture.db]
+    #[arg(long, conflicts_with = "gateway")]
+    pub capture: bool,
     /// Listen here, with the first listener's settings, instead of on the config's addresses
     #[arg(long, value_name = "ADDRESS:PORT", value_parser = parse_socket)]
     pub listen: Option<SocketAddr>,
@@ -120,6 +150,9 @@ pub struct StatusArgs {
     /// Be a Nagios check: print one line, and exit 0 (ok), 1 (degraded), 2 (stuck or down) or 3 (unknown)
     #[arg(long, conflicts_with = "json")]
     pub check: bool,
+    /// Be a container's probe: exit 0 if the relay can store mail, even while a next hop fails, and else 1
+    #[arg(long, conflicts_with_all = ["json", "check"])]
+    pub ready: bool,
     /// Ask a relay over HTTP, with the token in RESPOOL_TOKEN
     #[arg(long, value_name = "URL")]
     pub url: Option<String>,

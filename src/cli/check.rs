@@ -77,6 +77,10 @@ pub async fn run(given: &Loader, tries_restart: bool) -> anyhow::Result<()> {
     section(title, lines)?;
 
     for smtp in config.smtp.values() {
+        if let Some(keep) = smtp.capture {
+            section(format!("Processor {} (capture)", smtp.name()), vec![("keep", exact(keep))])?;
+            continue;
+        }
         section(
             format!("Processor {} (smtp)", smtp.name()),
             [describe_hop(smtp), describe_policy(&config, smtp)].concat(),
@@ -170,6 +174,9 @@ fn describe_hop(smtp: &Smtp) -> Vec<(&'static str, String)> {
     };
     let known = |reply: &ProviderReply| format!("\"{}*{}*\" means {}", code(reply), reply.mentions, reply.meaning);
     lines.extend(preset.iter().map(|reply| ("preset's reply", known(reply))));
+    if let Some(address) = &smtp.redirect {
+        lines.push(("redirect", address.to_string()));
+    }
     if let Some(sender) = &smtp.rewrite_sender {
         lines.push(("rewrite_sender", sender.to_string()));
     }

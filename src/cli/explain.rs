@@ -116,6 +116,7 @@ fn describe(
             ("held", obstacle.clone()),
             ("sender", Some(sender.map_or("<>".into(), |sender| sender.to_string()))),
             ("processor", Some(format!("{} ({})", smtp.name(), smtp.gateway_list().unwrap_or_else(|| "by MX".into())))),
+            ("redirected to", smtp.redirect.as_ref().map(Address::to_string)),
             ("held by rule", held_by.as_ref().map(|rule| rule.to_string())),
             (
                 "priority",

@@ -3,11 +3,13 @@
 mod args;
 mod check;
 mod explain;
+mod init;
 mod mail;
 mod mailq;
 mod output;
 mod overview;
 mod probe;
+mod questions;
 mod salvage;
 mod schedule;
 mod sendmail;
@@ -77,13 +79,17 @@ fn relay_runtime() -> io::Result<Runtime> {
 }
 
 async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
-    let mut loader = Loader::new(cli.config, Overrides { repository: cli.repository, ..Overrides::default() });
+    let mut loader = Loader::new(cli.config.clone(), Overrides { repository: cli.repository, ..Overrides::default() });
     if !matches!(cli.command, CliCommand::Serve(_)) {
         show_upgrade_progress();
     }
+    if matches!(cli.command, CliCommand::Status(_) | CliCommand::History(_) | CliCommand::Queue(_)) {
+        served::find_captured_mail(&mut loader);
+    }
     let done = match cli.command {
-        CliCommand::Serve(args::Serve { listen, gateway, delay_time, http, drain }) => {
-            loader.overrides = Overrides { listen, gateway, delay_time, http, ..loader.overrides };
+        CliCommand::Init(args) => init::run(cli.config, args).await,
+        CliCommand::Serve(args::Serve { capture, listen, gateway, delay_time, http, drain }) => {
+            loader.overrides = Overrides { capture, listen, gateway, delay_time, http, ..loader.overrides };
             daemon::serve(loader, drain).await
         }
         CliCommand::Check { restart } => check::run(&loader, restart).await,

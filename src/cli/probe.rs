@@ -24,6 +24,14 @@ struct Trial<'a> {
 }
 
 pub async fn run(given: &Loader, args: &args::Probe) -> anyhow::Result<()> {
+    try_processors(given, args).await?;
+    let mut output = Output::new();
+    output.line("If you changed the config, reload the relay. Otherwise `respool destination retry --all` sends waiting mail now.")?;
+    Ok(output.flush()?)
+}
+
+/// Prints each step, and fails if one does.
+pub async fn try_processors(given: &Loader, args: &args::Probe) -> anyhow::Result<()> {
     // A probe needs no repository, but a repository supplies the envelope of stuck mail to try.
     let (admin, loader) = served::open_with_loader(given, served::Purpose::Connecting).await.ok().unzip();
     let config = Arc::new(loader.as_ref().unwrap_or(given).load(Secrets::Read)?);
@@ -40,6 +48,7 @@ pub async fn run(given: &Loader, args: &args::Probe) -> anyhow::Result<()> {
     }
     let mut output = Output::new();
     let claim = match trials.iter().map(|trial| (trial.to.is_some(), trial.from.is_some())).min() {
+        _ if trials.iter().all(|trial| trial.smtp.capture.is_some()) => "Mail is captured, so no hop was tried.",
         _ if trials.iter().any(|trial| trial.smtp.api_url.is_some()) => {
             "The steps above work. Graph tells of a bad sender or recipient only when it is given mail."
         }
@@ -48,7 +57,6 @@ pub async fn run(given: &Loader, args: &args::Probe) -> anyhow::Result<()> {
         _ => "The steps above work. No sender or recipient was tried; give them with --from and --to.",
     };
     output.coloured(Colour::Green, claim)?;
-    output.line("If you changed the config, reload the relay. Otherwise `respool destination retry --all` sends waiting mail now.")?;
     Ok(output.flush()?)
 }
 

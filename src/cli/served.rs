@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::admin::Admin;
 use crate::clock::Clock;
-use crate::config::{Loader, Location, Overrides, Secrets};
+use crate::config::{CAPTURE_REPOSITORY, Loader, Location, Overrides, Secrets};
 use crate::daemon::{PORTS, SERVED};
 use crate::repository::{self, Repository, Role};
 
@@ -26,6 +26,21 @@ pub async fn open(loader: &Loader) -> anyhow::Result<Admin> {
 pub async fn open_for_addressing(given: &Loader) -> anyhow::Result<Admin> {
     let (admin, loader) = open_with_loader(given, Purpose::Reading).await?;
     Ok(Admin { config: Arc::new(loader.load_for_addressing()?), ..admin })
+}
+
+/// Points `loader` at the default repository of `serve --capture`, if that is the one in use or the only one.
+pub fn find_captured_mail(loader: &mut Loader) {
+    if !Path::new(CAPTURE_REPOSITORY).exists() {
+        return;
+    }
+    let capturing = Loader { overrides: Overrides { capture: true, ..loader.overrides.clone() }, ..loader.clone() };
+    let location = |loader: &Loader| loader.load(Secrets::Skip).map(|config| config.repository);
+    let (Ok(Location::Sqlite(usual)), Ok(Location::Sqlite(captured))) = (location(loader), location(&capturing)) else {
+        return;
+    };
+    if usual != captured && (!usual.exists() || (repository::is_in_use(&captured) && !repository::is_in_use(&usual))) {
+        loader.overrides.repository = Some(CAPTURE_REPOSITORY.into());
+    }
 }
 
 /// The ports of the relay that runs on this SQLite repository. `None` if there is no such relay.

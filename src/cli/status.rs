@@ -31,6 +31,10 @@ pub async fn run(loader: &Loader, args: &args::StatusArgs) -> anyhow::Result<Exi
         let (code, line) = check(&status, now);
         output.line(&line)?;
         code
+    } else if args.ready {
+        let status = status?;
+        output.line(&status.summary)?;
+        u8::from(status.health == Severity::Down)
     } else if args.format.json {
         output.json(&status?)?;
         0

@@ -7,21 +7,34 @@ use toml::Spanned;
 use toml::de::{DeArray, DeTable, DeValue};
 
 use super::ConfigError;
+use crate::format::printable;
 
 const PREFIX: &str = "RESPOOL__";
 const LISTEN: &str = "RESPOOL_LISTEN";
 const ALLOW: &str = "RESPOOL_ALLOW";
 const GATEWAY: &str = "RESPOOL_GATEWAY";
-const REPOSITORY: &str = "RESPOOL_REPOSITORY";
+const HTTP: &str = "RESPOOL_HTTP";
+const HOSTNAME: &str = "RESPOOL_HOSTNAME";
+const POSTMASTER: &str = "RESPOOL_POSTMASTER";
 
 /// Short variable names and the keys that they set, in the order in which they apply. `*` is every listener.
-const SHORT_FORMS: [(&str, &str); 5] = [
+const SHORT_FORMS: [(&str, &str); 11] = [
     (LISTEN, "listener.*.address"),
     (ALLOW, "listener.*.allow"),
     (GATEWAY, "processor.outbound.gateway"),
-    ("RESPOOL_HTTP", "http.address"),
-    (REPOSITORY, "retry.repository"),
+    (HTTP, "http.address"),
+    ("RESPOOL_REPOSITORY", "retry.repository"),
+    (HOSTNAME, "hostname"),
+    (POSTMASTER, "postmaster"),
+    ("RESPOOL_PROVIDER", "processor.outbound.provider"),
+    ("RESPOOL_USERNAME", "processor.outbound.username"),
+    ("RESPOOL_PASSWORD", "processor.outbound.password"),
+    ("RESPOOL_PASSWORD_FILE", "processor.outbound.password_file"),
 ];
+/// These are no secret and name no file, so they may be kept in the repository.
+const HARMLESS: [&str; 6] = [LISTEN, ALLOW, GATEWAY, HTTP, HOSTNAME, POSTMASTER];
+/// Kubernetes sets names such as `RESPOOL_PORT` for a service called respool, and those are further from any of ours.
+const MAX_TYPOS: usize = 2;
 
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Environment(BTreeMap<String, String>);
@@ -39,16 +52,41 @@ type Node<'a> = Spanned<DeValue<'a>>;
 impl Environment {
     pub fn of_process() -> Self {
         let all = std::env::vars_os().map(|(name, value)| (name.display().to_string(), value.display().to_string()));
-        let is_ours = |name: &str| name.starts_with(PREFIX) || SHORT_FORMS.iter().any(|(short, _)| *short == name);
+        let is_ours = |name: &str| is_known(name) || meant_by(name).is_some();
         // Compose and Helm set a variable that was left out to nothing.
         Self(all.filter(|(name, value)| is_ours(name) && !value.trim().is_empty()).collect())
     }
 
-    /// The variables that can neither be a secret nor name a file, and so may be kept in the repository.
+    /// The variables that may be kept in the repository.
     pub fn harmless(&self) -> Self {
+        self.only(|name| HARMLESS.contains(&name))
+    }
+
+    pub fn only(&self, is_kept: impl Fn(&str) -> bool) -> Self {
         let mut kept = self.clone();
-        kept.0.retain(|name, _| !name.starts_with(PREFIX) && name != REPOSITORY);
+        kept.0.retain(|name, _| is_kept(name));
         kept
+    }
+
+    /// The variables that set keys of the config `file`. A variable that a key `X_env` names only holds a secret.
+    pub(super) fn settings_for(&self, file: &str) -> Result<Self, ConfigError> {
+        if self.0.is_empty() {
+            return Ok(Self::default());
+        }
+        let naming_secrets = self.0.iter().filter(|(name, _)| name.starts_with(PREFIX) && name.ends_with("_ENV"));
+        let mut secrets: Vec<String> = naming_secrets.map(|(_, value)| value.trim().to_owned()).collect();
+        // A file that is not TOML gets its error later.
+        if let Ok(root) = DeTable::parse(file) {
+            find_secret_variables("", &DeValue::Table(root.into_inner()), &mut secrets);
+        }
+        let settings = self.only(|name| !secrets.iter().any(|secret| secret == name));
+        match settings.0.keys().find_map(|name| Some((name, meant_by(name)?))) {
+            Some((name, meant)) => Err(ConfigError::new(format!(
+                "respool knows no variable {}; did you mean {meant}? If not, unset it",
+                printable(name, 100)
+            ))),
+            None => Ok(settings),
+        }
     }
 
     pub fn remove_gateway(&mut self) {
@@ -75,6 +113,36 @@ impl Environment {
             }
         }
         variables
+    }
+}
+
+fn is_known(name: &str) -> bool {
+    name.starts_with(PREFIX) || SHORT_FORMS.iter().any(|(short, _)| *short == name)
+}
+
+/// The variable of which `name` is a near miss.
+fn meant_by(name: &str) -> Option<String> {
+    if is_known(name) {
+        return None;
+    }
+    let name = name.to_ascii_uppercase();
+    if let Some(path) = name.strip_prefix("RESPOOL_")
+        && name.contains("__")
+    {
+        return Some(format!("{PREFIX}{}", printable(path.trim_start_matches('_'), 100)));
+    }
+    let typos = SHORT_FORMS.iter().map(|(short, _)| (strsim::damerau_levenshtein(&name, short), *short));
+    typos.min().filter(|(typos, _)| *typos <= MAX_TYPOS).map(|(_, short)| short.to_owned())
+}
+
+fn find_secret_variables(key: &str, value: &DeValue<'_>, found: &mut Vec<String>) {
+    match value {
+        DeValue::String(name) if key.ends_with("_env") => found.push(name.trim().to_owned()),
+        DeValue::Array(items) => items.iter().for_each(|item| find_secret_variables(key, item.get_ref(), found)),
+        DeValue::Table(entries) => {
+            entries.iter().for_each(|(key, value)| find_secret_variables(key.get_ref(), value.get_ref(), found))
+        }
+        _ => {}
     }
 }
 
@@ -112,7 +180,7 @@ impl Variable {
         let plain = |part: &'a str| Spanned::new(self.value.clone(), DeValue::String(part.into()));
         match DeValue::parse(written.trim()).map(Spanned::into_inner) {
             Ok(value @ (DeValue::Array(_) | DeValue::Table(_))) => self.adopt(value),
-            _ if [LISTEN, ALLOW, GATEWAY].contains(&&*self.name) => {
+            _ if [LISTEN, ALLOW, GATEWAY, POSTMASTER].contains(&&*self.name) => {
                 let items = written.split(',').map(str::trim).filter(|item| !item.is_empty());
                 Spanned::new(self.value.clone(), DeValue::Array(items.map(plain).collect()))
             }

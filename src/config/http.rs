@@ -1,9 +1,12 @@
 //! `[http]`.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::reader::{Result, Table, Value};
 use super::{Overrides, Secret, secret};
+
+/// Captured mail is read on the page, so `serve --capture` always serves it.
+const CAPTURE_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8025);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Http {
@@ -20,7 +23,8 @@ pub fn read(table: Table<'_>, overrides: &Overrides) -> Result<Option<Http>> {
     let hosts = table.list("hosts", Value::host_name)?.unwrap_or_default();
     let token = header_token(&table, "token")?;
     let read_token = header_token(&table, "read_token")?;
-    match overrides.http.or(table.read("address", Value::socket)?) {
+    let default = overrides.capture.then_some(CAPTURE_ADDRESS);
+    match overrides.http.or(table.read("address", Value::socket)?).or(default) {
         Some(address) if token.is_none() && read_token.is_none() && !address.ip().is_loopback() => {
             Err(table.error(format!("needs a token, because {address} is not a loopback address")))
         }

@@ -12,11 +12,13 @@ use tracing::Level;
 use super::environment::{self, Environment};
 use super::reader::{Result, Source, Table, Value};
 use super::{Config, ConfigError, Dkim, Location, Log, Overrides, Secret, Secrets, Sendmail, Watched};
-use super::{hook, http, listener, local, processor, retry, route, rule, secret, validate};
+use super::{hook, http, listener, local, processor_tables, retry, route, rule, secret, validate};
 
-const SYSTEM_FILE: &str = "/etc/respool/respool.toml";
+pub const SYSTEM_FILE: &str = "/etc/respool/respool.toml";
 /// The system's service may write nowhere else.
 const SYSTEM_REPOSITORY: &str = "/var/lib/respool/respool.db";
+/// In the working folder, for `serve --capture`.
+pub const CAPTURE_REPOSITORY: &str = "capture.db";
 /// Names no config at all, not even the system's.
 const NO_FILE: &str = "/dev/null";
 
@@ -82,7 +84,7 @@ impl Loader {
     fn build(&self, file: &str, secrets: Secrets, depth: Depth<'_>) -> Result<Config> {
         let name = self.file.as_ref().map_or("defaults".into(), |file| file.display().to_string());
         let mut text = file.to_owned();
-        let variables = self.environment.append_to(&mut text);
+        let variables = self.environment.settings_for(file)?.append_to(&mut text);
         let source = Source {
             name: &name,
             text: &text,
@@ -153,7 +155,7 @@ fn parse<'a>(file: &'a str, source: &'a Source<'a>, overrides: &Overrides, defau
     let retry = root.table("retry")?.only(&format!("{} {}", retry::SHARED_KEYS, retry::POLICY_KEYS))?;
 
     let mut warnings = Vec::new();
-    let processors = processor::read_all(&root.table("processor")?, &retry, overrides, &mut warnings)?;
+    let processors = processor_tables::read_all(&root.table("processor")?, &retry, overrides, &mut warnings)?;
     let threads = retry.one_of(&["threads", "retryThreads"])?;
     let local = local::read(&root, defaults.hostname)?;
     Ok(Config {
@@ -173,8 +175,9 @@ fn parse<'a>(file: &'a str, source: &'a Source<'a>, overrides: &Overrides, defau
         dkim: root.list("dkim", |value| dkim(value.table()?))?.unwrap_or_default(),
         nameservers: root.table("dns")?.only("nameservers")?.list("nameservers", nameserver)?.unwrap_or_default(),
         http: http::read(root.table("http")?, overrides)?,
+        is_capturing_all: overrides.capture,
         hooks: hook::read_all(&root)?,
-        sendmail: sendmail(root.table("sendmail")?, defaults)?,
+        sendmail: sendmail(root.table("sendmail")?, overrides, defaults)?,
         log: log(root.table("log")?)?,
         warnings,
         variables: source.variables.iter().map(|variable| (variable.name.clone(), variable.keys.join("."))).collect(),
@@ -191,6 +194,7 @@ fn location(retry: &Table<'_>, source: &Source<'_>, overrides: &Overrides, defau
     match retry.one_of(&["repository", "retryRepository", "repository_file", "repository_env"])? {
         Some(value) => Location::parse(secret::fetch(&value)?.reveal().trim(), value.folder())
             .map_err(|error| value.quiet_error(error)),
+        None if overrides.capture => Ok(Location::Sqlite(CAPTURE_REPOSITORY.into())),
         None => {
             let beside_config = source.folder.join("respool.db");
             let has_system_home = Path::new(SYSTEM_REPOSITORY).parent().is_some_and(Path::exists);
@@ -213,11 +217,17 @@ fn dkim(table: Table<'_>) -> Result<Dkim> {
     })
 }
 
-fn sendmail(table: Table<'_>, defaults: Defaults) -> Result<Sendmail> {
+fn sendmail(table: Table<'_>, overrides: &Overrides, defaults: Defaults) -> Result<Sendmail> {
     let written = table.only("directory")?.read("directory", Value::path)?;
+    let usual = Path::new(Sendmail::USUAL_DIRECTORY);
+    let is_usual = |folder: &PathBuf| folder == usual || folder.canonicalize().is_ok_and(|folder| folder == usual);
+    // The system's folder has real mail, which must not be captured.
+    if overrides.capture && (defaults.is_system_config || written.as_ref().is_none_or(is_usual)) {
+        return Ok(Sendmail { is_written: false, directory: usual.into(), is_system_config: false });
+    }
     Ok(Sendmail {
         is_written: written.is_some(),
-        directory: written.unwrap_or(Sendmail::USUAL_DIRECTORY.into()),
+        directory: written.unwrap_or(usual.into()),
         is_system_config: defaults.is_system_config,
     })
 }

@@ -17,6 +17,7 @@ mod oauth;
 mod overrides;
 mod patterns;
 mod processor;
+mod processor_tables;
 mod provider;
 mod reader;
 mod retry;
@@ -41,13 +42,13 @@ pub use gateway::Gateway;
 pub use hook::{Hook, HookEvent, HookFormat, Target};
 pub use http::Http;
 pub use listener::{Limits, Listener, ListenerTls};
-pub use load::Loader;
+pub use load::{CAPTURE_REPOSITORY, Loader, SYSTEM_FILE};
 pub use local::Local;
 pub use login::{Credentials, Login, Mechanism, PASSWORD_PLACEHOLDER};
 pub use oauth::{OAuth, ServiceAccount, is_private};
 pub use overrides::Overrides;
 pub use processor::{Ending, EndingKind, Smtp, Tls, Trust};
-pub use provider::provider_at;
+pub use provider::{PROVIDERS, provider_at};
 pub use reader::{Secrets, parse_socket};
 pub use retry::schedule_from_argument;
 pub use route::Route;
@@ -74,6 +75,8 @@ pub struct Config {
     pub outbound: Arc<Smtp>,
     pub smtp: BTreeMap<Name, Arc<Smtp>>,
     pub endings: BTreeMap<Name, Ending>,
+    /// The relay runs with `--capture`, so every processor in `smtp` captures.
+    pub is_capturing_all: bool,
     pub routes: Vec<Route>,
     pub rules: Rules,
     pub dkim: Vec<Dkim>,

@@ -16,4 +16,6 @@ pub struct Overrides {
     pub gateway: Vec<Gateway>,
     pub delay_time: Option<String>,
     pub http: Option<SocketAddr>,
+    /// All mail is captured, whatever the config says.
+    pub capture: bool,
 }

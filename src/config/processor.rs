@@ -1,24 +1,24 @@
-//! `[processor.NAME]`.
+//! The processors, as validated types.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::provider::{self, PROVIDERS, Provider};
-use super::reader::{Result, Table, Value};
-use super::retry::{POLICY_KEYS, Written, schedule_from_argument};
 use super::template::SenderTemplate;
-use super::{Credentials, DomainPolicies, Gateway, Login, Mechanism, Overrides, Secret, login, transport};
+use super::{Credentials, DomainPolicies, Gateway, Login, Mechanism, Secret};
 use crate::format::{hex, sha256};
-use crate::retry::{Name, Policy, Rate, ReplyRule, Vocabulary};
+use crate::mail::Address;
+use crate::retry::{Name, Policy, Rate, Vocabulary};
 
-const SMTP_KEYS: &str = "gateway helo mechanisms provider region tls ca_file fingerprint username password password_file \
-    password_env connections rate timeout mx_port rewrite_sender recipients_per_message \
-    messages_per_connection oauth2 retry reply api_url source_address certificate key mta_sts dane";
+/// Stands in the place of a capture processor's gateway, so that its mail has one destination.
+pub(super) const CAPTURE: &str = "capture";
 
+/// A processor that mail can be routed to. It sends by SMTP, unless it has an API or captures.
 #[derive(Debug)]
 pub struct Smtp {
+    /// Set for a processor that sends nothing: how long it keeps the mail instead.
+    pub capture: Option<Duration>,
+    /// All mail goes to this address, whoever it is for.
+    pub redirect: Option<Address>,
     /// Empty: deliver by MX.
     pub gateways: Vec<Gateway>,
     /// The URL of Microsoft Graph, which then takes the place of SMTP.
@@ -29,8 +29,8 @@ pub struct Smtp {
     /// A client certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
     pub domain_policies: DomainPolicies,
-    tls: Option<Tls>,
-    needs_verified_tls: bool,
+    pub(super) tls: Option<Tls>,
+    pub(super) needs_verified_tls: bool,
     pub trust: Trust,
     pub login: Option<Login>,
     /// Empty: any that suits the login.
@@ -57,7 +57,7 @@ pub enum Tls {
 }
 
 impl Tls {
-    const WORDS: [(&str, Self); 4] = [
+    pub(super) const WORDS: [(&str, Self); 4] = [
         ("none", Self::None),
         ("opportunistic", Self::Opportunistic),
         ("required", Self::Required),
@@ -123,6 +123,9 @@ impl Smtp {
 
     /// The gateways as operators see them. `None` under MX delivery.
     pub fn gateway_list(&self) -> Option<String> {
+        if self.capture.is_some() {
+            return Some(CAPTURE.into());
+        }
         let names: Vec<String> = self.gateways.iter().map(Gateway::to_string).collect();
         (!names.is_empty()).then(|| names.join(", "))
     }
@@ -154,233 +157,7 @@ impl Smtp {
         let usual = DomainPolicies { mta_sts: self.gateways.is_empty(), dane: false };
         // These settings are left out while they have their defaults, so that an upgrade ends no timer.
         let later = if later == (&None, &Vec::new(), &None, usual) { String::new() } else { format!("{later:?}") };
-        hex(&sha256(format!("{settings:?}{rules}{mechanisms}{helo}{later}").as_bytes()).as_ref()[..3])
-    }
-}
-
-pub struct Processors {
-    pub outbound: Arc<Smtp>,
-    pub smtp: BTreeMap<Name, Arc<Smtp>>,
-    pub endings: BTreeMap<Name, Ending>,
-}
-
-pub fn read_all(
-    all: &Table<'_>,
-    retry: &Table<'_>,
-    overrides: &Overrides,
-    warnings: &mut Vec<String>,
-) -> Result<Processors> {
-    let mut tables = BTreeMap::new();
-    for name in all.values().map(|value| value.key).chain(["outbound", "error"]) {
-        let table = all.table(name)?.only(&format!("type {SMTP_KEYS} bounce keep"))?;
-        if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c)) {
-            return Err(all.error(format!("has the name {name:?}; use letters, digits, hyphens and underscores")));
-        }
-        tables.insert(Name::from(name), (kind(name, &table)?, table));
-    }
-    let names: Vec<(Name, bool)> = tables.iter().map(|(name, (kind, _))| (name.clone(), kind.is_none())).collect();
-    let mut shared = Written::read(retry, &names, warnings)?;
-    let given = overrides.delay_time.as_ref().map(|text| schedule_from_argument(text, None, warnings)).transpose()?;
-    if let Some(schedule) = &given {
-        shared.replace_schedule(schedule.clone());
-    }
-
-    let mut smtp = BTreeMap::new();
-    let mut endings = BTreeMap::new();
-    for (name, (kind, table)) in tables {
-        if let Some(kind) = kind {
-            endings.insert(name, ending(kind, &table)?);
-            continue;
-        }
-        let policy =
-            Written::read(&table.table("retry")?.only(POLICY_KEYS)?, &names, warnings)?.into_policy(&name, &shared);
-        let is_overridden = !overrides.gateway.is_empty() && &*name == "outbound";
-        let gateways = if is_overridden { Some(overrides.gateway.clone()) } else { None };
-        smtp.insert(name, Arc::new(read_smtp(&table, policy, gateways, warnings)?));
-    }
-    let outbound = smtp.get("outbound").cloned();
-    let outbound = outbound
-        .ok_or_else(|| all.error("outbound takes the mail that no route matches, so its type must be \"smtp\""))?;
-    Ok(Processors { outbound, smtp, endings })
-}
-
-/// Reads a processor's type. `None` stands for the type `smtp`.
-fn kind(name: &str, table: &Table<'_>) -> Result<Option<EndingKind>> {
-    use EndingKind::*;
-    let words = [("smtp", None), ("dead_letter", Some(DeadLetter)), ("drop", Some(Drop)), ("hold", Some(Hold))];
-    match table.read("type", |value| value.word(&words))? {
-        Some(kind) => Ok(kind),
-        None if name == "error" => Ok(Some(DeadLetter)),
-        None if name == "outbound" || table.get("gateway").or(table.get("provider")).is_some() => Ok(None),
-        None => Err(table.error("needs a type: smtp, dead_letter, drop or hold")),
-    }
-}
-
-fn ending(kind: EndingKind, table: &Table<'_>) -> Result<Ending> {
-    table.refuse(SMTP_KEYS, "is only for a processor of type \"smtp\"")?;
-    if kind != EndingKind::DeadLetter {
-        table.refuse("keep", "is only for a processor of type \"dead_letter\"")?;
-    }
-    let bounce = table.read("bounce", Value::flag)?.unwrap_or(kind != EndingKind::Hold);
-    if bounce && kind == EndingKind::Hold {
-        return Err(table.error("cannot bounce, because held mail has not been given up; remove bounce"));
-    }
-    Ok(Ending { kind, bounce, keep: table.read("keep", Value::positive_duration)?.unwrap_or(Ending::DEFAULT.keep) })
-}
-
-fn read_smtp(
-    table: &Table<'_>,
-    policy: Policy,
-    gateways: Option<Vec<Gateway>>,
-    warnings: &mut Vec<String>,
-) -> Result<Smtp> {
-    table.refuse("keep", "is only for a processor of type \"dead_letter\"")?;
-    table.refuse("bounce", "is only for a processor of type \"dead_letter\" or \"drop\"")?;
-    let named = table.read("provider", |value| value.word(&PROVIDERS))?;
-    let preset = named.unwrap_or(&provider::NONE);
-    let count = |key: &str, default: usize| -> Result<usize> {
-        Ok(table.read(key, |value| value.number(1..=100_000))?.unwrap_or(default))
-    };
-    // `--gateway` sends by SMTP, whatever the file says.
-    if preset.api_url.is_some() && gateways.is_some() {
-        return Err(table.error("sends through an API, so it cannot take --gateway"));
-    }
-    let (api_url, api_host) = transport::api(table, preset)?.unzip();
-    let login = login::read(table, preset)?;
-    let trust = trust(table)?;
-    let identity = table.certificate_and_key()?;
-    let tls = table.read("tls", |value| value.word(&Tls::WORDS))?;
-    if tls == Some(Tls::None) {
-        table.refuse("certificate", "has no effect with tls = \"none\"")?;
-    }
-    let is_overridden = gateways.is_some();
-    let written = gateways.or(api_host.map(|host| vec![host])).or(table.list("gateway", Value::parsed)?);
-    let gateways = match written {
-        Some(gateways) => gateways,
-        None => preset_gateway(table, preset)?,
-    };
-    let obstacle = match (tls, &trust) {
-        _ if !gateways.is_empty() => Some("with a gateway"),
-        (Some(Tls::None), _) => Some("with tls = \"none\""),
-        (_, Trust::Fingerprint(_)) => Some("with a fingerprint"),
-        _ => None,
-    };
-    let known_replies = named.map_or_else(|| provider::replies_at(&gateways), |named| named.replies);
-    let smtp = Smtp {
-        api_url,
-        remakes_mail: preset.remakes_mail,
-        source_addresses: transport::source_addresses(table)?,
-        domain_policies: if is_overridden {
-            DomainPolicies::default()
-        } else {
-            transport::domain_policies(table, obstacle)?
-        },
-        tls,
-        needs_verified_tls: login.is_some()
-            || (identity.is_some() && !gateways.is_empty())
-            || trust != Trust::System
-            || (named.is_some() && table.get("gateway").is_none()),
-        gateways,
-        identity,
-        trust,
-        mechanisms: login::read_mechanisms(table, login.as_ref())?,
-        login,
-        helo: table.read("helo", Value::host_name)?,
-        connections: count("connections", preset.connections)?,
-        rates: table
-            .list("rate", Value::parsed)?
-            .unwrap_or_else(|| preset.rates.iter().flat_map(|rate| rate.parse()).collect()),
-        timeout: table.read("timeout", Value::positive_duration)?,
-        mx_port: table.read("mx_port", |value| value.number(1..=u16::MAX))?.unwrap_or(25),
-        rewrite_sender: table.read("rewrite_sender", SenderTemplate::read)?,
-        recipients_per_message: count("recipients_per_message", preset.recipients_per_message)?,
-        messages_per_connection: count("messages_per_connection", preset.messages_per_connection)?,
-        vocabulary: Vocabulary {
-            rules: table.list("reply", |value| reply_rule(value.table()?))?.unwrap_or_default(),
-            provider: known_replies,
-        },
-        policy,
-    };
-    if smtp.login.is_some() && smtp.gateways.is_empty() {
-        return Err(table.error("has a login but no gateway, and would offer it to every mail server; add a gateway"));
-    }
-    warn_about_login_and_tls(&smtp, warnings);
-    Ok(smtp)
-}
-
-fn warn_about_login_and_tls(smtp: &Smtp, warnings: &mut Vec<String>) {
-    let name = smtp.name();
-    let placeholder = Credentials::Password(Secret::new(login::PASSWORD_PLACEHOLDER));
-    if smtp.login.as_ref().is_some_and(|login| login.credentials == placeholder) {
-        warnings
-            .push(format!("processor {name} still has the placeholder that `import` wrote; give it the real password"));
-    }
-    match (smtp.tls, &smtp.login) {
-        (Some(Tls::None), Some(_)) => {
-            warnings.push(format!("processor {name} sends its login unencrypted, because tls = \"none\""))
-        }
-        (Some(Tls::Opportunistic), Some(_)) => {
-            warnings.push(format!("processor {name} has a login, so its TLS is required, not opportunistic"))
-        }
-        (Some(Tls::None | Tls::Opportunistic), None)
-            if smtp.trust != Trust::System && !smtp.domain_policies.mta_sts =>
-        {
-            warnings.push(format!("processor {name} verifies no certificate; for its ca_file or fingerprint to count, write tls = \"required\""));
-        }
-        _ => {}
-    }
-}
-
-fn reply_rule(table: Table<'_>) -> Result<ReplyRule> {
-    let table = table.only("match means")?;
-    let pattern = |value: &Value<'_>| {
-        // Replies are matched with their white space made single.
-        let text = value.text()?.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase();
-        if !text.starts_with(['*', '?', '2', '3', '4', '5']) {
-            return Err(
-                value.error(format!("it must match the whole reply, which begins with a code; write \"*{text}*\""))
-            );
-        }
-        if text.contains('@') {
-            return Err(value.error("addresses are removed from a reply before it is matched; write * for one"));
-        }
-        Ok(wildmatch::WildMatch::new(&text))
-    };
-    Ok(ReplyRule {
-        pattern: table.need("match", pattern)?,
-        meaning: table.need("means", |value| value.word(&ReplyRule::MEANINGS))?,
-    })
-}
-
-fn preset_gateway(table: &Table<'_>, preset: &Provider) -> Result<Vec<Gateway>> {
-    let host = match preset.gateway {
-        Some(host) if host.contains("{region}") => {
-            let region = table.read("region", Value::host_name)?;
-            Some(host.replace(
-                "{region}",
-                &region.ok_or_else(|| table.error("needs a region, such as \"eu-west-1\", or a gateway"))?,
-            ))
-        }
-        host => {
-            table.refuse("region", "is only for provider = \"ses\"")?;
-            host.map(str::to_owned)
-        }
-    };
-    host.iter().map(|host| host.parse().map_err(|advice| table.error(advice))).collect()
-}
-
-fn trust(table: &Table<'_>) -> Result<Trust> {
-    match table.one_of(&["ca_file", "fingerprint"])? {
-        None => Ok(Trust::System),
-        Some(value) if value.key == "ca_file" => Ok(Trust::CaFile(value.path()?)),
-        Some(value) => {
-            let text = value.text()?.to_ascii_lowercase().replace([':', ' '], "");
-            let digits = text
-                .strip_prefix("sha256")
-                .filter(|digits| digits.len() == 64 && digits.bytes().all(|b| b.is_ascii_hexdigit()));
-            digits
-                .map(|digits| Trust::Fingerprint(digits.to_owned()))
-                .ok_or_else(|| value.error("write \"sha256:\" and 64 hexadecimal digits"))
-        }
+        let redirect = self.redirect.as_ref().map_or("", Address::as_str);
+        hex(&sha256(format!("{settings:?}{rules}{mechanisms}{helo}{later}{redirect}").as_bytes()).as_ref()[..3])
     }
 }

@@ -77,6 +77,11 @@ impl<'a> Table<'a> {
         Self { source, entries, name: String::new(), start: 0 }
     }
 
+    /// The same table as if none of its keys were written.
+    pub fn emptied(&self) -> Self {
+        Self { entries: None, ..self.clone() }
+    }
+
     /// Refuses any key but those in `known`, which are separated by spaces.
     pub fn only(self, known: &str) -> Result<Self> {
         let Some(unknown) = self.values().find(|value| !known.split_whitespace().any(|key| key == value.key)) else {
@@ -252,7 +257,12 @@ impl<'a> Value<'a> {
     }
 
     pub fn size(&self) -> Result<u64> {
-        let size = self.text()?.parse::<bytesize::ByteSize>();
+        let text = self.text()?;
+        // Whoever writes 50 means megabytes, and a limit of 50 bytes would refuse all mail.
+        if text.parse::<f64>().is_ok_and(|number| number > 0.0 && number < 1024.0) {
+            return Err(self.error(format!("with no unit it means bytes; write the unit, such as \"{text} MiB\"")));
+        }
+        let size = text.parse::<bytesize::ByteSize>();
         size.map(|size| size.as_u64()).map_err(|_| self.error("write a size such as \"50 MiB\""))
     }
 

@@ -157,7 +157,7 @@ pub fn schedule_from_argument(
     warnings: &mut Vec<String>,
 ) -> Result<Schedule> {
     let parsed = delay_time::parse(text).map_err(|error| ConfigError::in_argument("the delay time", text, error))?;
-    warnings.extend(parsed.warnings);
+    warnings.extend(parsed.warnings());
     Schedule::listed(parsed.runs, max_retries, warnings)
         .map_err(|problem| ConfigError::new(format!("bad delay time: {problem}")))
 }
@@ -175,13 +175,12 @@ fn schedule(table: &Table<'_>, warnings: &mut Vec<String>) -> Result<Schedule> {
         }
         return Ok(Schedule::exponential(backoff, max_retries));
     }
-    let mut runs = Vec::new();
+    let mut parsed = delay_time::DelayTime::default();
     for item in value.items() {
-        let parsed = delay_time::parse(item.exact_text()?).map_err(|error| item.syntax_error(error))?;
-        runs.extend(parsed.runs);
-        warnings.extend(parsed.warnings);
+        parsed.append(delay_time::parse(item.exact_text()?).map_err(|error| item.syntax_error(error))?);
     }
-    Schedule::listed(runs, max_retries, warnings).map_err(|problem| value.error(problem))
+    warnings.extend(parsed.warnings());
+    Schedule::listed(parsed.runs, max_retries, warnings).map_err(|problem| value.error(problem))
 }
 
 fn jitter(table: &Table<'_>) -> Result<Jitter> {

@@ -24,7 +24,10 @@ pub fn read(table: Table<'_>, smtp: &BTreeMap<Name, Arc<Smtp>>) -> Result<Route>
     let processor = |value: &Value<'_>| {
         processor_name(value, &names, true).map_err(|_| {
             let names: Vec<&str> = smtp.keys().map(|name| &**name).collect();
-            value.error(format!("a route needs a processor of type \"smtp\"; those defined are: {}", names.join(", ")))
+            value.error(format!(
+                "a route needs a processor of type \"smtp\" or \"capture\"; those defined are: {}",
+                names.join(", ")
+            ))
         })
     };
     Ok(Route { conditions: Conditions::read(&table)?, processor: table.need("processor", processor)? })
@@ -61,12 +64,16 @@ impl Smtp {
         self.sender_for(message).or(own)
     }
 
-    /// False for mail that was queued before this processor got, or lost, its gateway.
-    pub fn serves(&self, destination: &Destination) -> bool {
-        self.gateways.is_empty() != destination.is_gateway()
+    /// False for mail that was queued before this processor got, or lost, its gateway or its `redirect`.
+    pub fn serves(&self, destination: &Destination, recipient: &Address) -> bool {
+        if !self.gateways.is_empty() {
+            return destination.is_gateway();
+        }
+        *destination.domain == *self.redirect.as_ref().unwrap_or(recipient).dns_domain()
     }
 
     pub fn destination_of(&self, recipient: &Address) -> Destination {
+        let recipient = self.redirect.as_ref().unwrap_or(recipient);
         let domain = if self.gateways.is_empty() { recipient.dns_domain().into() } else { Name::default() };
         Destination { processor: self.name().clone(), domain }
     }
@@ -89,6 +96,11 @@ impl Config {
                 names.join(", ")
             ))
         })
+    }
+
+    /// The processor that takes over the mail that `smtp` gives up. A capture processor gives up nothing.
+    pub fn fallback_of(&self, smtp: &Smtp) -> Option<&Arc<Smtp>> {
+        if smtp.capture.is_some() { None } else { self.smtp.get(&smtp.policy.error_processor) }
     }
 
     pub fn policy(&self, name: &str) -> &Policy {

@@ -9,7 +9,7 @@ use super::patterns::Pattern;
 use super::{Config, Gateway, Listener, Rule, Smtp};
 
 pub fn check(config: &mut Config) -> Result<(), String> {
-    for smtp in config.smtp.values() {
+    for smtp in config.smtp.values().filter(|smtp| smtp.capture.is_none()) {
         check_fallbacks(config, smtp)?;
         if let Some(gateway) = smtp.gateways.iter().find(|gateway| is_own_listener(config, gateway)) {
             return Err(format!(
@@ -47,6 +47,8 @@ pub fn check(config: &mut Config) -> Result<(), String> {
             config.warnings.push(warning);
         }
     }
+    let leaks: Vec<String> = config.smtp.values().filter_map(|smtp| leak_warning(config, smtp)).collect();
+    config.warnings.extend(leaks);
     if let Some(warning) = short_name_warning(config) {
         config.warnings.push(warning);
     }
@@ -59,7 +61,7 @@ pub fn check(config: &mut Config) -> Result<(), String> {
 fn check_fallbacks(config: &Config, start: &Smtp) -> Result<(), String> {
     let mut chain = vec![&**start.name()];
     let mut source = start;
-    while let Some(fallback) = config.smtp.get(&source.policy.error_processor) {
+    while let Some(fallback) = config.fallback_of(source) {
         let is_loop = chain.contains(&&**fallback.name());
         chain.push(fallback.name());
         if is_loop {
@@ -138,11 +140,23 @@ fn other_domains_warning(rule: &Rule) -> Option<String> {
     ))
 }
 
+fn leak_warning(config: &Config, smtp: &Smtp) -> Option<String> {
+    smtp.redirect.as_ref()?;
+    let later = [&smtp.policy.retry_processor, &smtp.policy.error_processor];
+    let mut later = later.into_iter().filter_map(|name| config.smtp.get(name));
+    let leaking = later.find(|later| later.redirect.is_none() && later.capture.is_none())?;
+    Some(format!(
+        "processor {} has a redirect, but its failed mail goes on to {}, which sends it to the real recipients",
+        smtp.name(),
+        leaking.name()
+    ))
+}
+
 fn short_name_warning(config: &Config) -> Option<String> {
     let mut names = config
         .smtp
         .values()
-        .filter(|smtp| smtp.api_url.is_none())
+        .filter(|smtp| smtp.api_url.is_none() && smtp.capture.is_none())
         .map(|smtp| smtp.helo.as_ref().unwrap_or(&config.hostname));
     let short = names.find(|name| !name.contains(['.', '[']))?;
     let key = if *short == config.hostname { "hostname" } else { "helo" };

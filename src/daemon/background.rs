@@ -165,7 +165,9 @@ impl Daemon {
             // If it fails, the next one has more to fold.
             let _ = self.repository.fold_tallies().await;
             let config = self.config();
-            let shortest = config.endings.values().map(|ending| ending.keep).fold(config.history, Duration::min);
+            let of_capture = config.smtp.values().filter_map(|smtp| smtp.capture);
+            let keeps = config.endings.values().map(|ending| ending.keep).chain(of_capture);
+            let shortest = keeps.fold(config.history, Duration::min);
             if pruned.is_none_or(|at| at.elapsed() > (shortest / 2).min(Duration::from_mins(1))) {
                 pruned = Some(Instant::now());
                 if let Err(error) = self.prune(&mut cursor).await {
@@ -189,6 +191,7 @@ impl Daemon {
     async fn prune(&self, cursor: &mut HistoryCursor) -> repository::Result<()> {
         let config = self.config();
         self.repository.prune_dead(|name| config.endings.get(name).unwrap_or(&Ending::DEFAULT).keep).await?;
+        self.repository.prune_captured().await?;
         self.repository.prune_history(self.repository.clock().now() - config.history, cursor).await?;
         self.repository.prune_sends().await?;
         self.repository.prune_leftovers().await

@@ -1,6 +1,7 @@
 //! The running relay: its parts wired together, started and stopped.
 
 mod background;
+mod capture;
 mod evidence;
 mod local_mail;
 mod logging;
@@ -71,6 +72,7 @@ impl Daemon {
         let Prepared { config, listeners, setup } = prepared;
         let repository =
             Arc::new(despite_lock(|| Repository::open(&config.repository, Role::Relay, clock.clone())).await?);
+        capture::refuse_to_mix(&config, &repository).await?;
         let sockets = Sockets::bind(&config)?;
         let web = match &config.http {
             Some(http) => Some(
@@ -134,6 +136,10 @@ impl Daemon {
         config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         tracing::info!(version = env!("CARGO_PKG_VERSION"), repository = self.repository.name(), "started");
         for smtp in config.smtp.values() {
+            if smtp.capture.is_some() {
+                tracing::info!(processor = &**smtp.name(), "capturing; this processor sends nothing");
+                continue;
+            }
             tracing::info!(
                 processor = &**smtp.name(),
                 to = smtp.gateway_list().as_deref().unwrap_or("each domain's MX"),
@@ -141,7 +147,8 @@ impl Daemon {
             );
         }
         let file = self.loader.file.as_deref().map(std::path::absolute).transpose()?;
-        let environment = self.loader.environment.harmless();
+        let is_setting = |name: &str| config.variables.iter().any(|(variable, _)| variable == name);
+        let environment = self.loader.environment.harmless().only(is_setting);
         if let Ok(served) = serde_json::to_string(&Loader { file, environment, ..self.loader.clone() }) {
             despite_lock(|| self.repository.set(SERVED, served.clone())).await?;
         }

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::answer::{ApiError, ApiResult, bad, bad_cursor, page_size};
-use super::{Site, mail};
+use super::{Site, mail, reading};
 use crate::admin::DestinationList;
 use crate::clock::Timestamp;
 use crate::repository::{Activity, DestinationChange, View};
@@ -25,6 +25,8 @@ pub fn routes() -> Router<Arc<Site>> {
             .route("/", get(mail::list))
             .route("/{name}", get(mail::show).post(mail::change))
             .route("/{name}/raw", get(mail::raw))
+            .route("/{name}/parts", get(reading::parts))
+            .route("/{name}/parts/{number}", get(reading::attachment))
             .layer(Extension(view))
     };
     Router::new()
@@ -71,6 +73,7 @@ async fn setup(State(site): State<Arc<Site>>) -> Json<Value> {
     let processors = config.smtp.values().map(|smtp| json!({ "name": smtp.name(), "gateway": smtp.gateway_list() }));
     Json(json!({
         "hostname": config.hostname,
+        "is_capturing": config.outbound.capture.is_some(),
         "listeners": listeners.collect::<Vec<_>>(),
         "processors": processors.collect::<Vec<_>>(),
     }))

@@ -17,11 +17,15 @@ use crate::config::{Config, Secret};
 use crate::format::sha256;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
-    img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+    img-src data:; frame-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+/// A message's HTML inherits this from the viewer. It may have styles and images of its own, and nothing else.
+const VIEWER_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; \
+    form-action 'none'; frame-ancestors 'self'";
 
 pub async fn guard(State(site): State<Arc<Site>>, request: Request, next: Next) -> Response {
     let config = site.relay.config.borrow().clone();
     let peer = request.extensions().get::<Arc<Peer>>().cloned();
+    let policy = if request.uri().path() == page::VIEWER { VIEWER_POLICY } else { POLICY };
     let admitted = match check(&config, &request) {
         Ok(Access::Granted) => Ok(()),
         Ok(Access::ByUser) => check_user(peer).await,
@@ -33,7 +37,7 @@ pub async fn guard(State(site): State<Arc<Site>>, request: Request, next: Next) 
     };
     let is_unauthorized = response.status() == StatusCode::UNAUTHORIZED;
     let headers = response.headers_mut();
-    headers.append(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(POLICY));
+    headers.append(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(policy));
     headers.append(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     headers.append(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     if is_unauthorized {

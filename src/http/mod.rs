@@ -9,6 +9,7 @@ mod metrics;
 mod page;
 mod peer;
 mod previews;
+mod reading;
 
 use std::sync::Arc;
 
@@ -40,6 +41,8 @@ pub struct Relay {
 struct Site {
     relay: Relay,
     previews: Previews,
+    /// Held while a whole message is in memory.
+    reading: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Site {
@@ -58,7 +61,7 @@ impl Site {
 }
 
 pub async fn serve(listener: TcpListener, relay: Relay) {
-    let site = Arc::new(Site { relay, previews: Previews::default() });
+    let site = Arc::new(Site { relay, previews: Previews::default(), reading: Arc::default() });
     let router = page::routes()
         .route("/healthz", get(health))
         .route("/metrics", get(metrics::scrape))

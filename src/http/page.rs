@@ -6,8 +6,11 @@ use axum::routing::get;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
+/// The frame that a message's HTML is shown in.
+pub const VIEWER: &str = "/viewer.html";
+
 /// Path, type and text.
-const FILES: [(&str, &str, &str); 16] = [
+const FILES: [(&str, &str, &str); 18] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page.css", "text/css; charset=utf-8", include_str!("page/page.css")),
     ("/page.js", SCRIPT, include_str!("page/page.js")),
@@ -23,6 +26,8 @@ const FILES: [(&str, &str, &str); 16] = [
     ("/chart.js", SCRIPT, include_str!("page/chart.js")),
     ("/dom.js", SCRIPT, include_str!("page/dom.js")),
     ("/mail.js", SCRIPT, include_str!("page/mail.js")),
+    ("/message.js", SCRIPT, include_str!("page/message.js")),
+    (VIEWER, "text/html; charset=utf-8", include_str!("page/viewer.html")),
     ("/story.js", SCRIPT, include_str!("page/story.js")),
 ];
 

@@ -7,6 +7,7 @@ pub mod header;
 mod id;
 mod lines;
 mod local;
+pub mod reading;
 pub mod repair;
 mod reply;
 

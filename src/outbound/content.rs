@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::error::SendError;
+use super::redirect;
 use super::setup::Setup;
 use crate::config::Smtp;
 use crate::mail::{Address, header};
@@ -50,6 +51,9 @@ impl Outgoing {
         let furthest = delivery.recipients.iter().map(|row| &row.progress).max_by_key(|progress| progress.attempts);
         if let Some(progress) = furthest.filter(|progress| progress.attempts > 0) {
             outgoing.preprocess(&setup.config.policy(&progress.policy).preprocess, progress);
+        }
+        if smtp.redirect.is_some() {
+            outgoing.replace_header(redirect::header_for(&outgoing.header, delivery));
         }
         if let Some(sender) = &rewritten {
             outgoing.replace_header(header::rewrite_from(&outgoing.header, sender, &setup.config.local.names));

@@ -10,11 +10,13 @@ mod error;
 mod graph;
 mod mta_sts;
 pub mod oauth;
+mod redirect;
 mod setup;
 pub mod smtp;
 mod transport;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
@@ -23,7 +25,7 @@ pub use setup::Setup;
 pub use transport::{Attempt, ProbeStep, Receipts, Transport};
 
 use crate::mail::{Address, Envelope};
-use crate::repository::{CertificateEnd, Delivery, Downgrade, Repository};
+use crate::repository::{CertificateEnd, Delivery, Downgrade, Repository, Urgency};
 use crate::retry::{Evidence, Name, Verdict, VerdictKind};
 use smtp::{Courier, Pool};
 
@@ -84,6 +86,11 @@ pub async fn probe(
     tell: &(dyn Fn(ProbeStep<'_>) + Sync),
 ) -> Result<(), &'static str> {
     let processor = setup.processors.get(processor).ok_or("config")?;
+    if processor.smtp.capture.is_some() {
+        tell(ProbeStep { name: "capture", text: "it keeps its mail, and sends nothing", is_ok: true });
+        return Ok(());
+    }
+    let to = to.map(|to| processor.smtp.redirect.as_ref().unwrap_or(to));
     let envelope = Envelope { sender: from.cloned(), ..Envelope::default() };
     let rewritten = processor.smtp.rewrite_sender.as_ref().and_then(|sender| sender.fill(&envelope));
     match (&processor.api, repository) {
@@ -113,16 +120,43 @@ impl Transport for Outbound {
     async fn send(&self, delivery: &Delivery, receipts: &dyn Receipts) -> Attempt {
         let (setup, pool) = self.current.read().clone();
         // After a reload, the scheduler may still hand over mail for a destination of the old config.
-        let Some(processor) = setup.processor_for(&delivery.destination) else {
+        let Some(processor) = setup.processor_for(delivery) else {
             let untried = Verdict::new(VerdictKind::Untried, None);
             return Attempt::uniform(delivery.recipients.len(), untried, Evidence::Nothing);
         };
+        if let Some(keep) = processor.smtp.capture {
+            return self.capture(delivery, keep).await;
+        }
+        let redirected = processor.smtp.redirect.as_ref().map(|to| (to, redirect::delivery_for(delivery, to)));
+        let leaving = redirected.as_ref().map_or(delivery, |(_, redirected)| redirected);
         let repository = &self.repository;
         let stopping = &self.stopping;
-        if let Some(api) = &processor.api {
-            let caller = graph::Caller { api, processor, repository, stopping, receipts: Some(receipts) };
-            return Box::pin(graph::send(&caller, &setup, delivery, receipts)).await;
+        let attempt = match &processor.api {
+            Some(api) => {
+                let caller = graph::Caller { api, processor, repository, stopping, receipts: Some(receipts) };
+                Box::pin(graph::send(&caller, &setup, leaving, receipts)).await
+            }
+            None => {
+                Courier { setup: &setup, processor, pool: &pool, repository, stopping, receipts }.send(leaving).await
+            }
+        };
+        match &redirected {
+            Some((to, _)) => redirect::share_verdict(attempt, to, delivery.recipients.len()),
+            None => attempt,
         }
-        Courier { setup: &setup, processor, pool: &pool, repository, stopping, receipts }.send(delivery).await
+    }
+}
+
+impl Outbound {
+    /// For mail that was queued for another processor first. New mail is captured as it is stored.
+    async fn capture(&self, delivery: &Delivery, keep: Duration) -> Attempt {
+        let id = delivery.message.id.clone();
+        let until = self.repository.clock().now() + keep;
+        let kept = self.repository.transact(Urgency::Now, move |transaction| transaction.keep_captured(&id, until));
+        let (kind, reply, evidence) = match kept.await {
+            Ok(()) => (VerdictKind::Delivered, Verdict::CAPTURED.into(), Evidence::Works),
+            Err(error) => (VerdictKind::Deferred, error.to_string(), Evidence::Nothing),
+        };
+        Attempt::uniform(delivery.recipients.len(), Verdict::new(kind, Some(reply)), evidence)
     }
 }

@@ -14,8 +14,8 @@ use super::graph::Api;
 use super::mta_sts::StsPolicies;
 use super::oauth::TokenSource;
 use crate::config::{Config, ConfigError, Credentials, Smtp, Tls, Trust};
-use crate::repository::CertificateEnd;
-use crate::retry::{Destination, Name};
+use crate::repository::{CertificateEnd, Delivery};
+use crate::retry::Name;
 use crate::tls::{self, Check};
 use crate::web;
 
@@ -70,8 +70,10 @@ impl Setup {
         self.processors.get(processor)?.tokens.as_ref()
     }
 
-    pub(super) fn processor_for(&self, destination: &Destination) -> Option<&Processor> {
-        self.processors.get(&destination.processor).filter(|processor| processor.smtp.serves(destination))
+    pub(super) fn processor_for(&self, delivery: &Delivery) -> Option<&Processor> {
+        let processor = self.processors.get(&delivery.destination.processor)?;
+        let first = &delivery.recipients.first()?.recipient.address;
+        processor.smtp.serves(&delivery.destination, first).then_some(processor)
     }
 }
 

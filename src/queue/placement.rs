@@ -28,7 +28,7 @@ pub(super) fn is_misplaced(row: &QueuedRecipient, Context { config, message, .. 
     let sender = config.smtp.get(&progress.destination.processor);
     *routed.name() != progress.routed_to
         || !config.smtp.contains_key(&progress.policy)
-        || !sender.is_some_and(|smtp| smtp.serves(&progress.destination))
+        || !sender.is_some_and(|smtp| smtp.serves(&progress.destination, &row.recipient.address))
 }
 
 /// Where queued mail belongs under the config in force, which may not be the one that placed it.
@@ -79,7 +79,7 @@ pub fn placement_signature(config: &Config) -> String {
     for smtp in config.smtp.values() {
         let Policy { name, schedule, expire_after, warn_after, retry_processor, .. } = &smtp.policy;
         let settings = (name, smtp.gateways.is_empty(), schedule, expire_after, warn_after, retry_processor);
-        text += &format!("{settings:?}\n");
+        text += &format!("{settings:?}{}\n", smtp.redirect.as_ref().map_or("", Address::as_str));
     }
     hex(&sha256(text.as_bytes()).as_ref()[..8])
 }

@@ -398,7 +398,7 @@ impl<'a> TransitionInProgress<'a> {
         let mut name = &self.policy(row).error_processor;
         // Another relay cannot help mail that was refused or is too old. The config has no loop of fallbacks.
         if matches!(cause, GiveUp::Rejected | GiveUp::Expired) {
-            while let Some(fallback) = self.context.config.smtp.get(name) {
+            while let Some(fallback) = self.context.config.smtp.get(name).filter(|smtp| smtp.capture.is_none()) {
                 name = &fallback.policy.error_processor;
             }
         }

@@ -9,7 +9,7 @@ use nom::combinator::opt;
 use nom::sequence::{preceded, terminated};
 use nom::{IResult, Offset, Parser};
 
-use crate::format::nearest;
+use crate::format::{exact, nearest};
 
 /// Months and years are Gregorian averages, as in James.
 const UNITS: [(u64, &[&str]); 8] = [
@@ -37,7 +37,30 @@ pub struct Run {
 #[derive(Debug, Default)]
 pub struct DelayTime {
     pub runs: Vec<Run>,
-    pub warnings: Vec<String>,
+    /// Whether any delay was written with a unit.
+    has_unit: bool,
+    /// Each about one delay.
+    warnings: Vec<String>,
+}
+
+impl DelayTime {
+    pub fn append(&mut self, later: Self) {
+        self.runs.extend(later.runs);
+        self.has_unit |= later.has_unit;
+        self.warnings.extend(later.warnings);
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let lengths = self.runs.iter().map(|run| run.delay.saturating_mul(run.count));
+        let total = lengths.fold(Duration::ZERO, Duration::saturating_add);
+        if self.has_unit || total.is_zero() {
+            return self.warnings.clone();
+        }
+        vec![format!(
+            "the schedule has no unit, so it means milliseconds, and its delays add up to {}; write the units",
+            exact(total)
+        )]
+    }
 }
 
 #[derive(Debug)]
@@ -86,6 +109,7 @@ pub fn parse(text: &str) -> Result<DelayTime, SyntaxError> {
                 parsed.warnings.push(warning);
             }
             parsed.runs.push(run);
+            parsed.has_unit |= item.unit.is_some();
             rest = after;
             is_first = false;
         }

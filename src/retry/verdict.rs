@@ -42,6 +42,9 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// The reply that the history shows for captured mail.
+    pub const CAPTURED: &str = "captured, and not sent";
+
     pub fn new(kind: VerdictKind, reply: Option<String>) -> Self {
         Self {
             kind,

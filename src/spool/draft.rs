@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use super::capture::take_captured;
 use super::new_mail::NewMail;
 use super::origin::{self, Origin};
 use super::text::{IncomingText, MAX_HEADER, Refusal, TextEnd};
@@ -148,8 +149,9 @@ impl CheckedMessage {
 
     /// Gives each recipient its processor and destination. `upload` has the pieces that came before `end`.
     pub fn place(self, upload: Upload, end: TextEnd, config: &Config, now: Timestamp) -> NewMail {
-        let Self { id, mut envelope, effects, header, summary: Summary { subject, message_id, author } } = self;
+        let Self { id, mut envelope, mut effects, header, summary: Summary { subject, message_id, author } } = self;
         envelope.eight_bit |= end.is_body_eight_bit || !header.is_ascii();
+        let captured = take_captured(&mut effects, config, &envelope);
         let recipients = queue_rows(effects.addressees, 0, config, &envelope, now);
         let message = Message {
             id,
@@ -166,10 +168,12 @@ impl CheckedMessage {
             message: Arc::new(message),
             recipients,
             discarded: effects.discarded,
+            captured,
             upload,
             text: MessageStart { header, lines: end.last_piece.lines },
             metered: Vec::new(),
             hooks: config.hooks_for(HookEvent::Accepted).cloned().collect(),
+            delivery_hooks: config.hooks_for(HookEvent::Delivered).cloned().collect(),
             bounces: Vec::new(),
         }
     }

@@ -1,5 +1,6 @@
 //! What each event leaves in the history, and in the hooks' outboxes.
 
+use super::capture::CapturedRecipient;
 use crate::clock::Timestamp;
 use crate::config::HookEvent;
 use crate::mail::{Address, Message, Recipient};
@@ -30,6 +31,29 @@ pub fn note_accepted(
         let row = history_row(message, recipient, HistoryOutcome::Dropped, now);
         transaction.insert_history(&row, ordinal, None)?;
         announce(transaction, &row, HookEvent::Accepted, hooks, message, now)?;
+    }
+    Ok(())
+}
+
+/// For the recipients of a new message that are captured. The hooks are those for accepted and for delivered mail.
+pub fn note_captured(
+    transaction: &mut Transaction<'_>,
+    message: &Message,
+    mut ordinal: u32,
+    captured: &[CapturedRecipient],
+    (accepted_hooks, delivery_hooks): (&[Name], &[Name]),
+) -> Result<()> {
+    let now = message.received_at;
+    for one in captured {
+        let attempt = one.attempt(now);
+        let row = HistoryRow { attempts: 1, ..history_row(message, &one.recipient, HistoryOutcome::Delivered, now) };
+        let mut delivery = Some(&attempt);
+        for row in one_for_each_original(with_answer(row, &attempt), &one.recipient) {
+            transaction.insert_history(&row, ordinal, delivery.take())?;
+            announce(transaction, &row, HookEvent::Accepted, accepted_hooks, message, now)?;
+            announce(transaction, &row, HookEvent::Delivered, delivery_hooks, message, now)?;
+            ordinal += 1;
+        }
     }
     Ok(())
 }

@@ -6,6 +6,7 @@
 mod applied;
 mod bounce_text;
 mod bounces;
+mod capture;
 mod claim;
 mod claim_plan;
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::capture::CapturedRecipient;
 use super::history;
 use crate::mail::{Message, Recipient};
 use crate::queue::QueuedRecipient;
@@ -15,6 +16,7 @@ pub struct NewMail {
     pub recipients: Vec<QueuedRecipient>,
     /// The recipients that a rule has discarded. Only the history has them.
     pub discarded: Vec<Recipient>,
+    pub captured: Vec<CapturedRecipient>,
     pub upload: Upload,
     /// The header, and the lines that follow the part that `upload` has stored.
     pub text: MessageStart,
@@ -22,6 +24,8 @@ pub struct NewMail {
     pub metered: Vec<Destination>,
     /// The hooks that want to hear of accepted mail.
     pub hooks: Vec<Name>,
+    /// The hooks that want to hear of delivered mail, which captured mail counts as.
+    pub delivery_hooks: Vec<Name>,
     /// These tell the sender of recipients that were refused. They are stored with the message or not at all.
     pub bounces: Vec<NewMail>,
 }
@@ -55,9 +59,22 @@ pub fn insert(transaction: &mut Transaction<'_>, mail: &NewMail) -> Result<()> {
         insert(transaction, bounce)?;
     }
     history::note_accepted(transaction, &mail.message, &mail.recipients, &mail.discarded, &mail.hooks)?;
-    if mail.recipients.is_empty() {
+    let keep = mail.captured.iter().map(|captured| captured.keep).max();
+    if mail.recipients.is_empty() && keep.is_none() {
         return transaction.discard_upload(&mail.upload);
     }
     transaction.insert_message(&mail.message, &mail.upload, &mail.text)?;
+    if let Some(keep) = keep {
+        transaction.keep_captured(id, mail.message.received_at + keep)?;
+        let first_ordinal =
+            mail.recipients.last().map_or(0, QueuedRecipient::next_ordinal) + mail.discarded.len() as u32;
+        history::note_captured(
+            transaction,
+            &mail.message,
+            first_ordinal,
+            &mail.captured,
+            (&mail.hooks, &mail.delivery_hooks),
+        )?;
+    }
     mail.recipients.iter().try_for_each(|row| transaction.insert_recipient(id, row))
 }

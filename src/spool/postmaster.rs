@@ -40,6 +40,9 @@ pub async fn tell_postmaster(repository: &Repository, config: &Arc<Config>) -> R
             .serialize(&mut text);
         if let Some(notice) = from_relay(&config, id, postmasters.to_vec(), &text, now) {
             new_mail::insert(transaction, &notice)?;
+            if !notice.captured.is_empty() {
+                transaction.note_postmaster_told(&notice.message.id)?;
+            }
             applied.add_bounce(&first.id, notice);
         }
         Ok(applied)

@@ -24,6 +24,9 @@ pub const ALIASES: [&str; 2] = [
 pub const LOCAL_DOMAIN: &str = "localhost";
 pub const POSTMASTER: &str = "admins@d.test";
 
+/// The processor `staging` sends all its mail here.
+pub const STAGING: &str = "staging@inside.test";
+
 const PROCESSORS: [&str; 4] = ["outbound", "second", "direct", "backup"];
 
 pub struct Addresses {
@@ -83,9 +86,12 @@ pub fn draw(random: &mut Rng, addresses: &Addresses, rates: &Rates) -> String {
         config += &draw_processor(random, name, addresses, rates);
     }
     config += &format!(
-        "[processor.steady]\ngateway = '{}'\nhelo = 'steady.test'\n[processor.error]\ntype = '{}'\n",
+        "[processor.steady]\ngateway = '{}'\nhelo = 'steady.test'\n[processor.error]\ntype = '{}'\n\
+         [processor.inbox]\ntype = 'capture'\n\
+         [processor.staging]\ngateway = '{}'\nhelo = 'staging.test'\nredirect = '{STAGING}'\n",
         addresses.hops[STEADY_HOP],
         pick(random, &["dead_letter", "dead_letter", "drop"]),
+        addresses.hops[STEADY_HOP],
     );
     config + &draw_routes(random) + &draw_rules(random)
 }
@@ -118,6 +124,8 @@ fn draw_processor(random: &mut Rng, name: &str, addresses: &Addresses, rates: &R
 
 fn draw_routes(random: &mut Rng) -> String {
     let mut routes = format!("[[route]]\nrecipient = '*@{STEADY_DOMAIN}'\nprocessor = 'steady'\n");
+    routes += "[[route]]\nrecipient = 'captured*@*'\nprocessor = 'inbox'\n";
+    routes += "[[route]]\nrecipient = 'staged*@*'\nprocessor = 'staging'\n";
     for condition in
         ["sender = 'news@*'", "sender = '<>'", "recipient = ['*@a.test', '*@b.test']", "recipient = '*@c.test'"]
     {

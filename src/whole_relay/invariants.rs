@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::configs::{LOCAL_DOMAIN, POSTMASTER, TIMEOUT};
+use super::configs::{LOCAL_DOMAIN, POSTMASTER, STAGING, TIMEOUT};
 use super::ledger::{Ledger, Observer, Target, Transaction};
 use super::scenario::{STEADY_DOMAIN, Scenario};
 use super::{log, refusals};
@@ -44,6 +44,7 @@ pub async fn check(admin: &Admin, scenario: &Scenario, observer: &Observer) -> V
     breaches.extend(unaccounted_recipients(&ledger, &history));
     breaches.extend(untrue_outcomes(&ledger, &history));
     breaches.extend(refusals::check(&ledger, scenario, &dead, &history));
+    breaches.extend(leaked_mail(&ledger));
     breaches.extend(needless_duplicates(&ledger));
     breaches.extend(late_steady_mail(&ledger));
     breaches.extend(broken_embargoes(&ledger));
@@ -115,12 +116,13 @@ fn is_excused(transaction: &Transaction, ledger: &Ledger) -> bool {
 fn untrue_outcomes(ledger: &Ledger, history: &[ViewRow]) -> Vec<String> {
     let copies = taken_copies(ledger);
     let delivered = history.iter().filter(|row| row.text("outcome") == "delivered");
-    let delivered: BTreeSet<Copy<'_>> = delivered.map(|row| (row.text("subject"), row.text("recipient"))).collect();
+    let delivered: BTreeSet<Copy<'_>> =
+        delivered.map(|row| (row.text("subject"), on_the_wire(row.text("recipient")))).collect();
     let announced: BTreeSet<Copy<'_>> =
-        ledger.delivered_events.iter().map(|(subject, to)| (&**subject, &**to)).collect();
+        ledger.delivered_events.iter().map(|(subject, to)| (&**subject, on_the_wire(to))).collect();
 
     let mut breaches = Vec::new();
-    for copy in delivered.iter().filter(|copy| !copies.contains_key(*copy)) {
+    for copy in delivered.iter().filter(|copy| !copies.contains_key(*copy) && !copy.1.starts_with("captured")) {
         breaches.push(format!("{copy:?} is recorded as delivered, but no hop took it"));
     }
     for (copy, transactions) in copies.iter().filter(|(copy, _)| !delivered.contains(*copy)) {
@@ -132,6 +134,17 @@ fn untrue_outcomes(ledger: &Ledger, history: &[ViewRow]) -> Vec<String> {
         breaches.push(format!("history and the hook disagree on whether {copy:?} was delivered"));
     }
     breaches
+}
+
+/// No hop hears of a recipient that is captured, or that a processor redirects.
+fn leaked_mail(ledger: &Ledger) -> Option<String> {
+    let mut named = ledger.transactions.iter().flat_map(|transaction| &transaction.named);
+    named.find(|to| to.starts_with("captured") || to.starts_with("staged")).map(|to| format!("a hop heard of {to}"))
+}
+
+/// The recipient that a hop sees.
+fn on_the_wire(recipient: &str) -> &str {
+    if recipient.starts_with("staged") { STAGING } else { recipient }
 }
 
 /// A duplicate needs a crash or a lost reply.

@@ -167,6 +167,8 @@ fn draw_letter(random: &mut Rng, number: u32, usual_domain: &str) -> Letter {
             6 if index == 0 => "moved",
             7 if index == 0 => "list",
             8 if index == 0 => "local",
+            9 => "captured",
+            10 if index == 0 => "staged",
             _ => "plain",
         };
         let domain = match kind {

@@ -108,3 +108,81 @@ async fn draining_ends_in_its_time() {
     assert_has(relay.log(), "the time to drain is over");
     assert_eq!(relay.sql("select count(*) from queue"), ["1"]);
 }
+
+#[tokio::test]
+async fn short_forms_give_a_whole_provider_and_print_no_password() {
+    let relay = Relay::through("[]").whole("").file("key", "s3cret").prepare();
+    for password in [("RESPOOL_PASSWORD", "[s3cret]"), ("RESPOOL_PASSWORD_FILE", "key")] {
+        let variables = [
+            ("RESPOOL_HOSTNAME", "web1.example.org"),
+            ("RESPOOL_POSTMASTER", "a@example.org, b@example.org"),
+            ("RESPOOL_PROVIDER", "gmail"),
+            ("RESPOOL_USERNAME", "ann@example.org"),
+            password,
+        ];
+
+        let said = check(&relay, &variables).await.ok();
+
+        for part in ["web1.example.org", "a@example.org, b@example.org", "smtp.gmail.com", "ann@example.org with a"] {
+            assert_has(&said, part);
+        }
+        assert_lacks(said, "s3cret");
+    }
+}
+
+#[tokio::test]
+async fn a_near_miss_is_an_error_but_kubernetes_own_variables_are_not() {
+    let relay = Relay::through("'hop.test'").prepare();
+    for (name, meant) in [
+        ("RESPOOL_GATEWAYS", "RESPOOL_GATEWAY?"),
+        ("respool_gateway", "RESPOOL_GATEWAY?"),
+        ("RESPOL_ALLOW", "RESPOOL_ALLOW?"),
+        ("RESPOOL_PASSWD", "RESPOOL_PASSWORD?"),
+        ("RESPOOL_PASSWORDFILE", "RESPOOL_PASSWORD_FILE?"),
+        ("RESPOOL_RETRY__DELAY_TIME", "RESPOOL__RETRY__DELAY_TIME?"),
+    ] {
+        let error = check(&relay, &[(name, "s3cret")]).await.failed(2);
+        assert_has(&error, meant);
+        assert_lacks(error, "s3cret");
+    }
+    let others = ["RESPOOL_PORT", "RESPOOL_SERVICE_HOST", "RESPOOL_PORT_25_TCP", "RESPOOL_HTTP_PORT", "RESPOOL_TOKEN"];
+    check(&relay, &others.map(|name| (name, "x"))).await.ok();
+}
+
+#[tokio::test]
+async fn a_variable_that_the_config_names_is_neither_a_short_form_nor_a_near_miss() {
+    for name in ["RESPOOL_PASSWORD", "RESPOOL_PASSWORD2"] {
+        let other = format!("[processor.other]\ngateway = 'b.test'\nusername = 'u'\npassword_env = '{name}'");
+        let relay = Relay::through("'hop.test'").more(&other).prepare();
+
+        let said = check(&relay, &[(name, "s3cret")]).await.ok();
+
+        assert_eq!(said.matches("with a password").count(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_small_size_needs_a_unit_and_a_schedule_with_none_gets_its_total() {
+    let relay = Relay::through("'hop.test'").prepare();
+
+    assert_has(check(&relay, &[("RESPOOL__LIMITS__MESSAGE_SIZE", "50")]).await.failed(2), "\"50 MiB\"");
+    check(&relay, &[("RESPOOL__LIMITS__MESSAGE_SIZE", "1024")]).await.ok();
+    assert_has(check(&relay, &[("RESPOOL__RETRY__DELAY_TIME", "['2*3000', '4000']")]).await.err, "add up to 10s");
+    assert_lacks(check(&relay, &[("RESPOOL__RETRY__DELAY_TIME", "5000, 1 hour")]).await.err, "no unit");
+}
+
+#[tokio::test]
+async fn a_relay_is_ready_while_its_hop_is_down_but_not_while_it_cannot_store_mail() {
+    let hop = Hop::down();
+    let mut relay = Relay::to(&hop).start().await;
+    relay.submit(&["b@example.test"]).await;
+    relay.says("status", "Mail is stuck").await;
+    relay.run("status --ready").await.ok();
+
+    relay.reload(Relay::to(&hop).limits("min_free_space = '1000 TiB'")).await;
+    relay.run("status --ready").await.failed(1);
+
+    relay.reload(Relay::to(&hop)).await;
+    relay.stop().await;
+    relay.run("status --ready").await.failed(1);
+}

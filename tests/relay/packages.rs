@@ -45,13 +45,13 @@ impl Machine {
         let root = folder.path().join("root").display().to_string();
         shell(format!(
             ". /etc/os-release; debootstrap --variant=minbase $VERSION_CODENAME {root}
-             for n in 1 2; do BINARY={BINARY} REVISION=$n OUTPUT={root}/$n {SOURCE}/packaging/build-debs; done
+             for n in 1 2; do BINARY={BINARY} REVISION=$n OUTPUT={root}/$n {SOURCE}/packaging/build-release; done
              printf '#!/bin/sh\\nexit 101\\n' > {root}/usr/sbin/policy-rc.d; chmod +x {root}/usr/sbin/policy-rc.d
              export DEBIAN_FRONTEND=noninteractive
              chroot {root} apt-get update
              chroot {root} apt-get install -y --no-install-recommends systemd systemd-sysv cron php-cli
              chroot {root} apt-get install -y --no-install-recommends --download-only \
-                 /1/respool.deb /1/respool-sendmail.deb bsd-mailx
+                 /1/*.deb bsd-mailx
              rm {root}/usr/sbin/policy-rc.d
              echo web1 > {root}/etc/hostname
              printf '127.0.0.1 localhost\\n127.0.1.1 web1.example.org web1\\n' > {root}/etc/hosts
@@ -130,6 +130,7 @@ impl Drop for Machine {
 async fn under_systemd_the_packages_send_cron_mailx_and_php_mail_to_the_admins_and_upgrade_and_purge() {
     let machine = Machine::boot().await;
     let _provider = machine.start_provider();
+    machine.run("cd /1; sha256sum --check SHA256SUMS-*; tar -xf respool-*.tar.gz; respool-*/respool --version").await;
     machine.run("useradd -m ann; apt-get install -y --no-install-recommends /1/*.deb bsd-mailx").await;
     machine.run("echo '* * * * * ann echo from cron' > /etc/cron.d/test").await;
 
@@ -160,20 +161,31 @@ async fn under_systemd_the_packages_send_cron_mailx_and_php_mail_to_the_admins_a
     // Removing respool-sendmail frees port 25, and installing it takes the port again.
     machine.run("rm /etc/cron.d/test; dpkg -r bsd-mailx respool-sendmail").await;
     assert!(!machine.listens_on(25).await && machine.listens_on(2525).await);
-    machine.run("dpkg -i /1/respool-sendmail.deb").await;
+    machine.run("dpkg -i /1/respool-sendmail_*.deb").await;
     assert!(machine.listens_on(25).await);
 
     // A config that replaces the shipped one finds the queue, and an upgrade changes no port.
     machine.run("respool destination pause outbound; echo kept | su ann -c '/usr/sbin/sendmail c@example.test'").await;
     machine.run("until mailq | grep -q c@example.test; do sleep 0.1; done").await;
     machine.run("echo 'processor.outbound.gateway = \"127.0.0.1:2600\"' > /etc/respool/respool.toml").await;
-    machine.run("dpkg -i /2/respool.deb /2/respool-sendmail.deb; test -e /usr/share/man/man1/respool-serve.1.gz").await;
+    machine.run("dpkg -i /2/*.deb; test -e /usr/share/man/man1/respool-serve.1.gz").await;
     assert!(!machine.listens_on(25).await && machine.listens_on(2525).await);
-    machine.run("dpkg -r respool-sendmail respool; dpkg -i /2/respool.deb; respool destination resume outbound").await;
+    machine
+        .run("dpkg -r respool-sendmail respool; dpkg -i /2/respool_*.deb; respool destination resume outbound")
+        .await;
     assert_eq!(machine.reader_of("kept").await, "c@example.test");
 
     let left = machine.run("dpkg -P respool > /dev/null; find /etc /usr /var/lib /var/spool -name '*respool*'").await;
     assert_eq!(left, "");
+
+    // The archive's binary runs as the manual's steps install it.
+    let page = fs::read_to_string(Path::new(SOURCE).join("docs/production.md")).unwrap();
+    let mut blocks = page.split_once("## Install by hand").unwrap().1.split("```shell").skip(1);
+    let steps = blocks.next().unwrap().split("```").next().unwrap();
+    machine.run(&format!("userdel respool; cd /1/respool-*/{steps}")).await;
+    machine.run("echo 'processor.outbound.gateway = \"127.0.0.1:2600\"' > /etc/respool/respool.toml").await;
+    machine.run("systemctl enable --now respool; echo archived | respool sendmail d@example.test").await;
+    assert_eq!(machine.reader_of("archived").await, "d@example.test");
 }
 
 #[tokio::test]
@@ -213,4 +225,7 @@ async fn the_binary_relays_in_a_root_with_only_its_libraries() {
     Client::greeted(port).await.unwrap().send("a@example.test", &["b@example.test"], MESSAGE).await.unwrap();
 
     assert_eq!(hop.mail().await.login.unwrap(), "PLAIN relay s3cret");
+    let mut health_check = Command::new("chroot");
+    health_check.arg("--userspec=65532:65532").arg(root.path()).args(["/usr/local/bin/respool", "status", "--ready"]);
+    assert!(health_check.env("RESPOOL_REPOSITORY", "/data/respool.db").output().unwrap().status.success());
 }

@@ -6,7 +6,7 @@ use crate::lists::replace;
 use crate::sendmail::sendmail;
 use crate::support::*;
 
-fn recipe(heading: &str, most_lines: usize, hop: &Hop) -> String {
+pub fn recipe(heading: &str, most_lines: usize, hop: &Hop) -> String {
     let page = include_str!("../../docs/rules.md").replace("\r\n", "\n");
     let block = page.split_once(heading).unwrap().1.split("```").nth(1).unwrap().strip_prefix("toml\n").unwrap();
     assert!(block.lines().count() <= most_lines);
@@ -137,9 +137,11 @@ async fn in_the_office_users_send_only_as_themselves() {
 }
 
 #[tokio::test]
-async fn nothing_leaks_from_staging() {
+async fn a_rules_redirect_takes_bounces_too_and_shows_in_the_history_and_the_log() {
     let hop = Hop::start().on("RCPT TO:<gone", "550 5.1.1 no");
-    let relay = Relay::to(&hop).whole(&recipe("## A staging site", 10, &hop)).start().await;
+    let rule = "[[rule]]\nname = 'staging'\nunless = { recipient = ['*@qa.example.org', 'lead@example.org'] }\n\
+                redirect = 'staging@example.org'";
+    let relay = Relay::to(&hop).more(rule).start().await;
 
     let to = ["one@customer.test", "two@customer.test", "Lead@example.org", "gone@qa.example.org"];
     let id = relay.send("shop@customer.test", &to, MESSAGE).await;

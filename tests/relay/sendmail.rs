@@ -64,7 +64,7 @@ async fn flags_make_the_envelope() {
 
 #[tokio::test]
 async fn failures_have_sysexits_codes_and_leave_nothing() {
-    let relay = Relay::through("'hop.test'").limits("message_size = 1000").prepare();
+    let relay = Relay::through("'hop.test'").limits("message_size = '1000 B'").prepare();
     assert_has(sendmail(&relay, "a@a.test", "x").await.failed(73), "mode 3733");
     fs::create_dir(relay.path("drop")).unwrap();
 

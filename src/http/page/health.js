@@ -1,7 +1,7 @@
 // The banner: is mail flowing, and if not, the worst of why. Also the welcome of a relay that has had no mail.
 
 import { changeDestination } from "./actions.js";
-import { go, place } from "./address.js";
+import { go, place, redirect } from "./address.js";
 import { ask } from "./api.js";
 import { h } from "./dom.js";
 import { NO_FILTERS } from "./filters.js";
@@ -21,11 +21,15 @@ export const status = Object.assign(
   ),
   { isUrgent: true },
 );
+let hasBeenGreeted = false;
 const welcome = new Feed(
   () => "setup",
   async (path) => {
-    const { items } = await ask("history?limit=1");
-    return items.length === 0 && ask(path);
+    const [{ items }, setup] = await Promise.all([ask("history?limit=1"), ask(path)]);
+    // Captured mail is never stuck, and shows in the history.
+    if (setup.is_capturing && !hasBeenGreeted && !location.hash) redirect({ view: "history" });
+    hasBeenGreeted = true;
+    return items.length === 0 && setup;
   },
 );
 

@@ -4,6 +4,7 @@ import { changeMail } from "./actions.js";
 import { place } from "./address.js";
 import { ask, request } from "./api.js";
 import { h } from "./dom.js";
+import { messageView, saveAs } from "./message.js";
 import { bar, button, number, quiet, terms, when, word } from "./parts.js";
 import { Feed, tell } from "./store.js";
 
@@ -23,7 +24,13 @@ export function storyView(close) {
       "div",
       { id: "story-body" },
       story.error && quiet(story.error.message),
-      known && [actions(known), standing(known), facts(first), timeline(known, first)],
+      known && [
+        actions(known),
+        standing(known),
+        known.is_stored && messageView(known.id),
+        facts(first),
+        timeline(known, first),
+      ],
     ),
   ];
 }
@@ -57,7 +64,7 @@ function standing({ queue, dead_letters, history }) {
   return h("ul", { id: "standing", class: "timeline" }, owed, dead, over);
 }
 
-function actions({ id, queue, dead_letters }) {
+function actions({ id, queue, dead_letters, is_stored }) {
   const scope = { body: { ids: [id] }, words: `The message ${id}` };
   const act = (store, verb, key, applies = true) =>
     button(verb, applies && changeMail(store, verb.toLowerCase(), scope), { key });
@@ -80,6 +87,7 @@ function actions({ id, queue, dead_letters }) {
         act("dead", "Delete", "delete"),
         isQueued ? quiet("dead letters") : saver,
       ),
+    is_stored && !isQueued && !isDead && bar({ key: "captured" }, saver),
   ];
 }
 
@@ -144,7 +152,5 @@ function timeline({ attempts, commands }, first) {
 
 /** A plain link could not carry the token. */
 async function download(id) {
-  const href = URL.createObjectURL(await (await request(`queue/${id}/raw`)).blob());
-  Object.assign(document.createElement("a"), { href, download: `${id}.eml` }).click();
-  URL.revokeObjectURL(href);
+  saveAs(`${id}.eml`, await (await request(`queue/${id}/raw`)).blob());
 }

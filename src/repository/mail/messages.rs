@@ -2,6 +2,7 @@
 
 use super::bodies::{self, Body, MessageStart, Upload};
 use super::rows::{self, MESSAGE};
+use crate::clock::Timestamp;
 use crate::mail::{Address, Envelope, Message, QueueId, Return};
 use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::{Sql, params};
@@ -30,6 +31,12 @@ impl Transaction<'_> {
         )
     }
 
+    /// Keeps the message to be read, even once no recipient needs it.
+    pub fn keep_captured(&mut self, id: &QueueId, until: Timestamp) -> Result<()> {
+        let update = "UPDATE spool_message SET captured_until = ?2 WHERE id = ?1 AND coalesce(captured_until, 0) < ?2";
+        self.sql.run(update, params![id, until])
+    }
+
     pub fn message(&mut self, id: &QueueId) -> Result<Option<(Message, Body)>> {
         read(self.sql, id)
     }
@@ -40,7 +47,7 @@ impl Transaction<'_> {
         lock(self.sql, id)
     }
 
-    /// Deletes the message and its text, unless a recipient, a dead letter or a notice still needs them.
+    /// Deletes the message and its text, unless it is captured, or a recipient, a dead letter or a notice still needs it.
     pub fn delete_message_if_finished(&mut self, body: &Body) -> Result<()> {
         delete_if_finished(self.sql, body)
     }
@@ -62,7 +69,8 @@ pub fn delete_by_id_if_finished(sql: &mut dyn Sql, id: &QueueId) -> Result<()> {
 
 fn delete_if_finished(sql: &mut dyn Sql, body: &Body) -> Result<()> {
     sql.run(
-        "DELETE FROM spool_message WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM spool_recipient WHERE id = ?1)
+        "DELETE FROM spool_message WHERE id = ?1 AND captured_until IS NULL
+         AND NOT EXISTS (SELECT 1 FROM spool_recipient WHERE id = ?1)
          AND NOT EXISTS (SELECT 1 FROM spool_dead WHERE id = ?1)
          AND NOT EXISTS (SELECT 1 FROM spool_notice WHERE id = ?1)",
         params![body.id],

@@ -108,6 +108,25 @@ impl Repository {
         .await
     }
 
+    /// Deletes captured mail whose time is over.
+    pub async fn prune_captured(&self) -> Result<()> {
+        let now = self.clock.now();
+        let prune = move |sql: &mut dyn Sql| {
+            let query = format!(
+                "SELECT id FROM spool_message WHERE captured_until < ?1 ORDER BY captured_until LIMIT 100 {}",
+                sql.dialect().for_update_if_free()
+            );
+            let ids: Vec<QueueId> = sql.all(&query, params![now], |row| row.get())?;
+            for id in &ids {
+                sql.run("UPDATE spool_message SET captured_until = NULL WHERE id = ?1", params![id])?;
+                messages::delete_by_id_if_finished(sql, id)?;
+            }
+            Ok(!ids.is_empty())
+        };
+        while self.write(prune).await? {}
+        Ok(())
+    }
+
     /// Forgets destinations that have had nothing to say for a day, and totals older than a week.
     pub async fn prune_leftovers(&self) -> Result<()> {
         let now = self.clock.now();

@@ -190,7 +190,8 @@ fn drop_fragments(new: &Connection, report: &DamageReport, damaged_tables: &[Str
                                         + (SELECT count(*) FROM spool_body b WHERE b.body_key = m.body_key
                                            AND substr(header, -2) = x'0d0a'
                                            AND (length(lines) = 0 OR substr(lines, -2) = x'0d0a')) THEN 'text'
-                         WHEN NOT EXISTS (SELECT 1 FROM owed WHERE owed.id = i.id) THEN 'recipients'
+                         WHEN m.captured_until IS NULL AND NOT EXISTS (SELECT 1 FROM owed WHERE owed.id = i.id)
+                              THEN 'recipients'
                          WHEN ?1 AND m.recipients > (SELECT count(*) FROM
                               (SELECT ordinal FROM owed WHERE owed.id = i.id
                                UNION SELECT ordinal FROM spool_attempt_rows a WHERE a.id = i.id AND outcome <> 'deferred'))
@@ -209,12 +210,14 @@ fn drop_fragments(new: &Connection, report: &DamageReport, damaged_tables: &[Str
         for table in ["spool_recipient", "spool_dead"] {
             new.execute(&format!("DELETE FROM {table} WHERE id = ?1"), [id])?;
         }
+        new.execute("UPDATE spool_message SET captured_until = NULL WHERE id = ?1", [id])?;
     }
     for (id, ordinal) in &report.delivered {
         new.execute("DELETE FROM spool_recipient WHERE id = ?1 AND ordinal = ?2", params![id, ordinal])?;
     }
     new.execute_batch(
-        "DELETE FROM spool_message WHERE id NOT IN (SELECT id FROM spool_recipient UNION ALL SELECT id FROM spool_dead);
+        "DELETE FROM spool_message
+         WHERE captured_until IS NULL AND id NOT IN (SELECT id FROM spool_recipient UNION ALL SELECT id FROM spool_dead);
          DELETE FROM spool_chunk WHERE id NOT IN (SELECT id FROM spool_message);
          DELETE FROM spool_body WHERE id NOT IN (SELECT id FROM spool_message);
          DELETE FROM spool_upload",

@@ -131,6 +131,20 @@ impl Browser {
         keep_trying(async || self.post(&format!("alert/{answer}"), json!({})).await.map(drop)).await;
     }
 
+    /// Goes `depth` frames down from the page, each time into the first, and waits until that frame shows `text`.
+    pub async fn enter_frames(&self, depth: usize, text: &str) {
+        keep_trying(async || {
+            self.post("frame", json!({ "id": null })).await?;
+            for _ in 0..depth {
+                self.post("frame", json!({ "id": 0 })).await?;
+            }
+            let shown =
+                self.post("execute/sync", json!({ "script": "return document.body.innerText", "args": [] })).await?;
+            shown.as_str().filter(|shown| shown.contains(text)).map(drop).ok_or(format!("{text:?} in {shown}"))
+        })
+        .await;
+    }
+
     /// Script errors and refusals by the content security policy, but not requests that failed.
     pub async fn errors(&self) -> Vec<Value> {
         let log = self.must("se/log", json!({ "type": "browser" })).await;

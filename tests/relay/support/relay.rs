@@ -28,6 +28,7 @@ pub struct Plan {
     nameserver: Option<u16>,
     files: Vec<(String, String)>,
     wrapper: Vec<String>,
+    flags: Vec<String>,
     binary: Option<PathBuf>,
 }
 
@@ -119,6 +120,11 @@ impl Plan {
     /// Runs the relay as the last arguments of this command.
     pub fn under(self, wrapper: &[&str]) -> Self {
         Self { wrapper: wrapper.iter().map(|word| word.to_string()).collect(), ..self }
+    }
+
+    /// Flags for `serve`, separated by spaces.
+    pub fn flags(self, flags: &str) -> Self {
+        Self { flags: flags.split_whitespace().map(str::to_owned).collect(), ..self }
     }
 
     /// Runs another build, which may be too old to know `[sendmail]`.
@@ -240,6 +246,7 @@ impl Relay {
             .iter()
             .map(String::as_str)
             .chain([self.plan.program(), "serve", "-c", "respool.toml"])
+            .chain(self.plan.flags.iter().map(String::as_str))
             .collect();
         let mut command = Command::new(words[0]);
         if self.plan.binary.is_some() {
