@@ -196,7 +196,8 @@ impl Admin {
 
     /// After this, no relay begins a transaction for mail that has been held, deleted or paused.
     pub(super) async fn wait_for_recall(&self) -> Result<()> {
-        if self.repository.relays().await? > 0 {
+        // On PostgreSQL a relay may be running although its lease seems to be over, as after a jump of the clock.
+        if self.repository.is_shared() || self.repository.relays().await? > 0 {
             sleep(RECALL).await;
         }
         Ok(())
