@@ -34,11 +34,9 @@ export function messageView(id) {
   const { parts, error } = open;
   if (!parts) return quiet(error ?? "Loading the message…");
   const usual = parts.headers.filter(({ name }) => USUAL_FIELDS.includes(name.toLowerCase()));
-  const forms = [
-    parts.html !== null && ["html", "HTML"],
-    parts.text !== null && ["text", "Text"],
-    ["header", "Header"],
-  ].filter((form) => form !== false);
+  const forms = [["header", "Header"]];
+  if (parts.text !== null) forms.unshift(["text", "Text"]);
+  if (parts.html !== null) forms.unshift(["html", "HTML"]);
   const shown = open.shown ?? forms[0][0];
   const show = (/** @type {string} */ form) => {
     open.shown = form;
@@ -137,8 +135,10 @@ function asDataUrl(blob) {
  * @param {string} id
  * @param {Attachment} attachment
  */
-const fetchAttachment = async (id, attachment) =>
-  (await request(`queue/${encodeURIComponent(id)}/parts/${attachment.number}`)).blob();
+async function fetchAttachment(id, attachment) {
+  const response = await request(`queue/${encodeURIComponent(id)}/parts/${attachment.number}`);
+  return /** @type {Response} */ (response).blob();
+}
 
 /** @param {Attachment} attachment */
 function attachmentItem(attachment) {
