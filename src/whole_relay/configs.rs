@@ -25,9 +25,14 @@ pub const LOCAL_DOMAIN: &str = "localhost";
 pub const POSTMASTER: &str = "admins@d.test";
 
 /// The processor `staging` sends all its mail here.
-pub const STAGING: &str = "staging@inside.test";
+const STAGING: &str = "staging@inside.test";
 
 const PROCESSORS: [&str; 4] = ["outbound", "second", "direct", "backup"];
+
+/// The recipient that a hop sees.
+pub fn on_the_wire(recipient: &str) -> &str {
+    if recipient.starts_with("staged") { STAGING } else { recipient }
+}
 
 pub struct Addresses {
     /// All have the same port, as MX hosts must.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::configs::{LOCAL_DOMAIN, POSTMASTER, STAGING, TIMEOUT};
+use super::configs::{LOCAL_DOMAIN, POSTMASTER, TIMEOUT, on_the_wire};
 use super::ledger::{Ledger, Observer, Target, Transaction};
 use super::scenario::{STEADY_DOMAIN, Scenario};
 use super::{log, refusals};
@@ -140,11 +140,6 @@ fn untrue_outcomes(ledger: &Ledger, history: &[ViewRow]) -> Vec<String> {
 fn leaked_mail(ledger: &Ledger) -> Option<String> {
     let mut named = ledger.transactions.iter().flat_map(|transaction| &transaction.named);
     named.find(|to| to.starts_with("captured") || to.starts_with("staged")).map(|to| format!("a hop heard of {to}"))
-}
-
-/// The recipient that a hop sees.
-fn on_the_wire(recipient: &str) -> &str {
-    if recipient.starts_with("staged") { STAGING } else { recipient }
 }
 
 /// A duplicate needs a crash or a lost reply.

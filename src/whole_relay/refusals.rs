@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::configs::STEADY_HOP;
+use super::configs::on_the_wire;
 use super::hop::{BLOCKED, NOT_WANTED};
 use super::ledger::{Ledger, Transaction};
 use super::log;
@@ -38,7 +39,7 @@ fn is_mail_sent_again_by_hand(scenario: &Scenario) -> bool {
 fn untrue_endings(ledger: &Ledger, dead: &[ViewRow]) -> Vec<String> {
     let mut breaches = Vec::new();
     for letter in dead {
-        let recipient = letter.text("recipient").to_owned();
+        let recipient = on_the_wire(letter.text("recipient")).to_owned();
         let error = letter.text("last_error");
         let was_blocked = |one: &Transaction| {
             one.is_blocked

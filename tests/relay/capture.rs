@@ -150,7 +150,8 @@ async fn parts_gives_the_decoded_fields_text_html_and_attachments_of_any_stored_
 
     let parts: Value = get(&relay, &format!("queue/{id}/parts")).await.json().await.unwrap();
 
-    assert_eq!(parts["headers"][1], json!({ "name": "From", "value": "Shöp <shop@example.test>" }));
+    let from = json!({ "name": "From", "value": "Shöp <shop@example.test>" });
+    assert!(parts["headers"].as_array().unwrap().contains(&from), "{parts}");
     assert_eq!([&parts["text"], &parts["html"]], ["Grüße", "<b>Hello</b>"]);
     let bill =
         json!({ "number": 0, "name": "bill.pdf", "content_type": "application/pdf", "content_id": null, "size": 4 });

@@ -1,6 +1,7 @@
 //! Damaged pages, and files that another program has made.
 
 use std::fs;
+use std::io::Read;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use futures_util::future::join_all;
@@ -42,11 +43,19 @@ fn damaged(sound: &Relay, hop: &Hop, pages: &[String]) -> Relay {
     relay
 }
 
+/// The file's length, and its start. All that follows the start is the padding that `damaged` adds.
+fn contents_of_repository(relay: &Relay) -> (u64, Vec<u8>) {
+    let file = fs::File::open(relay.path("respool.db")).unwrap();
+    let mut start = Vec::new();
+    (&file).take(4 << 20).read_to_end(&mut start).unwrap();
+    (file.metadata().unwrap().len(), start)
+}
+
 /// Salvages the file, and runs the relay on the copy. Gives the losses.
 async fn salvage_and_drain(relay: &mut Relay) -> Vec<serde_json::Value> {
-    let before = fs::read(relay.path("respool.db")).unwrap();
+    let before = contents_of_repository(relay);
     let lost = relay.json("salvage --to new.db").await;
-    assert!(fs::read(relay.path("respool.db")).unwrap() == before, "the old file was changed");
+    assert!(contents_of_repository(relay) == before, "the old file was changed");
 
     for suffix in ["-wal", "-shm"] {
         let _ = fs::remove_file(relay.path(&format!("respool.db{suffix}")));

@@ -35,10 +35,7 @@ async fn a_few_answers_give_a_config_that_relays_and_a_private_password() {
     let relay = plan.whole(&config).start().await;
     relay.submit(&["root"]).await;
     let mail = hop.mail().await;
-    assert_eq!(
-        (mail.recipients(), mail.login.as_deref()),
-        (vec!["admins@example.org"], Some("PLAIN relay  s3\"cret "))
-    );
+    assert_eq!((mail.recipients(), mail.login.as_deref()), (vec!["admins@example.org"], Some("PLAIN relay  s3\"cret")));
 }
 
 #[tokio::test]

@@ -199,7 +199,8 @@ async fn a_body_is_hashed_once_for_all_its_domains_and_keys() {
 
 #[tokio::test]
 async fn a_command_does_not_have_the_relay_read_every_destination_again() {
-    let mut relay = Relay::through("[]").start().await;
+    let dns = Nameserver::start("* SERVFAIL").await;
+    let mut relay = Relay::through("[]").nameserver(dns.port).start().await;
     relay.submit(&["r@example.test"]).await;
     relay.shows("select attempts from queue", &["1"]).await;
     relay.stop().await;
