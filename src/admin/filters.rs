@@ -88,7 +88,7 @@ pub fn period(name: &str, text: &str, now: Timestamp) -> Result<(Timestamp, Time
         Some(date_time.parse::<civil::DateTime>().ok()?.to_zoned_datetime(TimeZone::UTC).ok()?.timestamp())
     };
     let start = text.parse::<jiff::Timestamp>().ok().or_else(|| on_date(text));
-    let start = start.or_else(|| on_date(&format!("{} {text}", &today[..10])).filter(|_| text.contains(':')));
+    let start = start.or_else(|| if text.contains(':') { on_date(&format!("{} {text}", &today[..10])) } else { None });
     let start = start.map(|start| Timestamp::from_millis(start.as_millisecond())).ok_or_else(|| {
         Error::Usage(format!("{name}: write a date such as 2026-12-24, a time such as \"2026-12-24 09:30\", or an age such as \"2 hours\""))
     })?;

@@ -107,7 +107,7 @@ pub fn blockages<'a>(
         Some(Blockage {
             is_failing: is_every_domain,
             is_silent: is_every_domain,
-            refusal_run: refusal_run.filter(|_| is_quiet),
+            refusal_run: if is_quiet { refusal_run } else { None },
         })
     };
     let all = queue_counts.processors.iter();
@@ -143,7 +143,7 @@ pub fn groups<'a>(
             _ => {}
         }
         for (cause, tally) in waits {
-            let (symptom, since) = counts.trouble.filter(|_| cause == WaitCause::Failing).unzip();
+            let (symptom, since) = if cause == WaitCause::Failing { counts.trouble.unzip() } else { (None, None) };
             let group = by_cause.entry((&at.processor, cause, symptom)).or_insert_with(|| Group {
                 processor: &at.processor,
                 cause,

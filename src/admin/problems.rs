@@ -239,7 +239,7 @@ impl Problem {
         let text = format!("{} ({place}): {what}; {waiting}{draining}.", group.processor);
         Self {
             processor: Some(group.processor.to_string()),
-            destination: details.labels.first().filter(|_| destinations == 1).cloned(),
+            destination: if destinations == 1 { details.labels.first().cloned() } else { None },
             destinations,
             messages: details.messages.unwrap_or(recipients),
             recipients,

@@ -190,7 +190,7 @@ impl Admin {
         let now = self.repository.clock().now();
         match read.await {
             Ok(Some(Ok(backlog))) => {
-                let late = Problem::of_late_drops(&backlog, folder, now).filter(|_| is_running);
+                let late = if is_running { Problem::of_late_drops(&backlog, folder, now) } else { None };
                 findings.has_waiting_mail |= late.is_some();
                 findings.status.sendmail_waiting = Some(backlog.waiting);
                 findings.status.problems.extend(late.into_iter().chain(Problem::of_refused_drops(&backlog, folder)));
@@ -297,7 +297,11 @@ impl Admin {
             example: samples.iter().filter_map(|sample| sample.reason.as_ref()).min().cloned(),
             messages,
             next_attempt_at,
-            gives_up_at: samples.iter().filter_map(|sample| sample.gives_up_at).min().filter(|_| has_all_destinations),
+            gives_up_at: if has_all_destinations {
+                samples.iter().filter_map(|sample| sample.gives_up_at).min()
+            } else {
+                None
+            },
         })
     }
 

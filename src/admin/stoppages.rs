@@ -20,7 +20,7 @@ pub fn silences_and_refusals(
     for facts in &queue_counts.processors {
         let blockage = blockages.get(&facts.name).copied().unwrap_or_default();
         let is_told = groups.iter().any(|group| *group.processor == facts.name && group.refusal_run.is_some());
-        let refusal_run = blockage.refusal_run.filter(|_| !is_told);
+        let refusal_run = if is_told { None } else { blockage.refusal_run };
         problems.extend(
             refusal_run.map(|refusal_run| Problem::of_refusal_run(&facts.name, facts.gateway.as_deref(), refusal_run)),
         );

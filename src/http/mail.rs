@@ -171,7 +171,7 @@ fn listing(mut page: Vec<(Key, ViewRow)>, limit: u32, total: Option<(u64, bool)>
         }
         item
     };
-    let next = page.last().filter(|_| has_more).map(|(key, _)| key.to_string());
+    let next = if has_more { page.last().map(|(key, _)| key.to_string()) } else { None };
     let mut answer = json!({ "items": page.iter().map(item).collect::<Vec<_>>(), "next": next });
     if let Some((total, is_whole)) = total {
         answer["total"] = total.into();

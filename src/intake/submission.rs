@@ -100,7 +100,7 @@ impl Submission<'_> {
         Ok(())
     }
 
-    /// Only SMTP clients share a bound. The relay itself reads just a few dropped files at a time.
+    /// Only SMTP envelopes count against the shared memory limit. The relay itself reads just a few dropped files at a time.
     fn make_room_for(&mut self, recipient: &Recipient) -> bool {
         let texts = 2 * recipient.address.as_str().len() + recipient.orcpt.as_ref().map_or(0, String::len);
         self.draft.envelope.source != MailSource::Smtp

@@ -45,7 +45,7 @@ pub struct Attempt {
     pub overlaps: bool,
     /// Keeps the connection from other mail. Drop it once the result is recorded, so that a
     /// crash repeats at most one message per connection.
-    pub lease: Option<Box<dyn Send + Sync>>,
+    pub connection: Option<Box<dyn Send + Sync>>,
 }
 
 impl Attempt {
@@ -59,7 +59,7 @@ impl Attempt {
             error,
             rate_use: RateUse::Nothing,
             overlaps: false,
-            lease: None,
+            connection: None,
         }
     }
 }

@@ -37,7 +37,7 @@ pub(super) fn reroute(row: &QueuedRecipient, Context { config, message, now }: C
     let recipient = &row.recipient.address;
     let routed = config.route(&message.envelope, recipient);
     // Mail at a fallback stays there, unless the routes have come to choose otherwise.
-    let governing = config.smtp.get(&old.policy).filter(|_| *routed.name() == old.routed_to);
+    let governing = if *routed.name() == old.routed_to { config.smtp.get(&old.policy) } else { None };
     let policy = &governing.unwrap_or(routed).policy;
     let is_retry = (old.attempts > 0 && old.kept.is_none()) || old.destination.processor == policy.retry_processor;
     let sender = if is_retry { &policy.retry_processor } else { &policy.name };

@@ -62,7 +62,7 @@ impl Progress {
         self.policy = policy.name.clone();
         self.gives_up_at = policy.schedule.unused(self.attempts).map(|unused| self.scheduled_at + unused);
         self.expires_at = policy.expire_after.map(|age| self.started_at + age);
-        self.warn_at = policy.warn_after.filter(|_| !self.is_warned).map(|age| self.started_at + age);
+        self.warn_at = if self.is_warned { None } else { policy.warn_after.map(|age| self.started_at + age) };
     }
 
     pub fn make_due(&mut self, at: Timestamp) {

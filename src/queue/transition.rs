@@ -298,7 +298,7 @@ impl<'a> TransitionInProgress<'a> {
             // It would be offered to a next hop that cannot know its address.
             Command::Release if matches!(row.hold, Some(Hold::Local { .. })) => return None,
             Command::Release => {
-                // What a processor held has no attempts or time left, and what a rule held has not had its own.
+                // The schedule starts over. Mail that a processor held has used it up, and a rule's never began it.
                 if let Hold::Processor(_) | Hold::Rule(_) = row.hold.take()? {
                     let destination = row.progress.destination.clone();
                     row.progress.started_at = now;
@@ -347,7 +347,7 @@ impl<'a> TransitionInProgress<'a> {
         let processor = self.error_processor(&row, cause);
         let fallback = config.smtp.get(processor);
         let ending = config.endings.get(processor).unwrap_or(&Ending::DEFAULT);
-        // A report about a report could loop (RFC 5321 §4.5.5). With nobody to tell, it is kept.
+        // Mail from `<>` gets no bounce (RFC 5321 §4.5.5), so it becomes a dead letter instead of being dropped.
         let is_untold = ending.bounce && message.envelope.sender.is_none();
         let handling = match ending.kind {
             _ if fallback.is_some() => Handling::Fallback,

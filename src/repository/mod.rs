@@ -110,7 +110,10 @@ impl Repository {
             readers: Readers::new(backend.clone(), sql::Purpose::Reading, 3),
             searchers: Readers::new(backend.clone(), sql::Purpose::Searching, 2),
             body_buffers: Arc::new(tokio::sync::Semaphore::new(bodies::BUFFERS)),
-            damage: Arc::new(Damage::new(backend.damage_file().filter(|_| role == Role::Relay), clock.clone())),
+            damage: Arc::new(Damage::new(
+                if role == Role::Relay { backend.damage_file() } else { None },
+                clock.clone(),
+            )),
             backend,
             clock,
             node: NodeId(fastrand::i64(1..)),

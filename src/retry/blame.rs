@@ -104,7 +104,7 @@ impl Blame {
     #[rustfmt::skip]
     pub fn judge(&mut self, case: &Case<'_>, now: Timestamp) -> BlameDecision {
         // An attempt that began before the pause tells nothing new of the connection.
-        let is_stale = case.health.pause() != self.health.pause();
+        let is_stale = case.health.backoff_end() != self.health.backoff_end();
         match case.evidence {
             Evidence::Nothing | Evidence::Crowded(_) => BlameDecision::blaming(Deferral::Own),
             Evidence::Fault(_) if is_stale           => BlameDecision::blaming(Deferral::Destination),

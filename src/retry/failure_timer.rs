@@ -93,16 +93,16 @@ impl Health {
 
     /// Whether the destination is failing, and no other mail is known to get through meanwhile.
     pub fn sends_one_at_a_time(&self, now: Timestamp) -> bool {
-        self.timer.is_some() && !(self.is_partly_paused() && self.paused_until(now).is_some())
+        self.timer.is_some() && !(self.is_partly_paused() && self.backs_off_until(now).is_some())
     }
 
-    /// Tells one pause from another, by when it ends.
-    pub fn pause(&self) -> Option<Timestamp> {
+    /// Tells one back-off from another, by when it ends.
+    pub fn backoff_end(&self) -> Option<Timestamp> {
         self.timer.as_ref().map(|timer| timer.next_probe_at)
     }
 
-    pub fn paused_until(&self, now: Timestamp) -> Option<Timestamp> {
-        self.pause().filter(|until| *until > now)
+    pub fn backs_off_until(&self, now: Timestamp) -> Option<Timestamp> {
+        self.backoff_end().filter(|until| *until > now)
     }
 
     fn touch(&mut self, now: Timestamp) {
@@ -117,7 +117,7 @@ mod tests {
     fn pause(health: &mut Health, fault: Fault, timer: Timer, cut_to: Option<Duration>) -> u64 {
         let symptom = Symptom::ALL.into_iter().find(|symptom| symptom.fault() == fault).unwrap();
         health.fail(symptom, "down", timer, cut_to, Timestamp::MIN);
-        health.paused_until(Timestamp::MIN).unwrap().since(Timestamp::MIN).as_secs()
+        health.backs_off_until(Timestamp::MIN).unwrap().since(Timestamp::MIN).as_secs()
     }
 
     #[test]

@@ -20,10 +20,10 @@ use crate::spool::{self, NewMail};
 /// The most destinations of one message that may skip the queue. It keeps the dispatcher's lock short.
 const MAX_ADMITTED: usize = 16;
 
-/// A commit serves each connection once, in or out. While delivery is behind, no more clients than
-/// this share one, so that however many there are they cannot crowd it out.
+/// While delivery lags, at most this many clients store mail at once. Each commit takes one write from every
+/// connection, so without this gate many clients would leave the deliveries too small a share.
 pub const GATE_WIDTH: usize = 16;
-/// Mail that has to queue costs half as much again, so a client in the gate waits this long for a connection to catch up.
+/// Queued mail takes 50% more work, so a client at the gate waits this long for a connection to come free.
 const WAIT_FOR_ROOM: Duration = Duration::from_millis(10);
 /// A client goes on without a place in the gate after this long, far within its own time-out.
 const MAX_WAIT_AT_GATE: Duration = Duration::from_secs(10);

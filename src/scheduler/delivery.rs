@@ -32,7 +32,7 @@ struct Judged {
 }
 
 impl Scheduler {
-    /// Claims up to `count` deliveries, and gives them to the dispatcher. It starts a `send` for each in turn.
+    /// Claims up to `count` deliveries, and gives them to the dispatcher. The dispatcher later starts one `send` for each.
     pub(super) async fn claim(
         self: Arc<Self>,
         config: Arc<Config>,
@@ -100,7 +100,7 @@ impl Scheduler {
         self.record_offer(&config, results, turn.started.wall).await;
 
         // Only now may the connection carry other mail, so a crash repeats at most one message on each.
-        drop(attempt.lease);
+        drop(attempt.connection);
         self.follow_up(&config, turn, follow_up);
     }
 

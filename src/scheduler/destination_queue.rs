@@ -5,10 +5,13 @@
 //! | State | What is sent | It ends when |
 //! |---|---|---|
 //! | `Up` | Any due mail, on as many connections as `SlowStart` gives | A failure starts the timer: `BackingOff` |
-//! | `BackingOff` | Nothing, or after a refusal of mail only mail that is unlike it | The timer runs out: `ProbeDue` |
+//! | `BackingOff` | Nothing, or after a refusal of mail only mail that is unlike it | The timer runs out: `ProbeDue`. Unlike mail may also end the timer early |
 //! | `ProbeDue` | One message | That send begins: `Probing` |
-//! | `Probing` | Nothing more | It works: `Up`. It fails: `BackingOff`, for longer |
+//! | `Probing` | Nothing more | It works: `Up`. It fails: `BackingOff`, for longer. It shows nothing: `ProbeDue` |
 //! | `Paused` | Nothing | The operator resumes it. The timer has run on meanwhile |
+//!
+//! `retry::blame` decides which failures start the timer, and which mail is unlike the refused mail.
+//! `retry::failure_timer` decides how long the timer runs.
 //!
 //! Claimed mail waits in two short lines, which take turns: `fresh` mail has come straight from a
 //! client, and the `backlog` has come out of the repository. Both are given back to the repository
@@ -178,7 +181,7 @@ impl DestinationQueue {
         if count == 0 || self.backlog.len() > read_ahead / 2 {
             return None;
         }
-        let due_at = match self.health().paused_until(now) {
+        let due_at = match self.health().backs_off_until(now) {
             None => self.next_due?,
             Some(timer_ends_at) => {
                 let probe_at = self.next_due.map(|due| due.max(timer_ends_at));
@@ -226,7 +229,7 @@ impl DestinationQueue {
     /// Whether it has no mail, no work under way and no recent fault.
     pub fn may_be_forgotten(&self, now: Timestamp) -> bool {
         let is_at_work = self.claimed_ahead() + self.sending > 0 || self.is_fetching || self.outage.is_sweeping();
-        let has_failed_lately = self.health().pause().is_some_and(|at| now.since(at) < KEEP_TIMER);
+        let has_failed_lately = self.health().backoff_end().is_some_and(|at| now.since(at) < KEEP_TIMER);
         !is_at_work && !has_failed_lately && !self.pause.of_destination && self.next_due.is_none()
     }
 }
@@ -281,7 +284,7 @@ impl DestinationQueue {
             self.search_from = None;
             self.search_also_from(Position::at(Timestamp::MIN));
         }
-        if self.health().pause() != before.pause() {
+        if self.health().backoff_end() != before.backoff_end() {
             self.slow_start.reset();
             self.may_have_mail_to_divert = true;
         }
@@ -344,7 +347,7 @@ impl DestinationQueue {
 /// The work that it does with a thread.
 impl DestinationQueue {
     pub fn turn(&self, destination: &Destination, now: Moment) -> Turn {
-        let attempt_kind = match self.health().pause() {
+        let attempt_kind = match self.health().backoff_end() {
             None => AttemptKind::Normal,
             Some(until) if until > now.wall => AttemptKind::Passing,
             Some(_) => AttemptKind::Probe,
@@ -385,7 +388,9 @@ impl DestinationQueue {
             State::Up => true,
             State::Paused => false,
             // Unless it has failed anew during the claim.
-            State::BackingOff | State::ProbeDue | State::Probing => self.health().pause() == turn.health.pause(),
+            State::BackingOff | State::ProbeDue | State::Probing => {
+                self.health().backoff_end() == turn.health.backoff_end()
+            }
         };
         if may_send { Vec::new() } else { self.give_back() }
     }

@@ -56,7 +56,7 @@ pub struct Scheduler {
     last_error: Mutex<Option<String>>,
     timer: Notify,
     change_signals: ChangeSignals,
-    /// As the repository last had them. They tell which deliveries it must hear of when it records them.
+    /// A copy of what the repository last had. It tells whether a successful delivery must update those records.
     unknown_replies: Mutex<AllUnknownReplies>,
     /// The dispatcher knows of every change that the operator made before this.
     caught_up_at: Mutex<Instant>,

@@ -39,7 +39,7 @@ impl Scheduler {
         self.record(config, vec![results]).await;
     }
 
-    /// Under MX delivery, and for our own bounces, every rejection stands.
+    /// Whether these results affect kept mail. They never do under MX delivery, or for our own bounces.
     fn bears_on_unknown_replies(&self, Results { delivery, inputs, .. }: &Results) -> bool {
         let envelope = &delivery.message.envelope;
         if !delivery.destination.is_gateway() || envelope.is_bounce() {

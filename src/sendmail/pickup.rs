@@ -99,7 +99,9 @@ impl Pickup {
                 Err(error) => (Some(error), true),
             };
             let error = error.map(|error| error.to_string());
-            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+            if error != last_error
+                && let Some(error) = &error
+            {
                 tracing::error!(error, "cannot take mail from the sendmail folder; the relay's user must own it");
             }
             (last_error, is_first) = (error, false);

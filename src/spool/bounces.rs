@@ -1,6 +1,7 @@
 //! When a sender is told. What happens to one message within a short time shares one bounce.
 //!
-//! A bounce is stored in the transaction that causes it, so no crash can leave a sender untold.
+//! The transaction that ends a recipient stores either the bounce, or a notice from which the bounce is made within
+//! `MAX_WAIT`. So no crash can leave a sender untold.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -16,7 +16,7 @@ use crate::retry::{Destination, Health, Rate, RateUnit};
 
 /// How long to leave a destination alone that another relay is probing, or whose pause we have not heard of yet.
 const WAIT_WHILE_CLOSED: Duration = Duration::from_millis(500);
-/// The same, while there may be mail that can pass the destination's pause, which is owed a quick try.
+/// A shorter wait, for when some mail may still be sent while the destination backs off.
 const WAIT_WHILE_PASSING: Duration = Duration::from_millis(100);
 /// Another relay's claim of the mail at the front is committed within this time.
 const WAIT_FOR_OTHER_CLAIM: Duration = Duration::from_millis(50);
@@ -133,7 +133,7 @@ impl Claiming<'_, '_> {
         claimed.next_due = self.transaction.first_due(at)?.map(|(_, due)| due);
 
         let is_explained = claimed.not_before.is_some()
-            || health.paused_until(now).is_some()
+            || health.backs_off_until(now).is_some()
             || matches!(claimed.rate_room, RateRoom::NoneUntil(_));
         // If nothing else explains why due mail was not claimed, another relay is claiming it right now.
         if claimed.deliveries.is_empty() && claimed.next_due.is_some_and(|due| due <= now) && !is_explained {

@@ -31,7 +31,7 @@ pub enum ClaimPlan<'a> {
 
 impl<'a> ClaimPlan<'a> {
     pub fn new(health: &'a Health, search_from: Option<&'a Position>, has_priorities: bool, now: Timestamp) -> Self {
-        if health.paused_until(now).is_some() {
+        if health.backs_off_until(now).is_some() {
             return match (health.refused_mail(), search_from) {
                 (Some(refused), Some(from)) => Self::PassThePause(refused, from),
                 _ => Self::Nothing,

@@ -56,7 +56,7 @@ impl<'a> MessageChange<'a> {
             if message.envelope.is_bounce() && matches!(event, Event::Delivered { .. }) {
                 transaction.note_postmaster_told(&message.id)?;
             }
-            // "Now" would mean nothing behind a running failure timer.
+            // The operator's retry also makes the probe due, or the mail would still wait for the failure timer.
             if let (Event::Commanded(Command::Retry), Row::Queued(row)) = (&event, old) {
                 transaction.make_probe_due(&row.progress.destination, now)?;
             }

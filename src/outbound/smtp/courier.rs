@@ -55,7 +55,7 @@ impl Courier<'_> {
         if !delivered.is_empty() {
             receipts.delivered(delivered).await;
         }
-        host_result.attempt.lease = None;
+        host_result.attempt.connection = None;
         match self.transact(&mut failover, delivery, &deferred, &mut outgoing).await {
             Ok(next) => merge(host_result.attempt, next.attempt, &deferred),
             // No other host answers, so the deferrals stand.
@@ -106,7 +106,7 @@ impl Courier<'_> {
             }
             host_result.attempt.verdicts.resize(indexes.len(), Verdict::new(VerdictKind::Untried, None));
             if connection.is_usable && connection.messages < smtp.messages_per_connection {
-                host_result.attempt.lease = Some(Box::new(self.pool.lease(connection)));
+                host_result.attempt.connection = Some(Box::new(self.pool.lease(connection)));
             } else {
                 connection.close();
             }

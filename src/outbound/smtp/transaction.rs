@@ -363,7 +363,7 @@ impl MailTransaction<'_> {
         let verdicts = self.verdicts.into_iter().map(verdict).collect();
         let error = shared.reply.unwrap_or_default();
         let rate_use = RateUse::Message { recipients: self.counted };
-        HostResult { attempt: Attempt { verdicts, evidence, error, rate_use, overlaps, lease: None }, next_step }
+        HostResult { attempt: Attempt { verdicts, evidence, error, rate_use, overlaps, connection: None }, next_step }
     }
 }
 

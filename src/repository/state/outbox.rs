@@ -164,7 +164,9 @@ impl Repository {
         let now = self.clock.now();
         self.write(move |sql| {
             for (OwedEvent { due_at, seq, made_at, id, body, .. }, wait) in &tried {
-                if let Some(wait) = wait.filter(|_| now.since(*made_at) < MAX_AGE) {
+                if let Some(wait) = *wait
+                    && now.since(*made_at) < MAX_AGE
+                {
                     let update = format!("UPDATE spool_event SET due_at = ?4, failures = failures + 1 WHERE {THIS}");
                     sql.run(&update, params![hook, due_at, seq, now + wait])?;
                     continue;

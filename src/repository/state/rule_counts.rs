@@ -25,7 +25,8 @@ impl Repository {
                 )?;
             }
             let mut stored = Vec::new();
-            for Slot { counter, .. } in slots.iter().filter(|_| is_shared) {
+            let of_other_nodes_too = if is_shared { &slots[..] } else { &[] };
+            for Slot { counter, .. } in of_other_nodes_too {
                 stored.extend(sql.all(
                     "SELECT counter, expires_at, amount FROM spool_count WHERE counter = ?1",
                     params![counter],

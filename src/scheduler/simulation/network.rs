@@ -148,7 +148,7 @@ impl State {
                 evidence: Evidence::Works,
                 error: String::new(),
                 rate_use: RateUse::Message { recipients: addresses.len() as u32 },
-                lease: None,
+                connection: None,
                 overlaps: false,
             }
         };

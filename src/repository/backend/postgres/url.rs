@@ -50,7 +50,9 @@ impl Server {
         }
         let count = listed.get_hosts().len().max(listed.get_hostaddrs().len()).max(1);
         let mut hosts: Vec<Config> = (0..count).map(|index| with_host(common.clone(), &listed, index)).collect();
-        if let Some(path) = settings.passfile.filter(|_| common.get_password().is_none()) {
+        if common.get_password().is_none()
+            && let Some(path) = settings.passfile
+        {
             hosts.iter_mut().try_for_each(|host| add_password(host, &path))?;
         }
         Ok(Self { hosts, tls: MakeRustlsConnect::new(tls) })
