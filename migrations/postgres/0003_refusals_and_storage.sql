@@ -149,8 +149,9 @@ CREATE INDEX spool_captured ON spool_message (captured_until) WHERE captured_unt
 ALTER TABLE spool_dead ADD COLUMN postmaster_notice TEXT;
 CREATE INDEX spool_dead_by_notice ON spool_dead (postmaster_notice, failed_at) WHERE sender_news = 'untold';
 
--- Mail for this machine that nobody is named to get has the `hold` and the `class` `local`.
-CREATE INDEX spool_local ON spool_recipient (address, id) WHERE hold = 'local';
+-- Mail that nobody is named to get has the `class` `local`, and the `hold` `user` or `alias`. Its dead letter keeps that word.
+CREATE INDEX spool_local ON spool_recipient (address, last_error, id) WHERE class = 'local';
+ALTER TABLE spool_dead ADD COLUMN unresolved TEXT;
 -- `original` has a line for each address that led to the recipient, here as in the other tables.
 ALTER TABLE spool_notice ADD COLUMN original TEXT;
 

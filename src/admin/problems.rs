@@ -197,7 +197,7 @@ impl Problem {
         );
         let advice = format!(
             "Nobody else knows of this mail. `respool dead list` shows it all. Once the cause is mended, send the last again \
-             with `respool dead replay {id}`, or drop it with `dead delete {id}`. Set `postmaster` to be told of such mail.",
+             with `respool dead replay {id}`, or drop it with `dead delete {id}`. A working `postmaster` is told of such mail.",
             id = newest.id
         );
         Self {
@@ -265,8 +265,10 @@ fn explain(group: &Group<'_>, details: &Details, now: Timestamp) -> (String, Str
     let retry = format!("The next try is {next_try}; `respool queue retry --destination {selector}` tries at once.");
     match (group.cause, &details.timer, group.refusal_run) {
         (WaitCause::Held, ..) => {
+            // `queue fail` would hand such mail to the processor that holds it.
+            let ending = if example.starts_with("held by processor") { "delete" } else { "fail" };
             let advice = format!(
-                "Send it on with `respool queue release --destination {selector}`, or end it with `queue fail`."
+                "Send it on with `respool queue release --destination {selector}`, or end it with `queue {ending}`."
             );
             (example, advice)
         }

@@ -37,6 +37,9 @@ struct Answers {
 pub async fn run(named: Option<PathBuf>, args: args::Init) -> anyhow::Result<()> {
     let file = config_file(named);
     let loader = Loader::new(Some(file.clone()), Overrides::default());
+    let folder = std::path::absolute(&file)?.with_file_name(".");
+    rustix::fs::access(&folder, Access::WRITE_OK)
+        .map_err(|error| usage(format!("cannot write {}: {error}", file.display())))?;
     let is_replacing = file.exists();
     if is_replacing {
         confirm_replacing(&file)?;
@@ -91,7 +94,8 @@ fn config_file(named: Option<PathBuf>) -> PathBuf {
 }
 
 fn confirm_replacing(file: &Path) -> anyhow::Result<()> {
-    let question = format!("{} exists. Replace it, and keep a copy? [y/N]", file.display());
+    let question =
+        format!("{} exists. Replace it, with its rules, routes and processors, and keep a copy? [y/N]", file.display());
     if ask(&question, |answer| Ok(["y", "yes"].contains(&&*answer.to_lowercase())))? {
         return Ok(());
     }

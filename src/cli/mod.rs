@@ -83,7 +83,14 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
     if !matches!(cli.command, CliCommand::Serve(_)) {
         show_upgrade_progress();
     }
-    if matches!(cli.command, CliCommand::Status(_) | CliCommand::History(_) | CliCommand::Queue(_)) {
+    if matches!(
+        cli.command,
+        CliCommand::Status(_)
+            | CliCommand::History(_)
+            | CliCommand::Queue(_)
+            | CliCommand::Dead(_)
+            | CliCommand::Destination(_)
+    ) {
         served::find_captured_mail(&mut loader);
     }
     let done = match cli.command {

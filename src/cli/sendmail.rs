@@ -75,9 +75,9 @@ fn run(flags: &Flags) -> Result<(), SendmailError> {
     let file = flags.config.clone().or_else(|| std::env::var_os("RESPOOL_CONFIG").map(Into::into));
     let loader = Loader::new(file, Overrides { repository: flags.repository.clone(), ..Overrides::default() });
     match flags.mode {
-        Mode::Submit => sendmail::submit(flags, &dropbox(&loader), io::stdin().lock()),
+        Mode::Submit => sendmail::submit(flags, &dropbox(&loader, flags), io::stdin().lock()),
         Mode::Smtp => {
-            sendmail::converse(&dropbox(&loader), io::stdin().lock(), io::stdout()).map_err(SendmailError::Input)
+            sendmail::converse(&dropbox(&loader, flags), io::stdin().lock(), io::stdout()).map_err(SendmailError::Input)
         }
         Mode::ListQueue => {
             let listed =
@@ -117,12 +117,15 @@ fn check_aliases(loader: &Loader) -> Result<(), SendmailError> {
 }
 
 /// Most users may not read the config, and a config that is being edited must not stop their mail.
-fn dropbox(loader: &Loader) -> Dropbox {
+fn dropbox(loader: &Loader, flags: &Flags) -> Dropbox {
     match loader.load(Secrets::Skip) {
         Ok(config) if loader.file.is_some() => {
             Dropbox { folder: config.sendmail.directory, message_size: config.limits.message_size }
         }
-        _ => {
+        unusable => {
+            if let (Err(error), Some(_)) = (unusable, &flags.config) {
+                remark(&format!("warning: the config is not used: {error}"));
+            }
             let named = std::env::var_os("RESPOOL__SENDMAIL__DIRECTORY").filter(|folder| !folder.is_empty());
             Dropbox { folder: named.unwrap_or(Sendmail::USUAL_DIRECTORY.into()).into(), message_size: LARGEST_MESSAGE }
         }

@@ -131,6 +131,9 @@ impl Parser<'_> {
         if targets.is_empty() {
             return Err(FORM.into());
         }
+        if name.starts_with("*@") {
+            self.warn(place, "a * is no wildcard here; for a whole domain write @example.org");
+        }
         Ok((self.key_of(name)?, targets))
     }
 

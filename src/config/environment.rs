@@ -52,7 +52,7 @@ type Node<'a> = Spanned<DeValue<'a>>;
 impl Environment {
     pub fn of_process() -> Self {
         let all = std::env::vars_os().map(|(name, value)| (name.display().to_string(), value.display().to_string()));
-        let is_ours = |name: &str| is_known(name) || meant_by(name).is_some();
+        let is_ours = |name: &str| is_known(name) || is_stray(name) || meant_by(name).is_some();
         // Compose and Helm set a variable that was left out to nothing.
         Self(all.filter(|(name, value)| is_ours(name) && !value.trim().is_empty()).collect())
     }
@@ -89,6 +89,13 @@ impl Environment {
         }
     }
 
+    pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
+        let warning = |name: &String| {
+            format!("the variable {} does nothing; docs/configuration.md lists those that do", printable(name, 100))
+        };
+        self.0.keys().filter(|name| is_stray(name)).map(warning)
+    }
+
     pub fn remove_gateway(&mut self) {
         self.0.remove(GATEWAY);
     }
@@ -118,6 +125,13 @@ impl Environment {
 
 fn is_known(name: &str) -> bool {
     name.starts_with(PREFIX) || SHORT_FORMS.iter().any(|(short, _)| *short == name)
+}
+
+/// Whether `name` looks like one of ours but does nothing. Commands read the first three, and Kubernetes sets the rest.
+fn is_stray(name: &str) -> bool {
+    let has_a_use = ["RESPOOL_CONFIG", "RESPOOL_TOKEN", "RESPOOL_MIGRATE_TO"].contains(&name)
+        || ["_PORT", "_SERVICE_"].iter().any(|part| name.contains(part));
+    name.starts_with("RESPOOL_") && !is_known(name) && !has_a_use
 }
 
 /// The variable of which `name` is a near miss.

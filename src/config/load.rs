@@ -84,7 +84,8 @@ impl Loader {
     fn build(&self, file: &str, secrets: Secrets, depth: Depth<'_>) -> Result<Config> {
         let name = self.file.as_ref().map_or("defaults".into(), |file| file.display().to_string());
         let mut text = file.to_owned();
-        let variables = self.environment.settings_for(file)?.append_to(&mut text);
+        let environment = self.environment.settings_for(file)?;
+        let variables = environment.append_to(&mut text);
         let source = Source {
             name: &name,
             text: &text,
@@ -101,6 +102,7 @@ impl Loader {
             is_system_config: self.has_system_file(),
         };
         let mut config = parse(file, &source, &self.overrides, defaults)?;
+        config.warnings.extend(environment.warnings());
         if is_whole {
             for list in &config.lists {
                 config.warnings.extend(list.load().map_err(ConfigError::new)?);

@@ -53,6 +53,9 @@ impl Pattern {
             "" | "<>" if key == "sender" => Ok(Self::Plain(String::new())),
             text if key != "user" && (text.starts_with('@') || !text.contains(['@', '*', '{'])) => {
                 let word = text.trim_start_matches('@');
+                if word.starts_with('.') {
+                    return Err(format!("no address looks like that; for all subdomains write \"*@*{word}\""));
+                }
                 Err(format!(
                     "no address looks like that; for a whole domain write \"*@{word}\", and for a name at any \"{word}@*\""
                 ))

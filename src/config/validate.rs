@@ -1,6 +1,7 @@
 //! Checks that span several tables.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
 use ipnet::IpNet;
 
@@ -49,6 +50,8 @@ pub fn check(config: &mut Config) -> Result<(), String> {
     }
     let leaks: Vec<String> = config.smtp.values().filter_map(|smtp| leak_warning(config, smtp)).collect();
     config.warnings.extend(leaks);
+    let misplaced: Vec<String> = config.smtp.values().filter_map(|smtp| placement_warning(config, smtp)).collect();
+    config.warnings.extend(misplaced);
     if let Some(warning) = short_name_warning(config) {
         config.warnings.push(warning);
     }
@@ -72,7 +75,7 @@ fn check_fallbacks(config: &Config, start: &Smtp) -> Result<(), String> {
         }
         source = fallback;
     }
-    let is_same = |fallback: &&std::sync::Arc<Smtp>| {
+    let is_same = |fallback: &&Arc<Smtp>| {
         let same_port = !start.gateways.is_empty() || start.mx_port == fallback.mx_port;
         same_port && start.gateways == fallback.gateways && start.login == fallback.login
     };
@@ -150,6 +153,27 @@ fn leak_warning(config: &Config, smtp: &Smtp) -> Option<String> {
         smtp.name(),
         leaking.name()
     ))
+}
+
+/// For a processor that keeps mail from its recipients, and gets either none or mail that was meant to arrive.
+fn placement_warning(config: &Config, smtp: &Smtp) -> Option<String> {
+    let name = smtp.name();
+    if config.is_capturing_all || (smtp.capture.is_none() && smtp.redirect.is_none()) {
+        return None;
+    }
+    let passes_mail_here = |other: &&Arc<Smtp>| {
+        let later = [&other.policy.retry_processor, &other.policy.error_processor];
+        other.name() != name && other.capture.is_none() && later.contains(&name)
+    };
+    let is_routed = &**name == "outbound" || config.routes.iter().any(|route| route.processor == *name);
+    match config.smtp.values().find(passes_mail_here) {
+        Some(other) if smtp.capture.is_some() => Some(format!(
+            "mail that fails at processor {} is captured by {name}, so it counts as delivered and its sender is not told",
+            other.name()
+        )),
+        None if !is_routed => Some(format!("no route names processor {name}, so it captures or redirects no mail")),
+        _ => None,
+    }
 }
 
 fn short_name_warning(config: &Config) -> Option<String> {

@@ -16,6 +16,9 @@ use crate::retry::{Destination, Name};
 const STORE_TRANSFERS: Duration = Duration::from_secs(5);
 /// The turns behind a rate stay true while the backlog only drains, but holds and deletions move them.
 const TURNS_LAST: Duration = Duration::from_secs(30);
+/// A backlog below this is cheap to read, so its turns follow a command or a reload sooner.
+const SMALL_BACKLOG: u64 = 2000;
+const SMALL_TURNS_LAST: Duration = Duration::from_secs(2);
 
 impl Daemon {
     /// Notes which gateways are silent, and which processors are busy with a large message.
@@ -101,7 +104,8 @@ impl Daemon {
             let rate_until = self.repository.processor_states().await?.get(name).and_then(|state| state.rate_until);
             let Some(opens_at) = rate_until.filter(|until| *until > self.repository.clock().now()) else { continue };
             let waiting = self.repository.count_waiting(name.clone()).await?;
-            let is_current = marked.get(name).is_some_and(|(count, at)| waiting == *count && at.elapsed() < TURNS_LAST);
+            let lasts = if waiting < SMALL_BACKLOG { SMALL_TURNS_LAST } else { TURNS_LAST };
+            let is_current = marked.get(name).is_some_and(|(count, at)| waiting == *count && at.elapsed() < lasts);
             if !is_current {
                 self.repository.mark_turns(name.clone(), smtp.rates.clone(), opens_at).await?;
                 marked.insert(name.clone(), (waiting, Instant::now()));

@@ -1,10 +1,10 @@
 //! Raising the alarm. Alerts do not go through the outbox, which the trouble may keep from being written.
 //!
-//! A hook gets an alert when trouble has lasted for its `after`, and another if the trouble gets
-//! worse. It gets the all-clear only on evidence: each processor that was stuck must since have
-//! delivered mail, or have been tried without mail.
+//! A hook gets an alert for each trouble that has lasted for its `after`. A trouble is one stuck processor, or
+//! one cause such as untold mail. The hook gets the all-clear only on evidence: each processor that was stuck must
+//! since have delivered mail, or have been tried without mail.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,12 +19,13 @@ use crate::config::{Config, HookEvent};
 use crate::format::counted;
 use crate::journal::Journal;
 use crate::queue::Token;
-use crate::repository::{self, Repository, event_body};
+use crate::repository::{self, ProcessorState, Repository, event_body};
+use crate::retry::Fault;
 
 /// How often the status is read, so that a short `after` is kept to.
 const EVERY: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Level {
     #[default]
@@ -44,15 +45,16 @@ struct Alert {
     #[serde(with = "as_millis")]
     sent_at: Timestamp,
     stuck_processors: BTreeSet<String>,
+    /// The names of the troubles that are not known to be over. They get no second alert.
+    troubles: BTreeSet<String>,
 }
 
 pub struct Reading {
     status: Status,
     read_at: Timestamp,
     config: Arc<Config>,
-    /// Since when there has been a problem of each level.
-    urgent_since: Option<Instant>,
-    stuck_since: Option<Instant>,
+    /// When each trouble began, by its name.
+    troubles: BTreeMap<String, Instant>,
     is_leader: bool,
 }
 
@@ -66,17 +68,43 @@ fn level_of(problem: &Problem) -> Level {
     }
 }
 
-impl Reading {
-    /// The worst level that has lasted for `time`.
-    fn level_for(&self, time: Duration) -> Level {
-        let has_lasted = |since: Option<Instant>| since.is_some_and(|since| since.elapsed() >= time);
-        if has_lasted(self.stuck_since) {
-            Level::Stuck
-        } else if has_lasted(self.urgent_since) {
-            Level::Urgent
-        } else {
-            Level::Calm
+fn trouble_of(problem: &Problem) -> String {
+    match &problem.processor {
+        Some(processor) if !problem.is_urgent || problem.severity >= Severity::Stuck => name_of_stuck(processor),
+        _ => problem.cause.to_string(),
+    }
+}
+
+fn name_of_stuck(processor: &str) -> String {
+    format!("processor {processor}")
+}
+
+/// When each trouble in `status` began. `known` has those of the reading before.
+fn troubles_in(status: &Status, known: &BTreeMap<String, Instant>, now: Instant) -> BTreeMap<String, Instant> {
+    let mut troubles = BTreeMap::new();
+    for problem in &status.problems {
+        let name = trouble_of(problem);
+        let since = known.get(&name).copied();
+        // On a short schedule, a gateway that goes on failing is stuck only while it has mail.
+        let goes_on = since.is_some() && Fault::named(&problem.cause).is_some() && problem.recipients == 0;
+        if level_of(problem) > Level::Calm || goes_on {
+            troubles.insert(name, since.unwrap_or(now));
         }
+    }
+    troubles
+}
+
+impl Reading {
+    fn level(&self) -> Level {
+        self.status.problems.iter().map(level_of).max().unwrap_or_default()
+    }
+
+    /// The problems that call for an alert and have lasted for `time`, the worst first.
+    fn lasting(&self, time: Duration) -> impl Iterator<Item = &Problem> {
+        let has_lasted = move |problem: &&Problem| {
+            self.troubles.get(&trouble_of(problem)).is_some_and(|since| since.elapsed() >= time)
+        };
+        self.problems_at(Level::Stuck).chain(self.problems_at(Level::Urgent)).filter(has_lasted)
     }
 
     fn problems_at(&self, level: Level) -> impl Iterator<Item = &Problem> {
@@ -91,8 +119,7 @@ pub async fn monitor(
     journal: Arc<Journal>,
     readings: &watch::Sender<Readings>,
 ) {
-    let mut urgent_since = None;
-    let mut stuck_since = None;
+    let mut troubles = BTreeMap::new();
     let mut is_leader = false;
     let wants_alerts = |config: &Arc<Config>| config.hooks_for(HookEvent::Alert).next().is_some();
     while let Ok(config) = config.wait_for(wants_alerts).await.map(|config| config.clone()) {
@@ -100,17 +127,14 @@ pub async fn monitor(
         let read_at = repository.clock().now();
         let admin = Admin { repository: repository.clone(), config: config.clone(), journal: Some(journal.clone()) };
         if let Ok(status) = admin.status().await {
-            let has = |level: Level| status.problems.iter().any(|problem| level_of(problem) == level);
-            urgent_since = has(Level::Urgent).then(|| urgent_since.unwrap_or(started));
-            stuck_since = has(Level::Stuck).then(|| stuck_since.unwrap_or(started));
+            troubles = troubles_in(&status, &troubles, started);
             // While the database is away, whoever led before still does.
             is_leader = repository.is_leader().await.unwrap_or(is_leader);
             readings.send_replace(Some(Arc::new(Reading {
                 status,
                 read_at,
                 config,
-                urgent_since,
-                stuck_since,
+                troubles: troubles.clone(),
                 is_leader,
             })));
         }
@@ -134,14 +158,14 @@ pub async fn raise(endpoint: Arc<Endpoint>, mut readings: watch::Receiver<Readin
         if !reading.is_leader {
             continue;
         }
+        if let Ok(true) = forget_ended_troubles(repository, &mut told, &reading).await {
+            is_saved = false;
+        }
         if let Some((text, alert)) = news(&endpoint, &told, &reading).await {
             send_until_accepted(&endpoint, &text, &reading.status).await;
             told = alert;
             is_saved = false;
-        } else if hook.events == [HookEvent::Alert]
-            && reading.level_for(Duration::ZERO) == Level::Calm
-            && told.level == Level::Calm
-        {
+        } else if hook.events == [HookEvent::Alert] && reading.level() == Level::Calm && told.level == Level::Calm {
             // The hook is owed nothing, so an old failure would never be seen to end.
             endpoint.note(None).await;
         }
@@ -152,37 +176,75 @@ pub async fn raise(endpoint: Arc<Endpoint>, mut readings: watch::Receiver<Readin
     }
 }
 
+/// Has a trouble that is over get a new alert if it comes back, even before any all-clear. True if `told` has changed.
+async fn forget_ended_troubles(
+    repository: &Repository,
+    told: &mut Alert,
+    reading: &Reading,
+) -> repository::Result<bool> {
+    if told.troubles.iter().all(|name| reading.troubles.contains_key(name)) {
+        return Ok(false);
+    }
+    let unproven: Vec<String> =
+        unproven_processors(repository, told, reading).await?.into_iter().map(name_of_stuck).collect();
+    let before = told.troubles.len();
+    told.troubles.retain(|name| reading.troubles.contains_key(name) || unproven.contains(name));
+    Ok(told.troubles.len() < before)
+}
+
 /// What the hook is to be told now, and what it will then know.
 async fn news(endpoint: &Endpoint, told: &Alert, reading: &Reading) -> Option<(String, Alert)> {
-    let lasting = reading.level_for(endpoint.hook.after);
-    if lasting > told.level {
-        let worst = reading.problems_at(lasting).next()?;
+    let after = endpoint.hook.after;
+    if let Some(worst) = reading.lasting(after).find(|problem| !told.troubles.contains(&trouble_of(problem))) {
         let text = format!("respool: {} {} {}", reading.status.summary, worst.text, worst.advice);
-        let began = reading.problems_at(lasting).filter_map(|problem| problem.since).min();
-        let alert = Alert {
-            level: lasting,
-            trouble_since: began.unwrap_or(reading.read_at - endpoint.hook.after),
-            sent_at: reading.read_at,
-            stuck_processors: reading
-                .problems_at(Level::Stuck)
-                .filter_map(|problem| problem.processor.clone())
-                .collect(),
-        };
+        let mut alert = told.clone();
+        if told.level == Level::Calm {
+            let began = reading.lasting(after).filter_map(|problem| problem.since).min();
+            alert = Alert { trouble_since: began.unwrap_or(reading.read_at - after), ..Alert::default() };
+        }
+        alert.level = alert.level.max(level_of(worst));
+        if level_of(worst) == Level::Stuck {
+            let unproven = unproven_processors(&endpoint.repository, told, reading).await;
+            alert.stuck_processors = unproven.into_iter().flatten().map(str::to_owned).collect();
+            alert
+                .stuck_processors
+                .extend(reading.problems_at(Level::Stuck).filter_map(|problem| problem.processor.clone()));
+            alert.sent_at = reading.read_at;
+        }
+        // The body of an alert has every problem.
+        alert.troubles.extend(reading.lasting(after).map(trouble_of));
         return Some((text, alert));
     }
-    let present = reading.level_for(Duration::ZERO);
-    if present >= told.level || !has_evidence(&endpoint.repository, told, &reading.config).await.ok()? {
+    let present = reading.level();
+    if present >= told.level || !unproven_processors(&endpoint.repository, told, reading).await.ok()?.is_empty() {
         return None;
     }
     let text = all_clear(&endpoint.repository, told, reading).await.ok()?;
-    Some((text, Alert { level: present, stuck_processors: BTreeSet::new(), ..told.clone() }))
+    // The all-clear names an urgent problem that is left.
+    let troubles = reading.problems_at(Level::Urgent).map(trouble_of).collect();
+    Some((text, Alert { level: present, stuck_processors: BTreeSet::new(), troubles, ..told.clone() }))
 }
 
-/// Whether each processor that was stuck has worked since, or has been taken out of the config.
-async fn has_evidence(repository: &Repository, told: &Alert, config: &Config) -> repository::Result<bool> {
+/// The processors that were stuck, and have not been seen to work since.
+async fn unproven_processors<'a>(
+    repository: &Repository,
+    told: &'a Alert,
+    reading: &Reading,
+) -> repository::Result<Vec<&'a str>> {
     let states = repository.processor_states().await?;
-    let mut in_force = told.stuck_processors.iter().map(String::as_str).filter(|name| config.smtp.contains_key(*name));
-    Ok(in_force.all(|name| states.get(name).is_none_or(|state| state.last_success_at() >= told.sent_at)))
+    let has_worked = |state: &ProcessorState| state.last_success_at() >= told.sent_at;
+    let mut unproven = Vec::new();
+    for name in told.stuck_processors.iter().map(String::as_str) {
+        let is_proven = match states.get(name) {
+            Some(state) if reading.config.smtp.contains_key(name) => has_worked(state),
+            // It has left the config, and its mail has gone to another processor.
+            _ => reading.status.queued == 0 || states.values().any(has_worked),
+        };
+        if !is_proven {
+            unproven.push(name);
+        }
+    }
+    Ok(unproven)
 }
 
 async fn all_clear(repository: &Repository, told: &Alert, reading: &Reading) -> repository::Result<String> {

@@ -4,7 +4,6 @@ use super::transport::Attempt;
 use crate::mail::{Address, Notify, Recipient, header};
 use crate::queue::QueuedRecipient;
 use crate::repository::Delivery;
-use crate::retry::VerdictKind;
 
 const FIELD: &str = "X-Original-To";
 
@@ -32,7 +31,8 @@ pub fn header_for(old: &[u8], delivery: &Delivery) -> Vec<u8> {
 pub fn share_verdict(mut attempt: Attempt, to: &Address, recipients: usize) -> Attempt {
     if let Some(mut verdict) = attempt.verdicts.pop() {
         verdict.hop_reports = false;
-        if let (VerdictKind::Delivered, Some(reply)) = (verdict.kind, &mut verdict.reply) {
+        // The hop's words are about that address, and not about the real recipient.
+        if let (Some(_), Some(reply)) = (&verdict.remote, &mut verdict.reply) {
             *reply += &format!(" (redirected to {to})");
         }
         attempt.verdicts = vec![verdict; recipients];

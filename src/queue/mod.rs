@@ -18,6 +18,6 @@ pub use event::{AttemptOutcome, AttemptRecord, Event, Handling, HistoryOutcome, 
 pub use input::{AttemptResult, Command, Context, Input};
 pub use placement::{may_send, place, placement_signature};
 pub use progress::Progress;
-pub use recipient::{Claim, DeadLetter, GiveUp, Hold, NodeId, QueuedRecipient, Row, Token};
+pub use recipient::{Claim, DeadLetter, GiveUp, Hold, NodeId, QueuedRecipient, Row, Token, Unresolved};
 pub use transition::{Transition, transition};
 pub use wait::{Stoppage, WaitCause, WaitClass};

@@ -39,10 +39,28 @@ pub enum Hold {
     /// An error processor of type `hold`.
     Processor(Name),
     Rule(Name),
-    /// It is for this machine, and neither an alias nor `postmaster` says who gets it. Only they can end this hold.
+    /// Neither an alias nor `postmaster` says who gets it. Only they can end this hold.
     Local {
-        then_by_rule: Option<Name>,
+        unresolved: Unresolved,
+        /// The rule that holds the mail once it has an address. The empty name stands for the operator.
+        then_by: Option<Name>,
     },
+}
+
+string_enum! {
+    /// What kind of address has nobody to go to.
+    pub enum Unresolved {
+        /// A name on this machine, whatever the machine is called by now.
+        User = "user",
+        /// An alias at another domain.
+        Alias = "alias",
+    }
+}
+
+impl Hold {
+    pub fn unresolved(&self) -> Option<Unresolved> {
+        if let Self::Local { unresolved, .. } = self { Some(*unresolved) } else { None }
+    }
 }
 
 string_enum! {
@@ -116,6 +134,8 @@ pub struct DeadLetter {
     pub failed_at: Timestamp,
     pub original_error: Option<String>,
     pub last_error: Option<String>,
+    /// Set if it had nobody to go to. A replay then asks the aliases again.
+    pub unresolved: Option<Unresolved>,
 }
 
 /// All that the repository can hold for one recipient.

@@ -288,6 +288,15 @@ impl<'a> TransitionInProgress<'a> {
     fn obey(&mut self, mut row: QueuedRecipient, command: Command) -> Option<Row> {
         let now = self.context.now;
         let policy = self.policy(&row);
+        // Only an alias or `postmaster` ends this hold. The operator's hold and release are about what happens then.
+        if let (Some(Hold::Local { then_by, .. }), Command::Hold | Command::Release) = (&mut row.hold, command) {
+            if then_by.is_some() == (command == Command::Hold) {
+                return None;
+            }
+            *then_by = (command == Command::Hold).then(Name::default);
+            self.events.push(Event::Commanded(command));
+            return Some(Row::Queued(row));
+        }
         let new = match command {
             Command::Retry if row.is_waiting() => {
                 row.progress.make_due(now);
@@ -295,8 +304,6 @@ impl<'a> TransitionInProgress<'a> {
                 Row::Queued(row)
             }
             Command::Hold if row.hold.is_none() => Row::Queued(QueuedRecipient { hold: Some(Hold::Operator), ..row }),
-            // It would be offered to a next hop that cannot know its address.
-            Command::Release if matches!(row.hold, Some(Hold::Local { .. })) => return None,
             Command::Release => {
                 // The schedule starts over. Mail that a processor held has used it up, and a rule's never began it.
                 if let Hold::Processor(_) | Hold::Rule(_) = row.hold.take()? {
@@ -313,7 +320,7 @@ impl<'a> TransitionInProgress<'a> {
                     row.progress.note_error("given up by the operator");
                 }
                 // Held mail that goes to a fallback is meant to be sent.
-                row.hold = None;
+                row.hold.take_if(|hold| hold.unresolved().is_none());
                 self.give_up(row, GiveUp::Operator, None)
             }
             Command::Retry | Command::Hold | Command::Fail | Command::Replay => return None,
@@ -326,6 +333,8 @@ impl<'a> TransitionInProgress<'a> {
         let Context { config, message, now } = self.context;
         let new = match command {
             Command::Delete => Row::Gone,
+            // It is real mail, which would be recorded as delivered.
+            Command::Replay if config.is_capturing_all => return None,
             Command::Replay => {
                 let address = &letter.recipient.address;
                 let mut progress = place(config, &message.envelope, address, now);
@@ -333,7 +342,15 @@ impl<'a> TransitionInProgress<'a> {
                     progress.start_over(&smtp.policy, smtp.destination_of(address), now);
                 }
                 progress.original_error = letter.original_error.clone();
-                Row::Queued(QueuedRecipient::new(letter.ordinal, letter.recipient.clone(), progress))
+                let hold = letter.unresolved.map(|unresolved| Hold::Local { unresolved, then_by: None });
+                if hold.is_some() {
+                    progress.last_error =
+                        Some("it was replayed, and its aliases are about to be looked up again".into());
+                }
+                Row::Queued(QueuedRecipient {
+                    hold,
+                    ..QueuedRecipient::new(letter.ordinal, letter.recipient.clone(), progress)
+                })
             }
             Command::Retry | Command::Hold | Command::Release | Command::Fail => return None,
         };
@@ -358,7 +375,12 @@ impl<'a> TransitionInProgress<'a> {
         if handling != Handling::Fallback {
             attempt = attempt.map(|attempt| AttemptRecord { outcome: AttemptOutcome::Failed, ..attempt });
         }
-        let notice = Notice { cause: Some(cause), ..notice(NoticeKind::Failed, &row, attempt.as_ref()) };
+        let mut notice = Notice { cause: Some(cause), ..notice(NoticeKind::Failed, &row, attempt.as_ref()) };
+        let unresolved = row.hold.as_ref().and_then(Hold::unresolved);
+        if unresolved.is_some() {
+            // The reason of the hold says where the alias leads.
+            notice.reply = Some("550 5.1.1 Nobody gets the mail for this address".into());
+        }
         self.events.push(Event::GivenUp {
             attempt,
             cause,
@@ -378,6 +400,7 @@ impl<'a> TransitionInProgress<'a> {
             self.tell_sender(notice);
         }
         match handling {
+            Handling::Held if unresolved.is_some() => Row::Queued(row),
             Handling::Held => Row::Queued(QueuedRecipient { hold: Some(Hold::Processor(processor.clone())), ..row }),
             Handling::Dropped => Row::Gone,
             Handling::DeadLetter | Handling::Fallback => Row::Dead(DeadLetter {
@@ -390,14 +413,15 @@ impl<'a> TransitionInProgress<'a> {
                 failed_at: now,
                 original_error: row.progress.original_error,
                 last_error: row.progress.last_error,
+                unresolved,
             }),
         }
     }
 
     fn error_processor(&self, row: &QueuedRecipient, cause: GiveUp) -> &'a Name {
         let mut name = &self.policy(row).error_processor;
-        // Another relay cannot help mail that was refused or is too old. The config has no loop of fallbacks.
-        if matches!(cause, GiveUp::Rejected | GiveUp::Expired) {
+        // Another relay cannot help mail that was refused, is too old, or has nobody to go to. Fallbacks form no loop.
+        if matches!(cause, GiveUp::Rejected | GiveUp::Expired) || matches!(row.hold, Some(Hold::Local { .. })) {
             while let Some(fallback) = self.context.config.smtp.get(name).filter(|smtp| smtp.capture.is_none()) {
                 name = &fallback.policy.error_processor;
             }

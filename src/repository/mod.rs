@@ -26,6 +26,7 @@ pub use mail::bodies::{Body, Content, MessageStart, Upload};
 pub use mail::due::{Candidate, DueMail, Pick, Position};
 pub use mail::history::{Activity, CommandRecord, HistoryRow};
 pub use mail::kept::KeptFor;
+pub use mail::local::HeldAddress;
 pub use mail::recipients::Store;
 pub use mail::rows::{Delivery, Key};
 pub use mail::untold::Untold;

@@ -181,13 +181,18 @@ impl AddresseeList {
             TargetKind::Held(reason) => Some(reason),
             TargetKind::Mailbox => None,
         };
-        match self.places.entry(recipient.address.mailbox()) {
-            Entry::Occupied(place) => return self.addressees[*place.get()].recipient.merge(recipient),
-            Entry::Vacant(place) => place.insert(self.addressees.len()),
-        };
         let held_by = match matched.iter().find(|(_, rule)| rule.hold.is_some()) {
             Some((_, rule)) if rule.hold == Some(true) => Some(rule.name.clone()),
             _ => None,
+        };
+        match self.places.entry(recipient.address.mailbox()) {
+            Entry::Occupied(place) => {
+                let known = &mut self.addressees[*place.get()];
+                // The one copy is held if a rule holds the mail for any address that leads to it.
+                known.held_by = known.held_by.take().or(held_by);
+                return known.recipient.merge(recipient);
+            }
+            Entry::Vacant(place) => place.insert(self.addressees.len()),
         };
         let priority = first(matched, |rule| rule.priority).or(self.usual_priority);
         self.addressees.push(Addressee { recipient, held_by, obstacle, priority });

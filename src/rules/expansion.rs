@@ -190,7 +190,8 @@ impl Expansion<'_> {
                 self.add(address, TargetKind::Held(reason))
             }
             None | Some([]) => {
-                let reason = format!("{address} is on this machine and has no alias, and `postmaster` is not set");
+                let lack = if self.path.contains(&address) { "its alias names itself" } else { "has no alias" };
+                let reason = format!("{address} is on this machine and {lack}, and `postmaster` is not set");
                 self.add(address, TargetKind::Held(reason))
             }
         }

@@ -7,7 +7,7 @@ use mail_builder::headers::raw::Raw;
 use mail_builder::mime::MimePart;
 
 use super::draft::Draft;
-use super::new_mail::NewMail;
+use super::new_mail::{NewMail, mark_as_last_trace};
 use super::origin::Origin;
 use super::privacy;
 use crate::clock::Timestamp;
@@ -81,7 +81,18 @@ pub fn bounce_for_refusal(
     };
     let notices: Vec<Notice> = refused.into_iter().filter(|(to, _)| to.wants().failure).map(notice).collect();
     let notices: Vec<&Notice> = notices.iter().collect();
-    bounce_for(config, &Original { message: &message, start: &mended }, &notices, message.received_at)
+    let is_owed = config.endings.get(&config.outbound.policy.error_processor).is_none_or(|ending| ending.bounce);
+    let has_no_sender = message.envelope.sender.is_none();
+    if has_no_sender && is_owed {
+        message.envelope.sender = Address::parse("postmaster", &config.hostname);
+    }
+    let mut bounce =
+        bounce_for(config, &Original { message: &message, start: &mended }, &notices, message.received_at)?;
+    if is_owed {
+        let obstacle = has_no_sender.then(|| "it is about refused mail from <>, which has nobody to go back to".into());
+        mark_as_last_trace(&mut bounce, config, obstacle);
+    }
+    Some(bounce)
 }
 
 fn write(

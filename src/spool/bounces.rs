@@ -98,10 +98,8 @@ impl Bouncer<'_> {
             let Some(bounce) = bounce_for(config, &original, &notices, now) else { continue };
             new_mail::insert(transaction, &bounce)?;
             if kind == NoticeKind::Failed {
-                let is_kept = transaction.link_bounce(&bounce.message.id, &message.id, &ordinals)?;
-                if notices.iter().any(|notice| notice.cause != Some(GiveUp::Operator)) {
-                    untold::note_bounce(transaction, self.context, &bounce.message.id, is_kept)?;
-                }
+                let is_owed = notices.iter().any(|notice| notice.cause != Some(GiveUp::Operator));
+                untold::note_bounce(transaction, self.context, &bounce, &ordinals, is_owed)?;
             }
             applied.add_bounce(&message.id, bounce);
         }

@@ -15,9 +15,9 @@ use crate::config::{Config, Facts, HookEvent};
 use crate::mail::header::{self, Summary};
 use crate::mail::repair::{Defaults, repair};
 use crate::mail::{Envelope, Message, QueueId, Recipient};
-use crate::queue::{Hold, QueuedRecipient, place};
+use crate::queue::{Hold, QueuedRecipient, Unresolved, place};
 use crate::repository::{MessageStart, Upload};
-use crate::rules::{self, Addressee, Counts, FullName, MAX_TARGETS, Rejection, RuleEffects, Target};
+use crate::rules::{self, Addressee, Counts, FullName, MAX_TARGETS, RuleEffects, Target};
 
 /// RFC 5321 §6.3.
 const MAX_HOPS: usize = 100;
@@ -107,9 +107,11 @@ impl Draft {
                 Ok(effects)
             }
             // A bounce has no client to refuse, so its history says what became of it.
-            Some(Rejection { rule, .. }) if self.envelope.is_bounce() => {
-                let with_rule = |target: Target| Recipient { rules: Some(rule.to_string()), ..target.recipient };
-                Ok(RuleEffects { discarded: targets.into_iter().map(with_rule).collect(), ..RuleEffects::default() })
+            Some(rejection) if self.envelope.is_bounce() => {
+                let with_rule =
+                    |target: Target| Recipient { rules: Some(rejection.rule.to_string()), ..target.recipient };
+                let discarded = targets.into_iter().map(with_rule).collect();
+                Ok(RuleEffects { discarded, rejection: Some(rejection), ..RuleEffects::default() })
             }
             Some(rejection) => Err(Refusal::Rule(rejection)),
         }
@@ -169,6 +171,8 @@ impl CheckedMessage {
             recipients,
             discarded: effects.discarded,
             captured,
+            rejection: effects.rejection,
+            last_trace: None,
             upload,
             text: MessageStart { header, lines: end.last_piece.lines },
             metered: Vec::new(),
@@ -189,8 +193,13 @@ pub fn queue_rows(
 ) -> Vec<QueuedRecipient> {
     let mut rows = Vec::with_capacity(addressees.len());
     for Addressee { recipient, held_by, obstacle, priority } in addressees {
-        let hold =
-            if obstacle.is_some() { Some(Hold::Local { then_by_rule: held_by }) } else { held_by.map(Hold::Rule) };
+        let unresolved =
+            if config.local.names.is_local(&recipient.address) { Unresolved::User } else { Unresolved::Alias };
+        let hold = match held_by {
+            then_by if obstacle.is_some() => Some(Hold::Local { unresolved, then_by }),
+            Some(name) if name.is_empty() => Some(Hold::Operator),
+            by_rule => by_rule.map(Hold::Rule),
+        };
         let mut progress = place(config, envelope, &recipient.address, now);
         progress.last_error = obstacle;
         let row = QueuedRecipient { hold, priority, ..QueuedRecipient::new(ordinal, recipient, progress) };

@@ -5,7 +5,7 @@ use crate::clock::Timestamp;
 use crate::config::HookEvent;
 use crate::mail::{Address, Message, Recipient};
 use crate::queue::{
-    AttemptOutcome, AttemptRecord, Command, Context, Event, Handling, HistoryOutcome, QueuedRecipient, Row,
+    AttemptOutcome, AttemptRecord, Command, Context, DeadLetter, Event, Handling, HistoryOutcome, QueuedRecipient, Row,
 };
 use crate::repository::{HistoryRow, Result, Transaction, event_body};
 use crate::retry::Name;
@@ -58,10 +58,19 @@ pub fn note_captured(
     Ok(())
 }
 
+/// For a bounce that is stored as a dead letter from the start.
+pub fn note_unsendable(transaction: &mut Transaction<'_>, message: &Message, letter: &DeadLetter) -> Result<()> {
+    let row = history_row(message, &letter.recipient, HistoryOutcome::Failed, letter.failed_at);
+    transaction.insert_history(&HistoryRow { reply: letter.last_error.as_deref(), ..row }, letter.ordinal, None)
+}
+
 /// For a held recipient whose mail turns out to be for nobody who does not have it already.
 pub fn note_superseded(transaction: &mut Transaction<'_>, context: Context<'_>, old: &QueuedRecipient) -> Result<()> {
     let row = history_row(context.message, &old.recipient, HistoryOutcome::Dropped, context.now);
-    let row = HistoryRow { reply: Some("it leads to nobody who is not a recipient already"), ..row };
+    let row = HistoryRow {
+        reply: Some("its alias leads to /dev/null, or only to recipients who get the mail already"),
+        ..row
+    };
     let mut rows = (old.ordinal..).zip(one_for_each_original(row, &old.recipient));
     rows.try_for_each(|(ordinal, row)| transaction.insert_history(&row, ordinal, None))
 }

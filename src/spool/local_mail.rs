@@ -11,9 +11,9 @@ use super::draft::queue_rows;
 use super::history;
 use crate::clock::Timestamp;
 use crate::config::Config;
-use crate::mail::{QueueId, Recipient};
-use crate::queue::{Context, Hold, QueuedRecipient, Row};
-use crate::repository::{Repository, Result, Transaction, Urgency, blocking};
+use crate::mail::{Address, LocalNames, QueueId, Recipient};
+use crate::queue::{Context, Hold, QueuedRecipient, Row, Unresolved};
+use crate::repository::{HeldAddress, Repository, Result, Transaction, Urgency, blocking};
 use crate::rules::{self, Addressee, FullName, RuleEffects, Target, TargetKind};
 
 /// A transaction ends once it has this many messages or new recipients. It holds up new mail, so it is kept short.
@@ -21,14 +21,14 @@ const BATCH: u32 = 100;
 
 /// Sends on one batch. `None` if no held mail can go on.
 pub async fn send_on_local_mail(repository: &Repository, config: &Arc<Config>) -> Result<Option<Applied>> {
-    let mut after = String::new();
-    while let Some(address) = repository.next_local_address(after).await? {
-        after = address.to_string();
+    let mut after = None;
+    while let Some(held) = repository.next_held_address(after).await? {
+        after = Some(held.clone());
         let config = config.clone();
         let check = {
             let config = config.clone();
-            let recipient = Recipient::plain(address.clone());
-            move || Ok(new_targets(&config, &recipient).is_some())
+            let HeldAddress { address, reason, unresolved } = held.clone();
+            move || Ok(new_targets(&config, &Recipient::plain(address), unresolved, &reason).is_some())
         };
         if !blocking(check).await? {
             continue;
@@ -36,7 +36,7 @@ pub async fn send_on_local_mail(repository: &Repository, config: &Arc<Config>) -
         let now = repository.clock().now();
         let send_on = move |transaction: &mut Transaction<'_>| {
             let mut applied = Applied::default();
-            for id in transaction.messages_held_for(&address, BATCH)? {
+            for id in transaction.messages_held_for(&held, BATCH)? {
                 if applied.waiting.len() < BATCH as usize {
                     readdress(transaction, &config, &id, now, &mut applied)?;
                 }
@@ -51,12 +51,19 @@ pub async fn send_on_local_mail(repository: &Repository, config: &Arc<Config>) -
     Ok(None)
 }
 
-/// `None` while this recipient's mail would still be held.
-fn new_targets(config: &Config, recipient: &Recipient) -> Option<Vec<Target>> {
-    let targets = rules::expand_or_hold(&config.local, recipient, FullName::IsLocalUser);
-    let is_still_held =
-        |target: &Target| matches!(target.kind, TargetKind::Held(_)) && target.recipient.address == recipient.address;
-    if targets.iter().any(is_still_held) { None } else { Some(targets) }
+/// `None` while this recipient's mail would still be held for the same `reason`.
+fn new_targets(config: &Config, old: &Recipient, unresolved: Unresolved, reason: &str) -> Option<Vec<Target>> {
+    // `hostname` may have changed since, and each node of a cluster has its own.
+    let written = match unresolved {
+        Unresolved::User => Address::stored(format!("{}@{}", old.address.local_part(), LocalNames::OF_BARE_NAME)),
+        Unresolved::Alias => old.address.clone(),
+    };
+    let by_now = config.local.names.complete(written.clone());
+    let recipient = Recipient { address: written, ..old.clone() };
+    let targets = rules::expand_or_hold(&config.local, &recipient, FullName::IsLocalUser);
+    let same = TargetKind::Held(reason.replace(old.address.as_str(), by_now.as_str()));
+    let is_unchanged = targets.iter().any(|target| target.recipient.address == by_now && target.kind == same);
+    if is_unchanged { None } else { Some(targets) }
 }
 
 fn readdress(
@@ -70,12 +77,15 @@ fn readdress(
     transaction.lock_message(id)?;
     let Some((message, body)) = transaction.message(id)? else { return Ok(()) };
     let all = transaction.all_recipients(id)?;
-    let ordinal = all.iter().map(|(ordinal, recipient)| ordinal + recipient.count_ordinals()).max().unwrap_or(0);
-    let mut served: HashSet<String> = all.iter().map(|(_, recipient)| recipient.address.mailbox()).collect();
+    let ordinal = all.iter().map(|(ordinal, recipient, _)| ordinal + recipient.count_ordinals()).max().unwrap_or(0);
+    let mut served: HashSet<String> =
+        all.iter().filter(|(.., is_served)| *is_served).map(|(_, recipient, _)| recipient.address.mailbox()).collect();
     let mut new: BTreeMap<String, Addressee> = BTreeMap::new();
     let mut removed = 0;
     for old in held {
-        let Some(targets) = new_targets(config, &old.recipient) else { continue };
+        let Some(unresolved) = old.hold.as_ref().and_then(Hold::unresolved) else { continue };
+        let reason = old.progress.last_error.as_deref().unwrap_or_default();
+        let Some(targets) = new_targets(config, &old.recipient, unresolved, reason) else { continue };
         served.remove(&old.recipient.address.mailbox());
         let mut addressees = addressees_of(&old, targets);
         addressees.retain(|addressee| !served.contains(&addressee.recipient.address.mailbox()));
@@ -101,7 +111,7 @@ fn readdress(
 
 /// They inherit what the rules gave the held recipient.
 fn addressees_of(old: &QueuedRecipient, targets: Vec<Target>) -> Vec<Addressee> {
-    let held_by = if let Some(Hold::Local { then_by_rule }) = &old.hold { then_by_rule.clone() } else { None };
+    let held_by = if let Some(Hold::Local { then_by, .. }) = &old.hold { then_by.clone() } else { None };
     let inherit = |addressee: Addressee| Addressee { held_by: held_by.clone(), priority: old.priority, ..addressee };
     RuleEffects::without_rules(targets).addressees.into_iter().map(inherit).collect()
 }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use super::capture::CapturedRecipient;
 use super::history;
+use crate::config::Config;
 use crate::mail::{Message, Recipient};
-use crate::queue::QueuedRecipient;
+use crate::queue::{DeadLetter, GiveUp, QueuedRecipient, Row};
 use crate::repository::{Body, MessageStart, Repository, Result, Transaction, Upload, Urgency};
 use crate::retry::{Destination, Name};
+use crate::rules::Rejection;
 
 #[derive(Clone, Debug)]
 pub struct NewMail {
@@ -17,6 +19,10 @@ pub struct NewMail {
     /// The recipients that a rule has discarded. Only the history has them.
     pub discarded: Vec<Recipient>,
     pub captured: Vec<CapturedRecipient>,
+    /// For a bounce that a rule rejects. Its recipients are then in `discarded`.
+    pub rejection: Option<Rejection>,
+    /// Set for a bounce that is all that is left of a client's mail.
+    pub last_trace: Option<LastTrace>,
     pub upload: Upload,
     /// The header, and the lines that follow the part that `upload` has stored.
     pub text: MessageStart,
@@ -60,10 +66,13 @@ pub fn insert(transaction: &mut Transaction<'_>, mail: &NewMail) -> Result<()> {
     }
     history::note_accepted(transaction, &mail.message, &mail.recipients, &mail.discarded, &mail.hooks)?;
     let keep = mail.captured.iter().map(|captured| captured.keep).max();
-    if mail.recipients.is_empty() && keep.is_none() {
+    if mail.recipients.is_empty() && keep.is_none() && mail.last_trace.is_none() {
         return transaction.discard_upload(&mail.upload);
     }
     transaction.insert_message(&mail.message, &mail.upload, &mail.text)?;
+    if let Some(last_trace) = &mail.last_trace {
+        note_last_trace(transaction, mail, last_trace)?;
+    }
     if let Some(keep) = keep {
         transaction.keep_captured(id, mail.message.received_at + keep)?;
         let first_ordinal =
@@ -77,4 +86,49 @@ pub fn insert(transaction: &mut Transaction<'_>, mail: &NewMail) -> Result<()> {
         )?;
     }
     mail.recipients.iter().try_for_each(|row| transaction.insert_recipient(id, row))
+}
+
+/// What becomes of a bounce about mail that was dropped, or refused after `sendmail` had taken it.
+#[derive(Clone, Debug)]
+pub enum LastTrace {
+    /// If it fails, its own dead letter is untold.
+    Sent,
+    /// It cannot be sent, so it is stored as this untold dead letter.
+    Unsendable(Box<DeadLetter>),
+}
+
+/// Marks a bounce as all that is left of a client's mail. `obstacle` says why it cannot be sent, if the caller knows.
+pub fn mark_as_last_trace(bounce: &mut NewMail, config: &Config, obstacle: Option<String>) {
+    let by_rule =
+        bounce.rejection.as_ref().map(|rejection| format!("rule {} rejects it: {}", rejection.rule, rejection.reply));
+    let first = bounce.recipients.first().map(|row| &row.recipient).or(bounce.discarded.first());
+    let (Some(error), Some(recipient)) = (obstacle.or(by_rule), first.cloned()) else {
+        // With no recipient, the operator has had it discarded or captured on purpose.
+        bounce.last_trace = (!bounce.recipients.is_empty()).then_some(LastTrace::Sent);
+        return;
+    };
+    bounce.recipients.clear();
+    bounce.discarded.clear();
+    bounce.last_trace = Some(LastTrace::Unsendable(Box::new(DeadLetter {
+        ordinal: 0,
+        source: config.outbound.destination_of(&recipient.address),
+        recipient,
+        processor: "error".into(),
+        cause: GiveUp::Rejected,
+        attempts: 0,
+        failed_at: bounce.message.received_at,
+        original_error: Some(error.clone()),
+        last_error: Some(error),
+        unresolved: None,
+    })));
+}
+
+/// For a bounce whose message has just been stored.
+fn note_last_trace(transaction: &mut Transaction<'_>, bounce: &NewMail, last_trace: &LastTrace) -> Result<()> {
+    let id = &bounce.message.id;
+    transaction.set_bounce_about(id, id)?;
+    let LastTrace::Unsendable(letter) = last_trace else { return Ok(()) };
+    transaction.replace_row(id, &Row::Gone, &Row::Dead((**letter).clone()))?;
+    history::note_unsendable(transaction, &bounce.message, letter)?;
+    transaction.mark_untold(id, letter.ordinal)
 }

@@ -1,5 +1,6 @@
 //! Which dead letters died without their sender being told. `status` shows these until they are gone.
 
+use super::new_mail::NewMail;
 use crate::config::{Ending, HookEvent};
 use crate::mail::{Envelope, MailSource, QueueId};
 use crate::queue::{Context, DeadLetter, GiveUp};
@@ -22,21 +23,25 @@ pub fn note_dead_letter(transaction: &mut Transaction<'_>, context: Context<'_>,
     Ok(())
 }
 
-/// For a bounce that tells of a failure. If the failed mail is dropped, the bounce is all that is left of it.
+/// For a stored bounce that tells of the failed recipients with `ordinals`. `is_owed` is false after `queue fail`.
 pub fn note_bounce(
     transaction: &mut Transaction<'_>,
     context: Context<'_>,
-    bounce: &QueueId,
-    is_kept: bool,
+    bounce: &NewMail,
+    ordinals: &[u32],
+    is_owed: bool,
 ) -> Result<()> {
-    if is_kept {
-        return transaction.set_bounce_about(bounce, &context.message.id);
+    let id = &bounce.message.id;
+    let about = &context.message.id;
+    let has_dead_letters = transaction.link_bounce(id, about, ordinals)?;
+    match (is_owed, has_dead_letters) {
+        (false, _) => Ok(()),
+        (true, true) if bounce.rejection.is_some() => transaction.mark_untold_by_bounce(about, id),
+        (true, true) => transaction.set_bounce_about(id, about),
+        // With no dead letter, nothing can note that a hook has taken the event, so it is taken on trust.
+        (true, false) if context.config.hooks_for(HookEvent::Failed).next().is_some() => Ok(()),
+        (true, false) => transaction.set_bounce_about(id, id),
     }
-    // With no dead letter, nothing can note that a hook has taken the event, so it is taken on trust.
-    if context.config.hooks_for(HookEvent::Failed).next().is_some() {
-        return Ok(());
-    }
-    transaction.set_bounce_about(bounce, bounce)
 }
 
 fn note_failed_bounce(transaction: &mut Transaction<'_>, bounce: &QueueId, letter: &DeadLetter) -> Result<()> {

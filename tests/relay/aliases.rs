@@ -191,3 +191,15 @@ async fn final_recipient_leaves_out_the_aliases_on_the_way() {
     assert_eq!(readers_of(&relay, &hop, "all@list.test").await, "a@x.test");
     assert_has(relay.client().await.send("b@x.test", &["none@list.test"], MESSAGE).await.unwrap_err(), "no such list");
 }
+
+#[tokio::test]
+async fn a_rule_holds_a_lists_member_in_whatever_order_the_recipients_come() {
+    let hop = Hop::start();
+    let rule = "[[rule]]\nrecipient = 'sales@x.test'\nhold = true";
+    let relay = with_aliases(&hop, "sales@x.test ann@x.test").more(rule).start().await;
+
+    relay.submit(&["sales@x.test", "ann@x.test"]).await;
+    relay.submit(&["ann@x.test", "sales@x.test"]).await;
+
+    assert_eq!(relay.sql("select state from queue"), ["held", "held"]);
+}

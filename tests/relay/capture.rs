@@ -177,3 +177,23 @@ async fn a_message_that_nests_without_end_is_refused_and_does_no_harm() {
         assert_eq!(get(&relay, &format!("queue/{id}/parts")).await.status(), status);
     }
 }
+
+#[tokio::test]
+async fn a_text_file_is_downloaded_in_the_character_set_that_it_was_sent_in() {
+    let relay = Relay::to(&Hop::down()).http().start().await;
+    let table = ORDER.replace("application/pdf", "text/csv; charset=windows-1252").replace("JVBERg==", "Y2Fm6Q==");
+    let id = relay.send("shop@example.test", &["a@x.test"], &table).await;
+
+    assert_eq!(&*get(&relay, &format!("queue/{id}/parts/0")).await.bytes().await.unwrap(), b"caf\xe9");
+}
+
+#[tokio::test]
+async fn check_warns_of_a_capture_that_gets_no_mail_or_gets_failed_mail() {
+    for (retry, warning) in
+        [("", "no route names processor inbox"), ("retry_processor = 'inbox'", "counts as delivered")]
+    {
+        let relay = Relay::through("'hop.test'").retry(retry).more(INBOX).prepare();
+
+        assert_has(relay.run("check").await.err, warning);
+    }
+}

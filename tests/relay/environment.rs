@@ -146,7 +146,9 @@ async fn a_near_miss_is_an_error_but_kubernetes_own_variables_are_not() {
         assert_lacks(error, "s3cret");
     }
     let others = ["RESPOOL_PORT", "RESPOOL_SERVICE_HOST", "RESPOOL_PORT_25_TCP", "RESPOOL_HTTP_PORT", "RESPOOL_TOKEN"];
-    check(&relay, &others.map(|name| (name, "x"))).await.ok();
+    let ran = check(&relay, &others.map(|name| (name, "x"))).await;
+    assert_eq!((ran.code, &*ran.err), (0, ""));
+    assert_has(check(&relay, &[("RESPOOL_CAPTURE", "1")]).await.err, "RESPOOL_CAPTURE does nothing");
 }
 
 #[tokio::test]

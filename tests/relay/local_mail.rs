@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::lists::replace;
 use crate::sendmail::sendmail;
 use crate::support::*;
 
@@ -204,4 +205,64 @@ async fn check_warns_of_a_name_at_any_domain_and_of_a_listener_that_nobody_may_u
     let said = ran.out + &ran.err;
     assert_has(&said, "other people's domains");
     assert_has(&said, "nobody may use listener");
+}
+
+fn holding_local_mail(hop: &Hop, aliases: &str) -> Plan {
+    Relay::to(hop).top("postmaster = []\naliases = 'aliases'").file("aliases", aliases)
+}
+
+#[tokio::test]
+async fn failed_local_mail_names_no_program_reaches_no_fallback_and_is_looked_up_again_when_replayed() {
+    let (hop, fallback) = (Hop::start(), Hop::start());
+    let plan = holding_local_mail(&hop, "ticket@x.test |/opt/secret/run").processor("backup", &fallback);
+    let relay = plan.outbound("retry.error_processor = 'backup'").start().await;
+    relay.submit(&["root", "ticket@x.test"]).await;
+
+    relay.run("queue fail --all").await.ok();
+    assert_lacks(hop.mail().await.data, "secret");
+    replace(&relay, "aliases", "root: ann@example.org\nticket@x.test |/opt/secret/run").await;
+    relay.run("dead replay --all").await.ok();
+
+    assert_eq!(hop.recipients_of(2).await[1], "ann@example.org");
+    relay.shows("select recipient from stuck_mail where reason like '%the program%'", &["ticket@x.test"]).await;
+    assert!(fallback.heard("").is_empty());
+}
+
+#[tokio::test]
+async fn held_mail_stays_local_when_the_hostname_changes() {
+    let hop = Hop::start();
+    let mut relay = holding_local_mail(&hop, "").hostname("old.example.org").start().await;
+    relay.submit(&["root"]).await;
+
+    relay.reload(Relay::to(&hop).hostname("new.example.org").top(POSTMASTER)).await;
+
+    assert_eq!(hop.recipients_of(1).await, ["admins@example.org"]);
+}
+
+#[tokio::test]
+async fn a_new_alias_serves_its_addresses_at_once_unless_the_operator_holds_the_mail() {
+    let hop = Hop::start();
+    let relay = holding_local_mail(&hop, "").start().await;
+    relay.submit(&["itself", "program", "stopped"]).await;
+    relay.run("queue hold --recipient stopped@*").await.ok();
+
+    replace(&relay, "aliases", "itself: itself, a@x.test\nprogram: |/bin/x, b@x.test\nstopped: c@x.test").await;
+
+    relay
+        .shows("select recipient from history where outcome = 'delivered' order by 1", &["a@x.test", "b@x.test"])
+        .await;
+    relay.shows("select recipient from stuck_mail where reason = 'held by the operator'", &["c@x.test"]).await;
+    relay.shows("select count(*) from stuck_mail where reason like '%has no alias%'", &["0"]).await;
+}
+
+#[tokio::test]
+async fn held_mail_gets_its_own_try_at_an_address_whose_copy_has_failed() {
+    let hop = Hop::start().on("RCPT TO:<gone", NO_SUCH_USER);
+    let relay = holding_local_mail(&hop, "").more("[[rule]]\nsender = 'ann@*'\ncopy = 'gone@x.test'").start().await;
+    relay.submit(&["root"]).await;
+    relay.shows("select count(*) from dead_letters", &["1"]).await;
+
+    replace(&relay, "aliases", "root: gone@x.test").await;
+
+    assert_eq!(hop.recipients_of(1).await, ["ann@example.test"]);
 }

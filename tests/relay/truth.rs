@@ -251,3 +251,49 @@ async fn under_systemd_each_line_carries_its_priority() {
     assert!(relay.log().lines().any(|line| line.starts_with("<3>") && line.contains("destination failing")));
     assert!(relay.log().lines().any(|line| line.starts_with("<6>") && line.contains("accepted")));
 }
+
+#[tokio::test]
+async fn mail_is_untold_if_a_rule_rejects_its_bounce() {
+    let hop = Hop::start().on("RCPT", NO_SUCH_USER);
+    let relay =
+        Relay::to(&hop).more("[[rule]]\nunless = { sender = 'ann@*' }\nreject = '550 5.7.1 not ours'").start().await;
+
+    relay.submit(&["b@example.test"]).await;
+
+    relay.says("status", UNTOLD).await;
+}
+
+#[tokio::test]
+async fn mail_that_is_refused_after_sendmail_took_it_is_untold_unless_its_bounce_arrives() {
+    let case = async |(sender, rule): (&str, &str)| {
+        let hop = Hop::start().on("RCPT", NO_SUCH_USER);
+        let relay = Relay::to(&hop).more(&format!("[[rule]]\n{rule}\nreject = '550 5.7.1 not ours'")).start().await;
+
+        crate::sendmail::sendmail(&relay, &format!("-f {sender} b@x.test"), "Subject: RAID degraded\n\nx").await.ok();
+
+        relay.says("status", UNTOLD).await;
+        let id = relay.sql("select id from dead_letters").remove(0);
+        assert_has(relay.run(&format!("dead cat {id}")).await.ok(), "RAID degraded");
+    };
+    let only_the_mail = "recipient = 'b@x.test'";
+    join_all(
+        [("a@x.test", "sender = ['a@x.test', '<>']"), ("<>", only_the_mail), ("a@x.test", only_the_mail)].map(case),
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn an_alert_that_has_had_no_all_clear_silences_no_other_trouble() {
+    let turning_away = || Hop::start().on("CONNECT", "421 4.3.2 closed");
+    let (hop, billing, endpoint) = (turning_away(), turning_away(), Endpoint::start().await);
+    let plan =
+        Relay::to(&hop).processor("billing", &billing).more("[[route]]\nsender = 'bill@*'\nprocessor = 'billing'");
+    let relay = plan.more(&endpoint.hook("after = '0s'")).start().await;
+    relay.send("bill@example.test", &["b@example.test"], MESSAGE).await;
+    assert_has(text(&endpoint.events(1).await[0]), "billing");
+    relay.run("queue delete --all --yes").await.ok();
+
+    relay.submit(&["b@example.test"]).await;
+
+    assert_has(text(&endpoint.events(2).await[1]), "outbound");
+}

@@ -35,6 +35,10 @@ export function storyView(close) {
   ];
 }
 
+/** Captured mail counts as delivered, but has no remote. */
+const howItLeft = ({ outcome, remote, reply, tls }) =>
+  outcome === "delivered" && !remote ? `, ${reply}` : tls && `, over ${tls}`;
+
 function standing({ queue, dead_letters, history }) {
   const ruled = ({ recipient }) => {
     const { rule, original_recipient } = history.find((row) => row.recipient === recipient) ?? {};
@@ -60,7 +64,7 @@ function standing({ queue, dead_letters, history }) {
   const isOver = (row) => row.finished_at && !dead_letters.some((letter) => letter.recipient === row.recipient);
   const over = history
     .filter(isOver)
-    .map((row) => item(row.outcome, row, quiet(when(row.finished_at), row.tls && `, over ${row.tls}`)));
+    .map((row) => item(row.outcome, row, quiet(when(row.finished_at), howItLeft(row))));
   return h("ul", { id: "standing", class: "timeline" }, owed, dead, over);
 }
 

@@ -10,15 +10,16 @@ pub fn insert(sql: &mut dyn Sql, id: &QueueId, letter: &DeadLetter) -> Result<()
     let address = recipient.address.as_str();
     let notify = recipient.notify.map(|notify| notify.to_string());
     let original = super::rows::original_column(recipient);
+    let unresolved = letter.unresolved.map(|kind| kind.as_str());
     #[rustfmt::skip]
     let values = params![
         id, ordinal, address, notify, recipient.orcpt, processor, source.processor, source.domain,
-        cause, attempts, failed_at, letter.original_error, letter.last_error, original, recipient.rules
+        cause, attempts, failed_at, letter.original_error, letter.last_error, original, recipient.rules, unresolved
     ];
     sql.run(
         "INSERT INTO spool_dead (id, ordinal, address, notify, orcpt, processor, source_processor, domain,
-             cause, attempts, failed_at, original_error, last_error, original, rules)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)",
+             cause, attempts, failed_at, original_error, last_error, original, rules, unresolved)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16)",
         values,
     )
 }

@@ -131,7 +131,7 @@ fn with_changing_values(
         Some(Hold::Operator) => (Some("operator"), None),
         Some(Hold::Processor(name)) => (Some("processor"), Some(name)),
         Some(Hold::Rule(name)) => (Some("rule"), Some(name)),
-        Some(Hold::Local { then_by_rule }) => (Some("local"), then_by_rule.as_ref()),
+        Some(Hold::Local { unresolved, then_by }) => (Some(unresolved.as_str()), then_by.as_ref()),
     };
     let (node, claim) = row.claim.map(|claim| (claim.node, claim.token)).unzip();
     let p = &row.progress;

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::bodies::Body;
 use crate::clock::Timestamp;
 use crate::mail::{Address, Envelope, Message, Notify, QueueId, Recipient, Return};
-use crate::queue::{Claim, DeadLetter, Hold, Progress, QueuedRecipient};
+use crate::queue::{Claim, DeadLetter, Hold, Progress, QueuedRecipient, Unresolved};
 use crate::repository::backend::error::Result;
 use crate::repository::backend::sql::Fields;
 use crate::retry::{Destination, Kept, Name, Pair};
@@ -21,7 +21,7 @@ pub const QUEUED: &str = "r.ordinal, r.address, r.notify, r.orcpt, r.original, r
     r.expires_at, r.warn_at, r.is_warned, r.deferral, r.kept_for, r.kept_pair, r.kept_at, r.original_error, r.last_error";
 pub const DEAD: &str = "x.ordinal, x.address, x.notify, x.orcpt, x.original, x.rules, \
     x.processor, x.source_processor, x.domain, x.cause, \
-    x.attempts, x.failed_at, x.original_error, x.last_error";
+    x.attempts, x.failed_at, x.original_error, x.last_error, x.unresolved";
 
 /// Names one recipient of one message.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -138,7 +138,8 @@ fn hold(row: &mut Fields<'_>) -> Result<Option<Hold>> {
     Ok(kind.map(|kind| match &*kind {
         "processor" => Hold::Processor(name.unwrap_or_default()),
         "rule" => Hold::Rule(name.unwrap_or_default()),
-        "local" => Hold::Local { then_by_rule: name },
+        "user" => Hold::Local { unresolved: Unresolved::User, then_by: name },
+        "alias" => Hold::Local { unresolved: Unresolved::Alias, then_by: name },
         _ => Hold::Operator,
     }))
 }
@@ -162,5 +163,6 @@ pub fn dead(row: &mut Fields<'_>) -> Result<DeadLetter> {
         failed_at: row.get()?,
         original_error: row.get()?,
         last_error: row.get()?,
+        unresolved: row.get::<Option<String>>()?.as_deref().and_then(Unresolved::named),
     })
 }
