@@ -203,6 +203,8 @@ async fn a_command_does_not_have_the_relay_read_every_destination_again() {
     let mut relay = Relay::through("[]").nameserver(dns.port).start().await;
     relay.submit(&["r@example.test"]).await;
     relay.shows("select attempts from queue", &["1"]).await;
+    // Otherwise the copies would count as new rows, which are scanned until they are indexed.
+    relay.shows("select id <> '' from spool_indexed_to", &["1"]).await;
     relay.stop().await;
     relay.multiply(40_000);
     let scatter = "update spool_recipient set domain = id || '.test', due_at = due_at + 3600000";
