@@ -8,8 +8,9 @@ use super::clients;
 use super::ledger::Observer;
 use super::scenario::Letter;
 use super::scenario::STEADY_DOMAIN;
-use crate::admin::{Admin, Severity};
-use crate::repository::DestinationChange;
+use crate::admin::{Admin, Order, Severity};
+use crate::queue::Command;
+use crate::repository::{DestinationChange, Selection, Store};
 
 const BREAK_SQLITE: &str = "CREATE TRIGGER no_claims BEFORE UPDATE ON spool_recipient WHEN new.state = 'sending'
     BEGIN SELECT RAISE(ABORT, 'no_claims'); END";
@@ -27,6 +28,9 @@ pub struct Examination<'a> {
 impl Examination<'_> {
     pub async fn run(&self) -> Result<(), String> {
         self.change(DestinationChange::Retry, "*").await;
+        // No hook hears of mail that was refused after `sendmail` took it, so a failed bounce for it is untold.
+        let bounces = Selection { sender: Some("<>".into()), ..Selection::default() };
+        self.admin.change(&Order::new(Store::DeadLetters, Command::Delete), &bounces, |_| ()).await.unwrap();
         self.expect(Severity::Ok, "", "once all is mended").await?;
 
         self.change(DestinationChange::Pause, "steady").await;

@@ -93,7 +93,10 @@ pub fn follow(sql: &mut dyn Sql, processor: &Name, now: Timestamp) -> Result<boo
         reply.follow(now);
         write(sql, processor, signature, reply, Some(now))?;
     }
-    Ok(!replies.is_empty())
+    // A reply keeps its time for a probe for a while after its last mail has expired or been deleted.
+    let any =
+        "SELECT 1 FROM spool_recipient INDEXED BY spool_kept WHERE processor = ?1 AND kept_for IS NOT NULL LIMIT 1";
+    Ok(sql.value::<i64>(any, params![processor])?.is_some())
 }
 
 pub fn rewind(sql: &mut dyn Sql, now: Timestamp) -> Result<()> {
