@@ -50,8 +50,7 @@ impl Machine {
              export DEBIAN_FRONTEND=noninteractive
              chroot {root} apt-get update
              chroot {root} apt-get install -y --no-install-recommends systemd systemd-sysv cron php-cli
-             chroot {root} apt-get install -y --no-install-recommends --download-only \
-                 /1/*.deb bsd-mailx
+             chroot {root} sh -c 'apt-get install -y --no-install-recommends --download-only /1/*.deb bsd-mailx'
              rm {root}/usr/sbin/policy-rc.d
              echo web1 > {root}/etc/hostname
              printf '127.0.0.1 localhost\\n127.0.1.1 web1.example.org web1\\n' > {root}/etc/hosts
