@@ -83,7 +83,7 @@ impl Machine {
     }
 
     async fn run(&self, script: &str) -> String {
-        let environment = "PATH=/usr/sbin:/usr/bin:/sbin:/bin DEBIAN_FRONTEND=noninteractive";
+        let environment = "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin DEBIAN_FRONTEND=noninteractive";
         let bash = format!("nsenter --target {} --all env -i {environment} timeout 100 /bin/bash", self.init);
         shell(format!("{bash} -ec \"$(cat <<'END'\n{script}\nEND\n)\"")).await
     }
