@@ -380,7 +380,10 @@ impl DestinationQueue {
             RateRoom::NoneUntil(_) | RateRoom::Little => RateStanding::Unknown,
         };
         self.adopt(claimed.health);
-        if let Some(position) = claimed.search_from {
+        // With no mail left there is nothing to search. A spent rate would hand the same position back without end.
+        if let Some(position) = claimed.search_from
+            && claimed.next_due.is_some()
+        {
             self.search_also_from(position);
         }
         self.backlog.extend(claimed.deliveries);
