@@ -82,7 +82,13 @@ impl<'a> TransitionInProgress<'a> {
     fn end_claim(&self, row: &mut QueuedRecipient) {
         row.claim = None;
         // It was due when it was claimed, so a later time shows that the clock has gone back.
-        if row.progress.due_at.max(row.progress.failed_at.unwrap_or_default()) > self.context.now {
+        let now = self.context.now;
+        let is_dated_ahead = row.progress.due_at.max(row.progress.failed_at.unwrap_or_default()) > now;
+        // So does kept mail that a missed alarm has put off for far longer than its policy's patience.
+        let is_kept_ahead = row.progress.kept.is_some()
+            && row.progress.scheduled_at > now + self.policy(row).patience()
+            && row.progress.scheduled_at > now + MISSED_ALARM;
+        if is_dated_ahead || is_kept_ahead {
             row.progress = reroute(row, self.context);
         }
     }

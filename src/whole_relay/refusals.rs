@@ -48,6 +48,8 @@ fn untrue_endings(ledger: &Ledger, dead: &[ViewRow]) -> Vec<String> {
         };
         let is_shown_by = |one: &Transaction| match letter.text("cause") {
             "rejected" => was_blocked(one) || one.rejected.contains(&recipient),
+            // The relay quotes a reply that came out of turn, though no hop gave it for this mail.
+            "exhausted" if error.contains("out of turn") => true,
             "exhausted" if is_in_unknown_words(error) || error.contains("greylisted") => {
                 was_blocked(one) || one.named.contains(&recipient)
             }
